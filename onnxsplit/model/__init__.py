@@ -1,0 +1,1 @@
+"""ONNX files without their weights: wire scan, external data, payloads."""

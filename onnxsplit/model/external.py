@@ -1,0 +1,69 @@
+"""Finding a tensor's external data, and refusing to look outside the model's folder."""
+
+import os
+from pathlib import Path
+
+from onnx import TensorProto
+
+from ..errors import InputError
+from .payload import FileRange
+from .tensors import byte_size
+
+
+class DataFiles:
+    """The data files of one model."""
+
+    def __init__(self, model_path: Path) -> None:
+        self._model_name = str(model_path)
+        # In a model hub's cache the model is a link into a folder of blobs, and so is its data.
+        self._folders = [model_path.parent.resolve(), model_path.resolve().parent]
+        self._found: dict[str, tuple[Path, int]] = {}
+
+    @property
+    def paths(self) -> tuple[Path, ...]:
+        return tuple(path for path, _ in self._found.values())
+
+    def locate(self, tensor: TensorProto) -> FileRange:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        if location not in self._found:
+            path = self._resolve(location)
+            self._found[location] = path, path.stat().st_size
+        path, available = self._found[location]
+        needed = byte_size(tensor.data_type, tensor.dims)
+        try:
+            offset, length = (int(entries.get(key) or 0) for key in ("offset", "length"))
+        except ValueError:
+            offset = length = -1
+        if min(offset, length, *tensor.dims) < 0 or length not in (0, needed):
+            raise InputError(
+                f"{self._model_name!r} is damaged: the offset or length of {tensor.name!r} in "
+                f"{location!r} does not fit its shape. Export the model again."
+            )
+        if offset + needed > available:
+            raise InputError(
+                f"the data file {location!r} of {self._model_name!r} is too short: it has "
+                f"{available:,} bytes, and {tensor.name!r} ends at byte {offset + needed:,}. "
+                "Download or copy it again (with `git lfs pull`, if it is in Git LFS)."
+            )
+        return FileRange(path, offset, needed)
+
+    def _resolve(self, location: str) -> Path:
+        if not isinstance(location, str) or not location or "\0" in location:
+            raise InputError(
+                f"{self._model_name!r} is damaged: it names {location!r} as a data file. "
+                "Export the model again."
+            )
+        for folder in self._folders:
+            path = Path(os.path.realpath(folder / location))
+            if os.path.isabs(location) or not any(map(path.is_relative_to, self._folders)):
+                raise InputError(
+                    f"the data file {location!r} of {self._model_name!r} leads outside the "
+                    "model's folder, so it is not read. Put the file itself beside the model."
+                )
+            if os.path.isfile(path):
+                return path
+        raise InputError(
+            f"the data file {location!r} of {self._model_name!r} is missing. "
+            "It holds the weights: put it beside the model."
+        )

@@ -1,0 +1,161 @@
+"""Bytes that stay where they are until someone needs them."""
+
+import errno
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from ..errors import InputError
+from ..progress import Advance
+
+CHUNK = 1 << 20
+_KERNEL_CHUNK = 64 << 20
+_CANNOT_COPY_IN_KERNEL = {errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM}
+
+
+class Payload(ABC):
+    """A run of bytes of known size that can be read in bounded memory."""
+
+    size: int
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> bytes:
+        """Return the bytes from `start` to `stop`, both within the payload."""
+
+    def span(self, start: int, stop: int) -> "Payload":
+        return Strided(self, self.size, start, stop - start, stop - start)
+
+    def chunks(self) -> Iterator[bytes]:
+        for start in range(0, self.size, CHUNK):
+            yield self.read(start, min(start + CHUNK, self.size))
+
+    def whole(self) -> bytes:
+        return self.read(0, self.size)
+
+    def write_to(self, file: BinaryIO, advance: Advance) -> None:
+        for chunk in self.chunks():
+            advance(file.write(chunk))
+
+    def first_difference(self, other: "Payload") -> int | None:
+        """Return the offset at which two payloads part ways, or None if they are equal."""
+        if self.size != other.size:
+            return min(self.size, other.size)
+        for index, (ours, theirs) in enumerate(zip(self.chunks(), other.chunks(), strict=True)):
+            if ours != theirs:
+                unequal = np.frombuffer(ours, np.uint8) != np.frombuffer(theirs, np.uint8)
+                return index * CHUNK + int(unequal.argmax())
+        return None
+
+
+class InMemory(Payload):
+    def __init__(self, data: bytes | memoryview) -> None:
+        self._data = memoryview(data)
+        self.size = len(data)
+
+    def read(self, start: int, stop: int) -> bytes:
+        return bytes(self._data[start:stop])
+
+    def span(self, start: int, stop: int) -> Payload:
+        return InMemory(self._data[start:stop])
+
+
+@dataclass(frozen=True)
+class FileRange(Payload):
+    path: Path
+    offset: int
+    size: int
+
+    def read(self, start: int, stop: int) -> bytes:
+        with open(self.path, "rb") as file:
+            file.seek(self.offset + start)
+            data = file.read(stop - start)
+        if len(data) != stop - start:
+            raise InputError(f"{str(self.path)!r} shrank while it was being read. Try again.")
+        return data
+
+    def span(self, start: int, stop: int) -> Payload:
+        return FileRange(self.path, self.offset + start, stop - start)
+
+    def write_to(self, file: BinaryIO, advance: Advance) -> None:
+        copied = self._copy_in_kernel(file, advance) if hasattr(os, "copy_file_range") else 0
+        Payload.write_to(self.span(copied, self.size), file, advance)
+
+    def _copy_in_kernel(self, file: BinaryIO, advance: Advance) -> int:
+        """Copy as `cp` does, as far as the file systems allow, and return how far that was."""
+        file.flush()
+        copied = 0
+        with open(self.path, "rb", buffering=0) as source:
+            while wanted := min(self.size - copied, _KERNEL_CHUNK):
+                try:
+                    done = os.copy_file_range(
+                        source.fileno(), file.fileno(), wanted, self.offset + copied
+                    )
+                except OSError as error:
+                    if error.errno not in _CANNOT_COPY_IN_KERNEL:
+                        raise
+                    break
+                if not done:
+                    break
+                copied += done
+                advance(done)
+        return copied
+
+
+@dataclass(frozen=True)
+class Strided(Payload):
+    """`width` bytes at `skip` from each row of `stride` bytes: a slice along an inner axis."""
+
+    source: Payload
+    stride: int
+    skip: int
+    width: int
+    size: int
+
+    def read(self, start: int, stop: int) -> bytes:
+        pieces = []
+        while start < stop:
+            row, column = divmod(start, self.width)
+            base = row * self.stride
+            rows = 0 if column else min((stop - start) // self.width, CHUNK // self.stride)
+            if rows:
+                block = np.frombuffer(self.source.read(base, base + rows * self.stride), np.uint8)
+                piece = block.reshape(rows, -1)[:, self.skip : self.skip + self.width].tobytes()
+            else:
+                first = base + self.skip + column
+                piece = self.source.read(first, first + min(self.width - column, stop - start))
+            pieces.append(piece)
+            start += len(piece)
+        return b"".join(pieces)
+
+
+class Joined(Payload):
+    """Bytes and payloads, one after another."""
+
+    def __init__(self, *pieces: "bytes | Payload") -> None:
+        self._pieces: list[Payload] = []
+        pending: list[bytes] = []
+        for piece in pieces:
+            if isinstance(piece, bytes):
+                pending.append(piece)
+            else:
+                self._pieces += [InMemory(b"".join(pending)), piece]
+                pending = []
+        self._pieces.append(InMemory(b"".join(pending)))
+        self.size = sum(piece.size for piece in self._pieces)
+
+    def read(self, start: int, stop: int) -> bytes:
+        found = []
+        for piece in self._pieces:
+            if start < piece.size and stop > 0:
+                found.append(piece.read(max(start, 0), min(stop, piece.size)))
+            start, stop = start - piece.size, stop - piece.size
+        return b"".join(found)
+
+    def write_to(self, file: BinaryIO, advance: Advance) -> None:
+        for piece in self._pieces:
+            piece.write_to(file, advance)

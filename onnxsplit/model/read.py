@@ -1,0 +1,165 @@
+"""Opening a model, from a file or from memory, without loading its weights."""
+
+import os
+import stat
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError, Message
+from onnx import GraphProto, ModelProto, TensorProto
+
+from ..errors import InputError, InputTypeError
+from ..limits import MAX_NODES
+from . import wire
+from .diagnose import not_a_model
+from .external import DataFiles
+from .model import Copied, Item, Model, weight_type
+from .payload import FileRange, InMemory
+from .scan import Scanner, too_deep
+from .store import Store
+from .tensors import byte_size
+from .wire import Kind, WireError
+
+ModelSource = ModelProto | str | os.PathLike[str]
+
+_ITEM_FIELDS = ("node", "initializer", "sparse_initializer")
+
+
+class _Hollowed:
+    """The encoded pieces of a model, gathered field by field."""
+
+    def __init__(self) -> None:
+        self.store = Store()
+        self.header: list[bytes] = []
+        self.items: dict[Kind, list[bytes]] = {kind: [] for kind in Kind}
+
+    def model(self) -> Model:
+        # One parse for all the nodes: a message apiece costs far more time and memory.
+        fields = wire.CHILDREN[Kind.GRAPH].items()
+        graph = GraphProto.FromString(
+            b"".join(wire.field(tag, item) for tag, kind in fields for item in self.items[kind])
+        )
+        functions = ModelProto.FromString(
+            b"".join(wire.field(wire.FUNCTION, item) for item in self.items[Kind.FUNCTION])
+        ).functions
+        return Model(
+            ModelProto.FromString(b"".join(self.header)),
+            self._paired(graph.node, Kind.NODE),
+            self._paired(graph.initializer, Kind.TENSOR)
+            + self._paired(graph.sparse_initializer, Kind.SPARSE),
+            self._paired(functions, Kind.FUNCTION),
+            self.store,
+        )
+
+    def _paired(self, protos: Iterable[Message], kind: Kind) -> list[Item[Any]]:
+        encoded = self.items[kind]
+        return list(map(Item, protos, encoded, map(self.store.full_size, encoded)))
+
+
+def read_model(source: ModelSource) -> Model:
+    if isinstance(source, ModelProto):
+        return _from_proto(source)
+    if isinstance(source, str | os.PathLike):
+        return _from_file(Path(source))
+    raise InputTypeError(f"a model is a ModelProto or a path, not {type(source).__name__}.")
+
+
+def _from_file(path: Path) -> Model:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            what = "a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file"
+            raise InputError(f"{str(path)!r} is {what}. Give the path of an .onnx file.")
+        files = DataFiles(path)
+        model = _scan(FileRange(path.resolve(), 0, status.st_size), files)
+    except FileNotFoundError as error:
+        raise InputError(f"{str(path)!r} does not exist. Check the path.") from error
+    except OSError as error:
+        raise InputError(f"cannot read {str(path)!r}: {error.strerror}.") from error
+    except WireError as error:
+        raise not_a_model(path, str(error)) from error
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise too_deep() from error
+        raise not_a_model(path, "protobuf cannot parse it") from error
+    if fault := _missing_from(model.header):
+        raise not_a_model(path, fault)
+    return replace(model, path=path, data_files=files.paths)
+
+
+def _scan(source: FileRange, files: DataFiles) -> Model:
+    found = _Hollowed()
+    scanner = Scanner(source, found.store, files)
+    reader, nodes, kinds = scanner.reader, found.items[Kind.NODE], wire.CHILDREN[Kind.GRAPH]
+    lists = {tag: found.items[kind] for tag, kind in kinds.items()}
+    for tag, start, body, end in reader.fields(0, source.size):
+        if tag == wire.FUNCTION:
+            found.items[Kind.FUNCTION].append(scanner.hollow(Kind.FUNCTION, body, end))
+        elif tag == wire.GRAPH:
+            rest = []
+            for inner, first, inner_body, last in reader.fields(body, end):
+                if inner in kinds:
+                    lists[inner].append(scanner.hollow(kinds[inner], inner_body, last))
+                    if len(nodes) > MAX_NODES:
+                        raise too_many_nodes()
+                else:
+                    rest.append(reader.take(first, last))
+            found.header.append(wire.field(wire.GRAPH, b"".join(rest)))
+        else:
+            found.header.append(reader.take(start, end))
+    return found.model()
+
+
+def _from_proto(proto: ModelProto) -> Model:
+    """Encode item by item, since the whole may be past protobuf's limit of 2 GiB."""
+    if fault := _missing_from(proto):
+        raise InputError(f"the ModelProto is not a model: {fault}. Load one with onnx.load.")
+    found = _Hollowed()
+    header = ModelProto(**_fields_of(proto, but=("graph", "functions")))
+    header.graph.CopyFrom(GraphProto(**_fields_of(proto.graph, but=_ITEM_FIELDS)))
+    found.header.append(header.SerializeToString())
+    graph = proto.graph
+    for message in (*graph.node, *graph.initializer, *graph.sparse_initializer, *proto.functions):
+        found.items[wire.kind_of(message)].append(_hollow(message, found.store))
+    model = found.model()
+    for weight in model.weights:
+        if is_unloaded(weight.proto):
+            weight.size += byte_size(weight_type(weight.proto), weight.proto.dims)
+    return model
+
+
+def make_item(proto: Copied, store: Store) -> Item[Copied]:
+    """Wrap a new or edited message just as if it had been read from a file."""
+    encoded = _hollow(proto, store)
+    return Item(type(proto).FromString(encoded), encoded, store.full_size(encoded))
+
+
+def _hollow(message: Message, store: Store) -> bytes:
+    source = InMemory(message.SerializeToString())
+    return Scanner(source, store, None).hollow(wire.kind_of(message), 0, source.size)
+
+
+def is_unloaded(weight: Message) -> bool:
+    """Tell whether a weight of a ModelProto still refers to external data, in no known folder."""
+    return isinstance(weight, TensorProto) and weight.data_location == TensorProto.EXTERNAL
+
+
+def _fields_of(message: Message, but: tuple[str, ...]) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields() if field.name not in but}
+
+
+def _missing_from(header: ModelProto) -> str | None:
+    if not header.HasField("graph"):
+        return "it has no graph"
+    if not header.opset_import:
+        return "it names no opset"
+    return None if header.graph.output else "its graph has no outputs"
+
+
+def too_many_nodes() -> InputError:
+    return InputError(
+        f"the model has more than {MAX_NODES:,} nodes, which is the limit. "
+        "Export it with its loops rolled up, or in pieces."
+    )

@@ -1,0 +1,130 @@
+"""Reading a message's structure while leaving its large payloads where they lie."""
+
+import itertools
+
+from onnx import AttributeProto, TensorProto
+
+from ..errors import InputError
+from ..limits import MAX_NESTING
+from . import wire
+from .external import DataFiles
+from .payload import Joined, Payload
+from .store import Content, Store
+from .tensors import LARGE, data_field
+from .wire import Field, Kind, WireError
+
+LONG_LIST = 1 << 14
+"""From this many bytes on, an attribute that lists numbers or strings is a payload."""
+
+_TENSOR_DATA = {
+    *(wire.delimited(number) for number in (4, 5, 6, 7, 9, 10, 11)),
+    *(number << 3 for number in (5, 7, 11)),  # the same numbers, not packed
+    4 << 3 | 5,
+    10 << 3 | 1,
+}
+_PACKED_VARINTS = {wire.delimited(number) for number in (5, 7, 11)}
+_PACKED_WIDTHS = {wire.FLOAT_DATA: 4, wire.DOUBLE_DATA: 8}
+_LIST_NUMBERS = (7, 8, 9)
+_SINGULAR = {
+    Kind.ATTRIBUTE: {wire.delimited(number) for number in (5, 6, 22)},
+    Kind.SPARSE: {wire.delimited(1), wire.delimited(2)},
+}
+_CONTINUES = bytes(byte >> 7 for byte in range(256))
+
+
+class Scanner:
+    """Hollows the messages of one source, moving their payloads to a store."""
+
+    def __init__(self, source: Payload, store: Store, files: DataFiles | None) -> None:
+        self.reader = wire.Reader(source)
+        self._source, self._store, self._files = source, store, files
+
+    def hollow(self, kind: Kind, start: int, stop: int, depth: int = 0) -> bytes:
+        """Return the message between two offsets, with a marker for each payload."""
+        if stop - start < LARGE:
+            encoded = self.reader.take(start, stop)
+            if b"location" not in encoded:  # the key that all external data has
+                return encoded
+        if kind is Kind.TENSOR:
+            return self._tensor(start, stop)
+        depth += kind is Kind.GRAPH
+        if depth > MAX_NESTING:
+            raise too_deep()
+        pieces, seen = [], set()
+        for tag, first, body, end in self.reader.fields(start, stop):
+            if child := wire.CHILDREN[kind].get(tag):
+                if tag in seen and tag in _SINGULAR.get(kind, ()):
+                    raise WireError(f"the field at byte {first:,} is given twice")
+                seen.add(tag)
+                pieces.append(wire.field(tag, self.hollow(child, body, end, depth)))
+            elif kind is Kind.ATTRIBUTE and tag >> 3 in _LIST_NUMBERS and not seen:
+                return self._list_attribute(start, stop)
+            else:
+                pieces.append(self.reader.take(first, end))
+        return b"".join(pieces)
+
+    def _list_attribute(self, start: int, stop: int) -> bytes:
+        """Each element is a field of its own, so protobuf walks these far faster than we can."""
+        encoded = self.reader.take(start, stop)
+        if len(encoded) < LONG_LIST:
+            return encoded
+        full = AttributeProto.FromString(encoded)
+        stub = AttributeProto(
+            name=full.name,
+            type=full.type,
+            floats=full.floats[:1],
+            ints=full.ints[:1],
+            strings=full.strings[:1],
+        ).SerializeToString()
+        return stub + self._store.add(Content(self._source.span(start, stop), 0, len(stub)))
+
+    def _tensor(self, start: int, stop: int) -> bytes:
+        other: list[Field] = []
+        runs: list[list[int]] = []  # stretches of neighbouring data fields
+        count, place, last = 0, 0, (0, 0, 0, 0)
+        for found in self.reader.fields(start, stop):
+            tag, first, _, end = found
+            if tag not in _TENSOR_DATA:
+                other.append(found)
+                continue
+            self._check_packing(found)
+            count, place, last = count + 1, len(other), found
+            if runs and runs[-1][1] == first:
+                runs[-1][1] = end
+            else:
+                runs.append([first, end])
+        pieces = [self.reader.take(first, end) for _, first, _, end in other]
+        if self._files and any(tag == wire.DATA_LOCATION for tag, *_ in other):
+            tensor = TensorProto.FromString(b"".join(pieces))
+            if tensor.data_location == TensorProto.EXTERNAL:
+                kept = [tag not in (wire.EXTERNAL_DATA, wire.DATA_LOCATION) for tag, *_ in other]
+                data = data_field(self._files.locate(tensor), self._store)
+                return b"".join([*itertools.compress(pieces, kept), data])
+        if count == 1:
+            content = Content(self._source.span(last[2], last[3]), last[0])
+        else:
+            content = Content(Joined(*itertools.starmap(self._source.span, runs)))
+        if content.payload.size < LARGE:
+            return self.reader.take(start, stop)
+        pieces.insert(place, self._store.add(content))
+        return b"".join(pieces)
+
+    def _check_packing(self, found: Field) -> None:
+        """Refuse the packed numbers that protobuf would refuse."""
+        tag, first, body, end = found
+        broken = (end - body) % _PACKED_WIDTHS.get(tag, 1) != 0
+        if tag in _PACKED_VARINTS:
+            flags = b""
+            for chunk in self._source.span(body, end).chunks():
+                flags = flags[-9:] + chunk.translate(_CONTINUES)
+                broken |= b"\1" * 10 in flags
+            broken |= flags.endswith(b"\1")
+        if broken:
+            raise WireError(f"the numbers packed at byte {first:,} are incomplete")
+
+
+def too_deep() -> InputError:
+    return InputError(
+        f"the model nests subgraphs more than {MAX_NESTING} deep, which is the limit. "
+        "Flatten its control flow."
+    )

@@ -1,0 +1,90 @@
+"""Looking into nodes: their attributes, their subgraphs and what those capture."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from onnx import GraphProto, NodeProto, TensorProto, helper
+
+from .model import standard, weight_name
+
+
+def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    """Return the value of an attribute that is known to be short."""
+    for candidate in node.attribute:
+        if candidate.name == name and not candidate.ref_attr_name:
+            return helper.get_attribute_value(candidate)
+    return default
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for candidate in node.attribute:
+        if candidate.HasField("g"):
+            yield candidate.g
+        yield from candidate.graphs
+
+
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """Yield the nodes and, at every depth, those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def all_subgraphs(nodes: Iterable[NodeProto]) -> Iterator[GraphProto]:
+    for node in all_nodes(nodes):
+        yield from subgraphs(node)
+
+
+def all_tensors(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
+    """Yield the dense tensors that the nodes hold, at every depth."""
+    for node in all_nodes(nodes):
+        for candidate in node.attribute:
+            if candidate.HasField("t"):
+                yield candidate.t
+            yield from candidate.tensors
+        for graph in subgraphs(node):
+            yield from graph.initializer
+
+
+def defined_names(graph: GraphProto) -> set[str]:
+    names = {value.name for value in graph.input}
+    names.update(map(weight_name, graph.initializer), map(weight_name, graph.sparse_initializer))
+    names.update(name for node in graph.node for name in node.output)
+    return names - {""}
+
+
+def names_read(node: NodeProto) -> tuple[str, ...]:
+    """Return a node's inputs, then the outer values that its subgraphs capture, each once."""
+    names = dict.fromkeys(node.input)
+    for graph in subgraphs(node):
+        own = defined_names(graph)
+        used = [name for inner in graph.node for name in names_read(inner)]
+        used += [value.name for value in graph.output]
+        names.update((name, None) for name in used if name not in own)
+    names.pop("", None)
+    return tuple(names)
+
+
+def rename(node: NodeProto, names: Mapping[str, str], definitions: bool = False) -> None:
+    """Rename what a node reads, at every depth; with `definitions`, also what it defines."""
+    node.input[:] = [names.get(name, name) for name in node.input]
+    if definitions:
+        node.output[:] = [names.get(name, name) for name in node.output]
+    for graph in subgraphs(node):
+        own = set() if definitions else defined_names(graph)
+        visible = {old: new for old, new in names.items() if old not in own} if own else names
+        sparse = [tensor.values for tensor in graph.sparse_initializer]
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            value.name = visible.get(value.name, value.name)
+        for tensor in (*graph.initializer, *sparse):
+            tensor.name = visible.get(tensor.name, tensor.name)
+        for inner in graph.node:
+            rename(inner, visible, definitions)
+
+
+def constant_tensor(node: NodeProto) -> TensorProto | None:
+    """Return the tensor of a Constant node that holds one."""
+    if node.op_type != "Constant" or standard(node.domain) or len(node.attribute) != 1:
+        return None
+    return node.attribute[0].t if node.attribute[0].HasField("t") else None

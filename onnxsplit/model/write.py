@@ -1,0 +1,166 @@
+"""Encoding a model, with its payloads streamed back in or stored beside it."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+
+from ..errors import InfeasibleError
+from ..limits import MAX_MESSAGE_BYTES
+from ..progress import Advance
+from ..units import format_size
+from . import wire
+from .model import Item, Model, copy_of
+from .payload import FileRange, InMemory, Joined, Payload
+from .store import MARKER, Store, is_hollow
+from .tensors import LARGE, raw_bytes
+from .wire import Kind
+
+ExternalData = Literal["auto", "always", "never"]
+Place = Callable[[Payload], tuple[str, int] | None]
+"""Gives the file and offset at which a tensor's data is to be found, or None to embed it."""
+
+_NEAR_THE_LIMIT = MAX_MESSAGE_BYTES - (64 << 20)
+_PAGE, _CACHE_LINE, _PAGE_ALIGNED_FROM = 4096, 64, 1 << 20
+_LONGEST_SHAPE_OPERAND = 1 << 20
+_GRAPH_TAGS = {kind: tag for tag, kind in wire.CHILDREN[Kind.GRAPH].items()}
+
+
+@dataclass(frozen=True)
+class EncodedModel:
+    """The files of a model by name, sized but not yet written. The .onnx file comes first."""
+
+    files: dict[str, Payload]
+
+    @property
+    def size(self) -> int:
+        return sum(payload.size for payload in self.files.values())
+
+    def write(self, folder: Path, advance: Advance) -> None:
+        for name, payload in self.files.items():
+            with (folder / name).open("wb") as file:
+                payload.write_to(file, advance)
+
+
+def encode_files(model: Model, name: str, external_data: ExternalData) -> EncodedModel:
+    """Lay a model out as the file `name`, and `name.data` if it gets external data."""
+    data: list[bytes | Payload] = []
+    end = 0
+
+    def append(payload: Payload) -> tuple[str, int]:
+        nonlocal end
+        padding = -end % (_PAGE if payload.size >= _PAGE_ALIGNED_FROM else _CACHE_LINE)
+        data.extend([bytes(padding), payload])
+        end += padding + payload.size
+        return f"{name}.data", end - payload.size
+
+    external = external_data == "always" or (
+        external_data == "auto" and (bool(model.data_files) or model.size > _NEAR_THE_LIMIT)
+    )
+    main = _encode(model, append if external else None)
+    if main.size > MAX_MESSAGE_BYTES:
+        raise InfeasibleError(
+            f"{name!r} would be {format_size(main.size)}, and an .onnx file holds at most 2 GiB. "
+            + ("Ask for more parts." if external else "Pass --external-data auto.")
+        )
+    return EncodedModel({name: main, f"{name}.data": Joined(*data)} if data else {name: main})
+
+
+def encode_mapped(model: Model) -> tuple[bytes, Path | None]:
+    """Encode a model whose weights point into the files that hold them now, under one folder."""
+    if model.path is None:
+        return _encode(model, None).whole(), None
+    files = [model.path.resolve(), *model.data_files]
+    folder = Path(os.path.commonpath([path.parent for path in files]))
+
+    def in_place(payload: Payload) -> tuple[str, int] | None:
+        if isinstance(payload, FileRange):
+            return payload.path.relative_to(folder).as_posix(), payload.offset
+        return None
+
+    return _encode(model, in_place).whole(), folder
+
+
+def to_proto(model: Model) -> ModelProto:
+    """Load a model whole, item by item, since the total may be past protobuf's limit."""
+    proto = copy_of(model.header)
+    for item in (*model.nodes, *model.weights):
+        tag, kind = _graph_field(item)
+        proto.graph.MergeFromString(Joined(*_field(tag, kind, item.encoded, model.store)).whole())
+    for function in model.functions:
+        pieces = _field(wire.FUNCTION, Kind.FUNCTION, function.encoded, model.store)
+        proto.MergeFromString(Joined(*pieces).whole())
+    return proto
+
+
+def node_proto(item: Item[NodeProto], store: Store) -> NodeProto:
+    """Load one node whole."""
+    pieces = _field(wire.NODE, Kind.NODE, item.encoded, store)
+    return GraphProto.FromString(Joined(*pieces).whole()).node[0]
+
+
+def _encode(model: Model, place: Place | None) -> Payload:
+    header = copy_of(model.header)
+    header.ClearField("graph")
+    pieces: list[bytes | Payload] = []
+    for node in model.nodes:
+        pieces += _field(wire.NODE, Kind.NODE, node.encoded, model.store, place)
+    for weight in model.weights:
+        pieces += _field(*_graph_field(weight), weight.encoded, model.store, place)
+    graph = Joined(*pieces, model.header.graph.SerializeToString())
+    pieces = [header.SerializeToString(), wire.head(wire.GRAPH, graph.size), graph]
+    for function in model.functions:
+        pieces += _field(wire.FUNCTION, Kind.FUNCTION, function.encoded, model.store, place)
+    return Joined(*pieces)
+
+
+def _graph_field(item: Item[Any]) -> tuple[int, Kind]:
+    kind = wire.kind_of(item.proto)
+    return _GRAPH_TAGS[kind], kind
+
+
+def _field(
+    tag: int, kind: Kind, encoded: bytes, store: Store, place: Place | None = None
+) -> list[bytes | Payload]:
+    """Return a message as the field `tag`, with each marker replaced by what it stands for."""
+    if not is_hollow(encoded):
+        return [wire.field(tag, encoded)]
+    if kind is Kind.SPARSE:
+        place = None  # onnx.checker reads the indices, and so refuses external ones
+    outside = _external_fields(encoded, store, place) if kind is Kind.TENSOR and place else None
+    pieces: list[bytes | Payload] = []
+    for inner, start, body, end in wire.Reader(InMemory(encoded)).fields(0, len(encoded)):
+        if inner == MARKER and (content := store.get(encoded[start:end])):
+            if kind is Kind.ATTRIBUTE:  # the content is the whole attribute, and this a stub
+                pieces = [content.payload]
+                break
+            pieces.append(outside or content.fields())
+        elif child := wire.CHILDREN[kind].get(inner):
+            pieces += _field(inner, child, encoded[body:end], store, place)
+        elif not (outside and inner in (wire.EXTERNAL_DATA, wire.DATA_LOCATION)):
+            pieces.append(encoded[start:end])
+    size = sum(len(piece) if isinstance(piece, bytes) else piece.size for piece in pieces)
+    return [wire.head(tag, size), *pieces]
+
+
+def _external_fields(encoded: bytes, store: Store, place: Place) -> bytes | None:
+    """Return the fields that point at a tensor's data, or None if it must stay embedded."""
+    tensor = TensorProto.FromString(encoded)
+    if tensor.data_type == TensorProto.STRING:
+        return None
+    data = raw_bytes(tensor, store)
+    # Shape inference reads such tensors (the sizes of a Split), and cannot follow them outside.
+    may_give_shapes = (
+        len(tensor.dims) < 2
+        and tensor.data_type in (TensorProto.INT64, TensorProto.INT32)
+        and data.size < _LONGEST_SHAPE_OPERAND
+    )
+    if data.size < LARGE or may_give_shapes or not (spot := place(data)):
+        return None
+    pointer = TensorProto(data_location=TensorProto.EXTERNAL)
+    for key, value in {"location": spot[0], "offset": spot[1], "length": data.size}.items():
+        pointer.external_data.add(key=key, value=str(value))
+    return pointer.SerializeToString()

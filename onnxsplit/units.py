@@ -1,0 +1,67 @@
+"""Quantities as people type and read them."""
+
+import math
+import re
+from fractions import Fraction
+
+from .errors import InputError, InputTypeError
+
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|b)", re.IGNORECASE | re.ASCII)
+
+
+def parse_size(size: str | int) -> int:
+    """Return the bytes in a size such as `2GB`, `2 GiB` or `1.5G`. An int is already bytes."""
+    if isinstance(size, str):
+        count = _bytes_in(" ".join(size.split()))
+    elif isinstance(size, int) and not isinstance(size, bool):
+        count = size
+    else:
+        raise InputTypeError(f"a size is text such as '2GB' or a number of bytes, not {size!r}.")
+    if count < 1:
+        raise InputError(f"the size {size!r} is less than one byte. Give a larger one.")
+    return count
+
+
+def _bytes_in(text: str) -> int:
+    if match := _SIZE.fullmatch(text):
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        return int(Fraction(number) * (1024 if binary else 1000) ** power)
+    if re.search(r"\d,\d", text):
+        raise InputError(
+            f"the comma in the size {text!r} is ambiguous. "
+            "Write decimals with a point (1.5GB), and give every size in a list its unit."
+        )
+    if re.fullmatch(r"[\d.]+", text):
+        raise InputError(f"the size {text!r} has no unit. Write {text}MB or {text}GB, say.")
+    raise InputError(f"cannot read the size {text!r}. Write it like 500MB, 1.5G or 2 GiB.")
+
+
+def format_size(count: float) -> str:
+    return _scaled(count, ["B", "kB", "MB", "GB", "TB"])
+
+
+def format_flops(count: float) -> str:
+    return _scaled(count, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"])
+
+
+def format_seconds(seconds: float) -> str:
+    return _scaled(seconds * 1e6, ["us", "ms", "s"])
+
+
+def _scaled(amount: float, units: list[str]) -> str:
+    power = 0
+    while amount >= 999.5 and power < len(units) - 1:
+        amount, power = amount / 1000, power + 1
+    digits = 0 if amount >= 99.95 or not power else 1 if amount >= 9.995 else 2
+    return f"{amount:.{digits}f} {units[power]}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def round_up_size(count: float) -> str:
+    """Spell a size, for typing back in, that is no smaller than `count`."""
+    step = 10 ** max(len(str(math.ceil(count))) - 3, 0)
+    return format_size(math.ceil(count / step) * step).replace(" ", "")
