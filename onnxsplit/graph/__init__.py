@@ -1,0 +1,1 @@
+"""Data flow, order, boundary types, articulation points and partitions."""

@@ -1,0 +1,159 @@
+"""One index of a model's data flow: who writes and who reads each value."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from onnx import NodeProto
+
+from ..errors import InputError
+from ..model.model import Item, Model, weight_name
+from ..model.walk import names_read, subgraphs
+from .operators import Functions
+
+_CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+
+
+class Flow:
+    """Nodes are known by their index in `model.nodes`, and values by name.
+
+    A *constant* is a weight, or a value computed from weights alone. It travels with its readers
+    and never crosses a cut. Every other node is a *step*, and belongs to exactly one part.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.nodes = [item.proto for item in model.nodes]
+        self.functions = Functions(model)
+        self.weights = {weight_name(item.proto): item for item in model.weights}
+        graph = model.header.graph
+        self.declared_inputs = {value.name: value for value in graph.input}
+        self.declared_outputs = {value.name: value for value in graph.output}
+        self.inputs = [name for name in self.declared_inputs if name not in self.weights]
+        self.ops = [node.op_type for node in self.nodes]
+        self.reads: list[Sequence[str]] = []
+        self.writes: list[Sequence[str]] = []
+        self.wrappers: set[int] = set()
+        """Nodes that hold subgraphs."""
+        self._list_values()
+        self.producer = self._index_producers()
+        self.readers = self._index_readers()
+        self.order = self._sort()
+        """All nodes in a valid order: the file's own, if that is one."""
+        self.constants = set(self.weights)
+        self.steps = self._separate_constants()
+
+    @cached_property
+    def overridable(self) -> set[str]:
+        """Weights that a feed may replace. Before IR 4, all were inputs and none could be."""
+        if self.model.header.ir_version < 4:
+            return set()
+        return self.weights.keys() & self.declared_inputs.keys()
+
+    @cached_property
+    def places(self) -> dict[Item[NodeProto], int]:
+        return {item: node for node, item in enumerate(self.model.nodes)}
+
+    @cached_property
+    def live(self) -> set[int]:
+        """The nodes that some output depends on."""
+        return self.ancestors(self.declared_outputs)
+
+    @cached_property
+    def sources(self) -> list[list[int]]:
+        """For each node, the steps whose values it reads."""
+        producer = {name: step for step in self.steps for name in self.writes[step]}
+        return [[producer[name] for name in names if name in producer] for names in self.reads]
+
+    def ancestors(self, names: Iterable[str]) -> set[int]:
+        found: set[int] = set()
+        pending, producer, reads = list(names), self.producer, self.reads
+        while pending:
+            node = producer.get(pending.pop())
+            if node is not None and node not in found:
+                found.add(node)
+                pending += reads[node]
+        return found
+
+    def label(self, node: int) -> str:
+        """Name a node for a person."""
+        name = self.nodes[node].name or next(iter(self.writes[node]), "")
+        return f"{self.ops[node]} {name!r}"
+
+    def _list_values(self) -> None:
+        for index, node in enumerate(self.nodes):
+            reads: Sequence[str] = node.input[:]
+            writes = node.output[:]
+            may_wrap = self.ops[index] in _CONTROL_FLOW or node.domain not in ("", "ai.onnx.ml")
+            if may_wrap and any(True for _ in subgraphs(node)):
+                self.wrappers.add(index)
+                reads = names_read(node)
+            elif "" in reads or len(set(reads)) < len(reads):
+                reads = [name for name in dict.fromkeys(reads) if name]
+            self.reads.append(reads)
+            self.writes.append([name for name in writes if name] if "" in writes else writes)
+
+    def _index_producers(self) -> dict[str, int]:
+        producer: dict[str, int] = {}
+        given = self.weights.keys() | self.declared_inputs.keys()
+        for node, names in enumerate(self.writes):
+            for name in names:
+                if name in producer or name in given:
+                    raise self._broken(f"{self.label(node)} defines {name!r} a second time")
+                producer[name] = node
+        return producer
+
+    def _index_readers(self) -> dict[str, list[int]]:
+        readers = defaultdict(list)
+        for node, names in enumerate(self.reads):
+            for name in names:
+                readers[name].append(node)
+        wanted = readers.keys() | self.declared_outputs.keys()
+        defined = self.producer.keys() | self.weights.keys() | self.declared_inputs.keys()
+        if undefined := wanted - defined:
+            name = min(undefined, key=str)
+            user = self.label(readers[name][0]) if name in readers else "the graph"
+            raise self._broken(f"nothing defines {name!r}, which {user} needs")
+        return dict(readers)
+
+    def _sort(self) -> list[int]:
+        producer = self.producer
+        if all(producer.get(name, -1) < nodes[0] for name, nodes in self.readers.items()):
+            return list(range(len(self.nodes)))
+        waiting = [sum(name in producer for name in names) for names in self.reads]
+        ready = [node for node, count in enumerate(waiting) if not count]
+        order = []
+        while ready:
+            order.append(heapq.heappop(ready))
+            for name in self.writes[order[-1]]:
+                for reader in self.readers.get(name, ()):
+                    waiting[reader] -= 1
+                    if not waiting[reader]:
+                        heapq.heappush(ready, reader)
+        if len(order) < len(self.nodes):
+            raise self._broken(f"its graph has a cycle through {self._on_a_cycle(waiting)!r}")
+        return order
+
+    def _on_a_cycle(self, waiting: list[int]) -> str:
+        node, seen = next(index for index, count in enumerate(waiting) if count), set()
+        while True:
+            stuck = (
+                n for n in self.reads[node] if n in self.producer and waiting[self.producer[n]]
+            )
+            if (name := next(stuck)) in seen:
+                return name
+            seen.add(name)
+            node = self.producer[name]
+
+    def _separate_constants(self) -> list[int]:
+        steps, constants = [], self.constants
+        for node in self.order:
+            if constants.issuperset(self.reads[node]) and self.functions.is_pure(self.nodes[node]):
+                constants.update(self.writes[node])
+            else:
+                steps.append(node)
+        return steps
+
+    def _broken(self, fault: str) -> InputError:
+        return InputError(f"{self.model.name!r} is not valid: {fault}. Export the model again.")

@@ -1,0 +1,146 @@
+"""The types of a model's values, with only those ranks and sizes that hold for every feed."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from onnx import NodeProto, TypeProto
+
+from ..model.walk import attribute, subgraphs
+from .flow import Flow
+from .inference import Inference
+from .operators import SHAPE_READERS, is_standard
+from .value_type import ValueType, value_type
+
+AskRuntime = Callable[[Sequence[str]], Mapping[str, ValueType]]
+"""Gives the types that a runtime finds for some values, or none if it cannot load the model."""
+
+_SHAPE_OPERANDS = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Squeeze": 1, "Unsqueeze": 1}
+
+
+def infer_types(flow: Flow, inference: Inference, ask_runtime: AskRuntime) -> dict[str, ValueType]:
+    """Return the type of every value that has a known one."""
+    given = inference.given()
+    types = inference.whole_model(given) | given
+    all_typed = types.keys() >= flow.producer.keys()
+    if not (all_typed and all(typed.ranked for typed in set(types.values()))):
+        _GapFiller(flow, inference, types, ask_runtime).fill()
+    return {name: typed for name, typed in types.items() if isinstance(name, str)}
+
+
+class _GapFiller:
+    """Takes inference past the nodes at which it stops, one node at a time.
+
+    What the file declares may date from one traced run, so only types and ranks are taken from it,
+    and only where inference is silent.
+    """
+
+    def __init__(
+        self, flow: Flow, inference: Inference, types: dict[str, ValueType], ask: AskRuntime
+    ) -> None:
+        self._flow, self._inference, self._types, self._ask = flow, inference, types, ask
+        graph = flow.model.header.graph
+        self._declared = {value.name: value.type for value in (*graph.value_info, *graph.output)}
+        self._from_runtime: Mapping[str, ValueType] | None = None
+        self._varying = {name for name in flow.inputs if not self._ranked(name)}
+        """Values whose rank depends on the feeds."""
+
+    def fill(self) -> None:
+        for node in self._flow.order:
+            if not all(map(self._ranked, self._flow.writes[node])):
+                self._fill_node(node)
+
+    def _ranked(self, name: str) -> bool:
+        return name in self._types and self._types[name].ranked
+
+    def _fill_node(self, index: int) -> None:
+        flow, types = self._flow, self._types
+        node = self._inference.sketch(index)
+        inferred = self._infer(node, flow.reads[index])
+        varying = not self._varying.isdisjoint(flow.reads[index]) or self._varies(node)
+        foreign = not is_standard(node.domain, node.op_type) or index in flow.wrappers
+        for name in flow.writes[index]:
+            if self._ranked(name):
+                continue
+            best = inferred.get(name) or types.get(name)
+            if not (best and best.ranked):
+                best = _better(best, self._from_file(name))
+            if best is None or (foreign and not best.ranked and not varying):
+                best = _better(best, self._runtime_type(name))
+            if best and varying and not (name in inferred and inferred[name].ranked):
+                best = best._replace(dims=None)
+                self._varying.add(name)
+            if best:
+                types[name] = best
+
+    def _infer(self, node: NodeProto, reads: Sequence[str]) -> dict[str, ValueType]:
+        if not all(name in self._types for name in reads):
+            return {}
+        inputs = {name: self._types[name] for name in reads}
+        values = [t for t in map(self._inference.known_tensor, reads) if t is not None]
+        carried = self._assume_carried_ranks(node) if node.op_type == "Loop" else []
+        graph = self._inference.one_node(node, inputs, values)
+        found = self._inference.types_in(graph)
+        if carried and graph.node:  # a rank that one turn of the loop keeps, every turn keeps
+            state = attribute(graph.node[0], "body").output[1 : 1 + len(carried)]
+            if [_rank_of(value.type) for value in state] == carried:
+                found |= dict(zip(node.output, carried, strict=False))
+        return found
+
+    def _assume_carried_ranks(self, loop: NodeProto) -> list[ValueType]:
+        """Declare the body's state to have the ranks of its first values, and return those."""
+        body = next(subgraphs(loop), None)
+        if body is None or not all(map(self._ranked, loop.input[2:])):
+            return []
+        carried = [self._types[name].rank_only() for name in loop.input[2:]]
+        for value, typed in zip(body.input[2:], carried, strict=False):
+            value.CopyFrom(typed.declare(value.name))
+        return carried
+
+    def _varies(self, node: NodeProto) -> bool:
+        """Tell whether the feeds decide the rank of a node's outputs, if inference could not."""
+        if node.op_type == "If":
+            ranks = [
+                [len(v.type.tensor_type.shape.dim) for v in branch.output]
+                for branch in subgraphs(node)
+                if all(v.type.tensor_type.HasField("shape") for v in branch.output)
+            ]
+            return len(ranks) == 2 and ranks[0] != ranks[1]
+        if (place := _SHAPE_OPERANDS.get(node.op_type)) is None:
+            return False
+        if operand := next(iter(node.input[place:]), ""):
+            return self._length_is_fed(operand)
+        return node.op_type == "Squeeze" and attribute(node, "axes") is None
+
+    def _length_is_fed(self, name: str) -> bool:
+        """Follow a list of unknown length back to a model input, if it comes from one."""
+        flow, pending, seen = self._flow, [name], {name}
+        while pending:
+            name = pending.pop()
+            dims = self._types[name].dims if name in self._types else None
+            if dims is not None and all(isinstance(dim, int) for dim in dims):
+                continue
+            if name in flow.declared_inputs:
+                return True
+            if name in flow.producer and flow.ops[flow.producer[name]] not in SHAPE_READERS:
+                pending += set(flow.reads[flow.producer[name]]) - seen
+                seen.update(pending)
+        return False
+
+    def _from_file(self, name: str) -> ValueType | None:
+        return _rank_of(self._declared[name]) if name in self._declared else None
+
+    def _runtime_type(self, name: str) -> ValueType | None:
+        if self._from_runtime is None:
+            wanted = [n for n in self._flow.producer if not self._ranked(n) and isinstance(n, str)]
+            self._from_runtime = self._ask(wanted)
+        return self._from_runtime.get(name)
+
+
+def _rank_of(proto: TypeProto) -> ValueType | None:
+    declared = value_type(proto)
+    return declared and declared.rank_only()
+
+
+def _better(known: ValueType | None, other: ValueType | None) -> ValueType | None:
+    if known is None:
+        return other
+    return other if other and other.ranked and other.element == known.element else known

@@ -1,0 +1,115 @@
+"""The type of a value, reduced to what is declared at a boundary."""
+
+from collections.abc import Container
+from typing import NamedTuple
+
+from onnx import TensorProto, TypeProto, ValueInfoProto, helper
+
+Dim = int | str | None
+
+
+class ValueType(NamedTuple):
+    element: int
+    """The element type of a tensor; 0 for a sequence, map or optional."""
+    dims: tuple[Dim, ...] | None
+    """None where the rank is unknown."""
+    container: bytes = b""
+    """The encoded TypeProto of a value that is no tensor."""
+
+    @property
+    def ranked(self) -> bool:
+        return self.dims is not None or bool(self.container)
+
+    def rank_only(self) -> "ValueType":
+        return self._replace(dims=None if self.dims is None else (None,) * len(self.dims))
+
+    def declare(self, name: str) -> ValueInfoProto:
+        if self.container:
+            return ValueInfoProto(name=name, type=TypeProto.FromString(self.container))
+        return helper.make_tensor_value_info(name, self.element, self.dims)
+
+
+def value_type(proto: TypeProto, symbols: Container[str] = ()) -> ValueType | None:
+    """Read a type, keeping only the dimension names in `symbols`; None if it is incomplete."""
+    if proto.HasField("tensor_type"):
+        tensor = proto.tensor_type
+        if not tensor.elem_type:
+            return None
+        dims = tuple(
+            dim.dim_value
+            if dim.HasField("dim_value") and dim.dim_value >= 0
+            else (dim.dim_param if dim.dim_param in symbols else None)
+            for dim in tensor.shape.dim
+        )
+        return ValueType(tensor.elem_type, dims if tensor.HasField("shape") else None)
+    container = TypeProto.FromString(proto.SerializeToString())
+    leaf = _innermost(container)
+    if leaf is None or not leaf.elem_type:
+        return None
+    for dim in leaf.shape.dim:
+        dim.Clear()
+    return ValueType(0, None, container.SerializeToString())
+
+
+def forget_sizes(proto: TypeProto) -> None:
+    """Reduce a declared shape to its rank."""
+    if (leaf := _innermost(proto)) is not None:
+        for dim in leaf.shape.dim:
+            dim.Clear()
+
+
+def type_text(proto: TypeProto) -> str:
+    """Spell a type as onnxruntime does: `tensor(float)`, `seq(map(int64,tensor(float)))`."""
+    match proto.WhichOneof("value"):
+        case "tensor_type":
+            return f"tensor({_element_text(proto.tensor_type.elem_type)})"
+        case "sparse_tensor_type":
+            return f"sparse_tensor({_element_text(proto.sparse_tensor_type.elem_type)})"
+        case "sequence_type":
+            return f"seq({type_text(proto.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({type_text(proto.optional_type.elem_type)})"
+        case "map_type":
+            key = _element_text(proto.map_type.key_type)
+            return f"map({key},{type_text(proto.map_type.value_type)})"
+    return "unknown"
+
+
+def parse_type(text: str) -> TypeProto:
+    """Undo `type_text`; what cannot be read comes back empty."""
+    kind, _, inner = text.removesuffix(")").partition("(")
+    match kind:
+        case "tensor":
+            return helper.make_tensor_type_proto(_element_number(inner), None)
+        case "seq":
+            return helper.make_sequence_type_proto(parse_type(inner))
+        case "optional":
+            return helper.make_optional_type_proto(parse_type(inner))
+        case "map":
+            key, _, value = inner.partition(",")
+            return helper.make_map_type_proto(_element_number(key), parse_type(value))
+    return TypeProto()
+
+
+def _element_text(element: int) -> str:
+    known = element in TensorProto.DataType.values()
+    return TensorProto.DataType.Name(element).lower() if known else "undefined"
+
+
+def _element_number(text: str) -> int:
+    return dict(TensorProto.DataType.items()).get(text.upper(), 0)
+
+
+def _innermost(proto: TypeProto) -> TypeProto.Tensor | TypeProto.SparseTensor | None:
+    match proto.WhichOneof("value"):
+        case "tensor_type":
+            return proto.tensor_type
+        case "sparse_tensor_type":
+            return proto.sparse_tensor_type
+        case "sequence_type":
+            return _innermost(proto.sequence_type.elem_type)
+        case "optional_type":
+            return _innermost(proto.optional_type.elem_type)
+        case "map_type":
+            return _innermost(proto.map_type.value_type)
+    return None
