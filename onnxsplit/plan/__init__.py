@@ -1,0 +1,1 @@
+"""Costs, the balancer and the choice of cuts."""

@@ -1,0 +1,79 @@
+"""A static cost for each step: floating-point operations, or else bytes moved."""
+
+import math
+
+from onnx import NodeProto
+
+from ..graph.analysis import Analysis
+from ..graph.shapes import Shape
+from ..model.walk import attribute
+
+_FREE = {"Shape", "Size", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Dropout"}
+_PICKERS = {"Gather", "GatherBlockQuantized", "GatherElements", "GatherND", "Slice"}
+_MATMULS = {
+    *("DynamicQuantizeMatMul", "FusedMatMul", "MatMul", "MatMulBnb4", "MatMulInteger"),
+    *("MatMulIntegerToFloat", "MatMulNBits", "QLinearMatMul", "FusedGemm", "Gemm", "QGemm"),
+}
+_KERNEL_PLACES = {"Conv": 1, "ConvInteger": 1, "FusedConv": 1, "NhwcFusedConv": 1, "QLinearConv": 3}
+_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4, "DynamicQuantizeLSTM": 4}
+_PAST_PLACES = {"Attention": 4, "GroupQueryAttention": 3, "MultiHeadAttention": 6, "QAttention": 8}
+_COUNTED = {*_MATMULS, *_KERNEL_PLACES, *_GATES, *_PAST_PLACES, "ConvTranspose", "Einsum"}
+
+
+def estimate_flops(analysis: Analysis) -> list[float]:
+    """Return a cost for each node. Constants cost nothing, since runtimes fold them."""
+    flow, shapes, sizes = analysis.flow, analysis.shapes, analysis.sizes
+    costs = [0.0] * len(flow.nodes)
+    for step in flow.steps:
+        op, writes = flow.ops[step], flow.writes[step]
+        if op in _FREE or not writes:
+            continue
+        if op in _COUNTED:
+            node = flow.nodes[step]
+            operands = [shapes.get(name, ()) for name in node.input]
+            costs[step] = 2.0 * _multiply_adds(node, operands, shapes.get(writes[0], ()))
+        elif step in flow.wrappers or flow.functions.called_by(flow.nodes[step]):
+            # Unopened, it is taken to multiply each row of its result with each weight once.
+            rows = math.prod(shapes.get(writes[0], ())[:-1])
+            costs[step] = rows * analysis.luggage.weight[step] / 2
+        if not costs[step]:
+            for name in (*writes, *(writes if op in _PICKERS else flow.reads[step])):
+                costs[step] += sizes.get(name, 0)
+    return costs
+
+
+def _multiply_adds(node: NodeProto, operands: list[Shape], result: Shape) -> int:
+    op = node.op_type
+    first, second, *_ = padded = [*operands, *[()] * 9]
+    if op in _MATMULS:
+        inner = first[-2:-1] if node.attribute and attribute(node, "transA") else first[-1:]
+        return math.prod(result) * math.prod(inner)
+    if op in _KERNEL_PLACES:
+        return math.prod(result) * math.prod(padded[_KERNEL_PLACES[op]][1:])
+    if op == "ConvTranspose":
+        return math.prod(first) * math.prod(second[1:])
+    if op in _GATES:
+        hidden, directions = int(attribute(node, "hidden_size", 0)), math.prod(second[:1])
+        width = math.prod(first[-1:]) + hidden
+        return math.prod(first[:-1]) * directions * _GATES[op] * hidden * width
+    if op == "Einsum":
+        terms = attribute(node, "equation", b"").decode().replace(" ", "").split("->")[0]
+        extents: dict[object, int] = {}
+        for term, shape in zip(terms.split(","), operands, strict=False):
+            before, _, after = term.partition("...")
+            extents.update(
+                zip(
+                    [*before, *range(len(shape) - len(before + after)), *after], shape, strict=False
+                )
+            )
+        return math.prod(extents.values())
+    return _attention(node, first, second, padded[_PAST_PLACES[op]], result)
+
+
+def _attention(node: NodeProto, query: Shape, key: Shape, past: Shape, result: Shape) -> int:
+    """Scores and their weighted sum, and the projections where the operator holds them."""
+    projects = len(key) == 2
+    projection = math.prod(query[:-1]) * math.prod(key) if projects else 0
+    keys = query if projects or not key else key
+    length = math.prod(keys[-2:-1]) + (past[-2] if len(past) > 1 else 0)
+    return projection + 2 * math.prod(result) * length

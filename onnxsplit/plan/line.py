@@ -1,0 +1,168 @@
+"""A model's steps in one order, as the numbers that the balancer needs."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..graph.analysis import Analysis
+from ..graph.fusion import cache_groups, fused_pairs
+from ..graph.luggage import is_small
+from ..model.tensors import LARGE
+from .load import Floats, Load, Positions
+
+Mask = NDArray[np.bool_]
+
+
+class Line:
+    """Position `p` is the cut before the step `order[p]`. Both ends are positions too."""
+
+    def __init__(self, analysis: Analysis, order: Sequence[int], relay: bool = False) -> None:
+        self.analysis, self.order = analysis, order
+        flow = self._flow = analysis.flow
+        self.place = place = dict(zip(order, range(len(order)), strict=True))
+        self._made = {name: place[step] for step in order for name in flow.writes[step]}
+        self._last_read = {name: place[step] for step in order for name in flow.reads[step]}
+        made, last_read = self._made, self._last_read
+        if relay:
+            made = dict.fromkeys(flow.inputs, 0) | made
+            last_read = last_read | dict.fromkeys(flow.declared_outputs, len(order) - 1)
+        self._names = [name for name in made if name in last_read]
+        self._from = np.array([made[name] for name in self._names], np.int64) + 1
+        self._until = np.array([last_read[name] for name in self._names], np.int64) + 1
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    @cached_property
+    def crossing_bytes(self) -> Floats:
+        sizes = self.analysis.sizes
+        return self._alive([sizes.get(name, 0) for name in self._names])
+
+    @cached_property
+    def crossing_count(self) -> Floats:
+        return self._alive([1] * len(self._names))
+
+    @cached_property
+    def possible(self) -> Mask:
+        """Where every crossing value has a type, and both sides would have an output."""
+        live = np.array([step in self._flow.live for step in self.order] + [False])
+        after_a_live_step = np.cumsum(live) - live > 0
+        types = self.analysis.types
+        typed = self._alive([name not in types for name in self._names]) == 0
+        # onnxruntime refuses these operands as inputs unless their shape is declared.
+        shapeless = {
+            name
+            for step in self.order
+            if self._flow.ops[step] == "Resize"
+            for name in self._flow.nodes[step].input[2:]
+            if name in types and not types[name].ranked
+        }
+        if shapeless:
+            typed &= self._alive([name in shapeless for name in self._names]) == 0
+        return np.asarray(live & after_a_live_step & typed)
+
+    @cached_property
+    def ranked(self) -> Mask:
+        types = self.analysis.types
+        unranked = [name in types and not types[name].ranked for name in self._names]
+        return np.asarray(self._alive(unranked) == 0)
+
+    @cached_property
+    def unfused(self) -> Mask:
+        return self._outside(fused_pairs(self._flow))
+
+    @cached_property
+    def outside_caches(self) -> Mask:
+        return self._outside(cache_groups(self._flow, self.analysis.caches))
+
+    @cached_property
+    def articulations(self) -> dict[str, range]:
+        """The positions at which each cutting point is all of the trunk that crosses."""
+        flow, trunk, place = self._flow, self.analysis.trunk, self.place
+        spans = {}
+        for name in trunk.cutting_points:
+            readers = (place[step] for step in flow.readers[name] if step in trunk.core)
+            spans[name] = range(self._made[name] + 1, min(readers) + 1)
+        return spans
+
+    @cached_property
+    def articulate(self) -> Mask:
+        spans = self.articulations.values()
+        return np.asarray(self._covered([s.start for s in spans], [s.stop for s in spans]) > 0)
+
+    def cost(self, by_node: Sequence[float]) -> Load:
+        return Load.of(np.array(by_node)[list(self.order)])
+
+    @cached_property
+    def size(self) -> Load:
+        """Bytes of nodes and weights. Small constants that several steps share are left out."""
+        return self._bytes_held(with_small=False)
+
+    @cached_property
+    def file_size(self) -> Load:
+        """All that a part's files hold but its header and declarations: never too much."""
+        return self._bytes_held(with_small=True, framing=2)
+
+    @cached_property
+    def memory(self) -> Load:
+        """Weights, the constants made from them, the model's inputs and outputs, and the peak
+        of the other live values."""
+        flow, sizes = self._flow, self.analysis.sizes
+        folded = [n for n in flow.constants - flow.weights.keys() if flow.reads[flow.producer[n]]]
+        held = [
+            (sizes[name], [self.place[s] for s in flow.readers.get(name, ()) if s in self.place])
+            for name in (*flow.inputs, *folded)
+            if sizes.get(name, 0) >= LARGE
+        ]
+        held += [
+            (sizes.get(n, 0), [self._made[n]]) for n in flow.declared_outputs if n in self._made
+        ]
+        inner = [name for name in self._made if name not in flow.declared_outputs]
+        live = self._covered(
+            [self._made[name] for name in inner],
+            [self._last_read.get(name, self._made[name]) + 1 for name in inner],
+            [sizes.get(name, 0) for name in inner],
+        )
+        return self._bytes_held(with_small=False, extra=held, peaks=live[:-1])
+
+    def _bytes_held(
+        self,
+        with_small: bool,
+        framing: int = 0,
+        extra: Iterable[tuple[float, Sequence[int]]] = (),
+        peaks: Floats | None = None,
+    ) -> Load:
+        luggage, nodes, place = self.analysis.luggage, self._flow.model.nodes, self.place
+        carriers = dict(luggage.carriers)
+        for item in luggage.leftovers:
+            carriers[item] = list({*carriers.get(item, ()), self.order[-1]})
+        own = [nodes[step].size + framing for step in self.order]
+        shared = list(extra)
+        for item, steps in carriers.items():
+            if len(steps) == 1:
+                own[place[steps[0]]] += item.size + framing
+            elif with_small or not is_small(item):
+                shared.append((item.size + framing, [place[step] for step in steps]))
+        return Load.of(own, shared, peaks)
+
+    def _alive(self, amounts: Sequence[float]) -> Floats:
+        return self._covered(self._from, self._until, amounts)
+
+    def _outside(self, groups: Iterable[Sequence[int]]) -> Mask:
+        spans = [[self.place[step] + 1 for step in group] for group in groups]
+        return np.asarray(self._covered(list(map(min, spans)), list(map(max, spans))) == 0)
+
+    def _covered(
+        self,
+        starts: Sequence[int] | Positions,
+        stops: Sequence[int] | Positions,
+        amounts: Sequence[float] | None = None,
+    ) -> Floats:
+        """Sum, at each position, the amounts of the half-open spans that include it."""
+        opened, closed = (
+            np.bincount(np.asarray(edges, np.int64), amounts, len(self) + 1)
+            for edges in (starts, stops)
+        )
+        return np.maximum(np.cumsum(opened - closed), 0).astype(np.float64)
