@@ -1,0 +1,1 @@
+"""A model and an explicit request in, an equal model out."""

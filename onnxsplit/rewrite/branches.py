@@ -1,0 +1,94 @@
+"""The two branches of an If, laid side by side in one order."""
+
+from dataclasses import dataclass, replace
+
+import networkx as nx
+from onnx import GraphProto, NodeProto, ValueInfoProto
+
+from ..graph.flow import Flow
+from ..graph.luggage import Luggage, is_small, item_name
+from ..model.model import Model, Weight, copy_of, weight_name
+from ..model.read import make_item
+from ..model.scan import LONG_LIST
+from ..model.walk import all_subgraphs, attribute, defined_names, names_read, rename
+from .editor import Editor
+from .request import Indivisible
+
+SIDES = ("then_branch", "else_branch")
+Member = tuple[int, int]
+"""A branch's number, and a step of that branch."""
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A branch as a model of its own. Its values are renamed, to be unique in the outer graph."""
+
+    flow: Flow
+    results: list[ValueInfoProto]
+    own_weights: list[Weight]
+    captured: list[str]
+
+
+def branches_of(editor: Editor, node: NodeProto, target: str) -> list[Branch]:
+    graphs = [attribute(node, side) for side in SIDES]
+    if node.op_type != "If" or not all(isinstance(graph, GraphProto) for graph in graphs):
+        raise Indivisible("only an If or a local function can be opened")
+    return [
+        _as_model(editor, graph, f"{target}/{side[:4]}/")
+        for side, graph in zip(SIDES, graphs, strict=True)
+    ]
+
+
+def _as_model(editor: Editor, original: GraphProto, prefix: str) -> Branch:
+    holder = NodeProto()
+    graph = holder.attribute.add(name="body", g=original).g
+    local = defined_names(graph).union(*map(defined_names, all_subgraphs(graph.node)))
+    rename(holder, {name: editor.fresh(prefix + name) for name in sorted(local)}, definitions=True)
+    own: list[Weight] = [*graph.initializer, *graph.sparse_initializer]
+    captured = names_read(holder)
+    fixed = [n for n in captured if n in editor.weights and not editor.is_overridable(n)]
+    header = copy_of(editor.model.header)
+    header.graph.CopyFrom(GraphProto(output=graph.output, value_info=graph.value_info))
+    others = [name for name in captured if name not in fixed]
+    header.graph.input.extend(ValueInfoProto(name=name) for name in others)
+    model: Model = replace(
+        editor.model,
+        header=header,
+        nodes=[make_item(node, editor.store) for node in graph.node],
+        weights=[make_item(w, editor.store) for w in own] + [editor.weights[n] for n in fixed],
+    )
+    return Branch(Flow(model), list(graph.output), own, others)
+
+
+def joint_order(branches: list[Branch]) -> list[tuple[list[Member], bool]]:
+    """Order both branches' steps so that those which share a weight come together.
+
+    Return groups of steps that must stay together, and whether each group has weight.
+    """
+    graph: nx.DiGraph[Member] = nx.DiGraph()
+    progress: dict[Member, tuple[float, int]] = {}
+    users: list[dict[str, list[Member]]] = [{}, {}]
+    heavy = set()
+    for side, branch in enumerate(branches):
+        flow, luggage = branch.flow, Luggage(branch.flow)
+        own = set(map(weight_name, branch.own_weights))
+        for place, step in enumerate(flow.steps):
+            graph.add_node((side, step))
+            progress[side, step] = place / len(flow.steps), side
+            graph.add_edges_from(((side, source), (side, step)) for source in flow.sources[step])
+            for item in luggage.of.get(step, ()):
+                if not is_small(item):
+                    heavy.add((side, step))
+                    if item_name(item) not in own:
+                        users[side].setdefault(item_name(item), []).append((side, step))
+            if flow.model.nodes[step].size >= LONG_LIST:
+                heavy.add((side, step))
+    for name, readers in users[0].items():
+        for pair in zip(readers, users[1].get(name, ()), strict=False):
+            graph.add_edges_from([pair, pair[::-1]])
+    groups = nx.condensation(graph)
+    members = {
+        group: sorted(groups.nodes[group]["members"], key=progress.__getitem__) for group in groups
+    }
+    order = nx.lexicographical_topological_sort(groups, key=lambda g: progress[members[g][0]])
+    return [(members[group], not heavy.isdisjoint(members[group])) for group in order]

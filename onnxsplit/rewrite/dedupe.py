@@ -1,0 +1,110 @@
+"""Storing byte-identical weights once, and merging the nodes that then compute the same."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+
+from onnx import GraphProto, NodeProto, TensorProto, helper
+
+from ..graph.flow import Flow
+from ..model.model import Item, Model, copy_of
+from ..model.read import is_unloaded, make_item
+from ..model.store import is_hollow
+from ..model.walk import all_subgraphs, constant_tensor, rename
+from .editor import Editor, rebuilt
+from .twins import Twins
+
+
+def dedupe(model: Model, twins: Twins) -> Model:
+    flow = Flow(_hoist_twins(model, twins))
+    aliases = _equal_constants(flow, twins)
+    merged = set(aliases.values())
+    computed: dict[Hashable, NodeProto] = {}
+    kept: dict[int, Item[NodeProto]] = {}
+    for index in flow.order:
+        item = flow.model.nodes[index]
+        if not aliases.keys().isdisjoint(flow.writes[index]):
+            continue
+        if not aliases.keys().isdisjoint(flow.reads[index]):
+            node = copy_of(item.proto)
+            rename(node, aliases)
+            item = make_item(node, model.store)
+        node = item.proto
+        if not merged.isdisjoint(node.input) and flow.functions.is_pure(node):
+            first = computed.setdefault(_computation(node), node)
+            if first is not node and flow.declared_outputs.keys().isdisjoint(node.output):
+                aliases.update(
+                    pair for pair in zip(node.output, first.output, strict=True) if pair[0]
+                )
+                merged.update(filter(None, first.output))
+                continue
+        kept[index] = item
+    weights = [item for name, item in flow.weights.items() if name not in aliases]
+    return rebuilt(flow.model, list(kept.values()), weights)
+
+
+def _computation(node: NodeProto) -> Hashable:
+    attributes = sorted(attribute.SerializeToString() for attribute in node.attribute)
+    operator = node.domain, node.op_type, node.overload
+    return operator, tuple(node.input), tuple(map(bool, node.output)), tuple(attributes)
+
+
+def _top_level(flow: Flow) -> dict[str, TensorProto]:
+    """Return the constants that may be merged: weights first, then Constant nodes in order."""
+    found = {name: item.proto for name, item in flow.weights.items()}
+    tensors = {n: t for n, t in found.items() if isinstance(t, TensorProto)}
+    for index in flow.order:
+        if flow.ops[index] == "Constant" and (tensor := constant_tensor(flow.nodes[index])):
+            tensors[flow.nodes[index].output[0]] = tensor
+    return {n: t for n, t in tensors.items() if n not in flow.overridable and not is_unloaded(t)}
+
+
+def _equal_constants(flow: Flow, twins: Twins) -> dict[str, str]:
+    tensors = _top_level(flow)
+    firsts: dict[Hashable, str] = {}
+    aliases = {}
+    for name, key in zip(tensors, twins.classes(list(tensors.values())), strict=True):
+        if firsts.setdefault(key, name) != name and name not in flow.declared_outputs:
+            aliases[name] = firsts[key]
+    return aliases
+
+
+def _hoist_twins(model: Model, twins: Twins) -> Model:
+    """Move the large tensors of subgraphs to the top, where they have a twin to be merged with."""
+    wrappers = [item for item in model.nodes if is_hollow(item.encoded)]
+    copies = {item: copy_of(item.proto) for item in wrappers if item.proto.op_type != "Constant"}
+    nested = [
+        (item, graph, name, tensor)
+        for item, node in copies.items()
+        for graph in all_subgraphs([node])
+        for name, tensor in _large_tensors(graph)
+    ]
+    if not nested:
+        return model
+    keys = twins.classes([*(tensor for *_, tensor in nested), *_top_level(Flow(model)).values()])
+    counts, editor, changed = Counter(keys), Editor(model), {}
+    for (item, graph, name, tensor), key in zip(nested, keys, strict=False):
+        if counts[key] > 1:
+            weight = copy_of(tensor)
+            weight.name = editor.fresh(f"{name}/shared")
+            _read_from_outside(graph, name, editor.add_weight(weight))
+            changed[item] = copies[item]
+    for item, node in changed.items():
+        editor.replace(item, [node])
+    return editor.finish()
+
+
+def _large_tensors(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:
+    inputs = {value.name for value in graph.input}
+    named = [(tensor.name, tensor) for tensor in graph.initializer if tensor.name not in inputs]
+    named += [(n.output[0], tensor) for n in graph.node if (tensor := constant_tensor(n))]
+    return ((name, t) for name, t in named if is_hollow(t.SerializeToString()))
+
+
+def _read_from_outside(graph: GraphProto, name: str, outer: str) -> None:
+    link = helper.make_node("Identity", [outer], [name])
+    for index, tensor in enumerate(graph.initializer):
+        if tensor.name == name:
+            del graph.initializer[index]
+            graph.node.insert(0, link)
+            return
+    next(node for node in graph.node if name in node.output).CopyFrom(link)

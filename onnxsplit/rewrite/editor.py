@@ -1,0 +1,102 @@
+"""Replacing some nodes of a model with others."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import NodeProto, OperatorSetIdProto, helper, numpy_helper
+
+from ..model.model import Item, Model, Weight, copy_of, standard, weight_name
+from ..model.read import make_item
+from ..model.walk import all_subgraphs, defined_names, names_read
+
+
+class Editor:
+    """Collects edits; `finish` gives the new model, and the old one is left as it was."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.store = model, model.store
+        self.weights = {weight_name(item.proto): item for item in model.weights}
+        self.producers = {name: item for item in model.nodes for name in item.proto.output}
+        self._header = copy_of(model.header)
+        self._replacements: dict[Item[NodeProto], list[Item[NodeProto]]] = {}
+        self._taken = {*self.weights, *self.producers, *(v.name for v in model.header.graph.input)}
+        self._taken.update(item.proto.name for item in model.nodes)
+        for graph in all_subgraphs(item.proto for item in model.nodes):
+            self._taken |= defined_names(graph)
+
+    def fresh(self, name: str) -> str:
+        while name in self._taken:
+            name += "_"
+        self._taken.add(name)
+        return name
+
+    def is_overridable(self, name: str) -> bool:
+        header = self._header
+        return header.ir_version >= 4 and any(value.name == name for value in header.graph.input)
+
+    def add_weight(self, weight: Weight) -> str:
+        self.weights[weight_name(weight)] = make_item(weight, self.store)
+        return weight_name(weight)
+
+    def add_array(self, name: str, array: NDArray[Any] | np.generic) -> str:
+        return self.add_weight(numpy_helper.from_array(np.asarray(array), self.fresh(name)))
+
+    def node(
+        self, op_type: str, inputs: Sequence[str], output: str, **attributes: Any
+    ) -> NodeProto:
+        """Make a node with one output; it is named after that."""
+        name = self.fresh(f"{output}/{op_type}")
+        return helper.make_node(op_type, inputs, [output], name, **attributes)
+
+    def opset(self, domain: str = "") -> int:
+        return replace(self.model, header=self._header).opset(domain)
+
+    def import_opset(self, opset: OperatorSetIdProto) -> None:
+        if not self.opset(standard(opset.domain)):
+            self._header.opset_import.append(opset)
+
+    def replace(self, old: Item[NodeProto], new: Iterable[NodeProto]) -> None:
+        items = self._replacements[old] = [make_item(node, self.store) for node in new]
+        self.producers |= {name: item for item in items for name in item.proto.output}
+
+    def finish(self) -> Model:
+        """Return the model, less the constants that only replaced nodes read."""
+        nodes = list(self._flattened(self.model.nodes))
+        reads = {item: names_read(item.proto) for item in nodes}
+        uses = dict.fromkeys((value.name for value in self._header.graph.output), 1)
+        for name in (name for names in reads.values() for name in names):
+            uses[name] = uses.get(name, 0) + 1
+        orphans = [name for old in self._replacements for name in names_read(old.proto)]
+        while orphans:
+            name = orphans.pop()
+            item = self.producers.get(name)
+            if name in self.weights and not uses.get(name) and not self.is_overridable(name):
+                del self.weights[name]
+            elif item in reads and not any(map(uses.get, item.proto.output)):
+                for read in reads.pop(item):
+                    uses[read] -= 1
+                    orphans.append(read)
+        return rebuilt(replace(self.model, header=self._header), list(reads), self.weights.values())
+
+    def _flattened(self, items: Iterable[Item[NodeProto]]) -> Iterator[Item[NodeProto]]:
+        for item in items:
+            if item in self._replacements:
+                yield from self._flattened(self._replacements[item])
+            else:
+                yield item
+
+
+def rebuilt(
+    model: Model, nodes: Sequence[Item[NodeProto]], weights: Iterable[Item[Weight]]
+) -> Model:
+    """Return a model with other nodes and weights; a weight that went is no longer an input."""
+    # Dense before sparse, as a file gives them back.
+    kept = sorted(weights, key=lambda item: hasattr(item.proto, "values"))
+    gone = {weight_name(w.proto) for w in model.weights} - {weight_name(w.proto) for w in kept}
+    header = copy_of(model.header)
+    del header.graph.input[:]
+    header.graph.input.extend(v for v in model.header.graph.input if v.name not in gone)
+    return replace(model, header=header, nodes=nodes, weights=kept)

@@ -1,0 +1,144 @@
+"""Dividing a tree ensemble by trees. The pieces only sum; the rest is done once, afterwards."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper
+
+from ..graph.operators import ML
+from ..model.model import Item
+from ..model.walk import attribute
+from .editor import Editor
+from .request import Indivisible, Rewrite
+from .trees import Array, Trees
+
+FORESTS = ("TreeEnsembleRegressor", "TreeEnsembleClassifier", "TreeEnsemble")
+
+_AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
+_TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
+_OPERATORS = {"NONE": "Identity", "SOFTMAX": "Softmax", "LOGISTIC": "Sigmoid"}
+_BROADCASTING_FROM, _OLDEST_FOR_LABELS, _AXES_ARE_INPUTS_FROM = 7, 8, 18
+# Equal votes summed in another order differ in the last place; they must still tie.
+_TIE = np.float32(2e-6)
+
+
+class _Tail:
+    """The nodes that follow the pieces."""
+
+    def __init__(self, editor: Editor, stem: str) -> None:
+        self._editor, self._stem = editor, stem
+        self.nodes: list[NodeProto] = []
+
+    def add(self, op_type: str, *inputs: Any, out: str = "", **attributes: Any) -> str:
+        editor = self._editor
+        names = [
+            x if isinstance(x, str) else editor.add_array(f"{self._stem}/constant", x)
+            for x in inputs
+        ]
+        out = out or editor.fresh(f"{self._stem}/{op_type.lower()}")
+        self.nodes.append(editor.node(op_type, names, out, **attributes))
+        return out
+
+    def row_maximum(self, matrix: str) -> str:
+        if self._editor.opset() < _AXES_ARE_INPUTS_FROM:
+            return self.add("ReduceMax", matrix, axes=[1])
+        return self.add("ReduceMax", matrix, np.array([1], np.int64))
+
+
+def divide_forest(editor: Editor, item: Item[NodeProto], request: Rewrite) -> list[str]:
+    """Return each piece's output."""
+    node, trees = item.proto, Trees(item.proto, editor.store)
+    aggregate, transform = _finishing(editor, node)
+    arrays = trees.arrays
+    base = arrays.get("base_values", arrays.get("base_values_as_tensor", np.zeros(0)))
+    labels = arrays.get("classlabels_int64s", arrays.get("classlabels_strings"))
+    columns = attribute(node, "n_targets") if labels is None else len(labels)
+    if labels is not None and len(labels) < 3:
+        if len(labels) < 2 or arrays["target_ids"].any() or len(base) > 1 or transform == "SOFTMAX":
+            raise Indivisible("runtimes disagree on how this kind of binary classifier scores")
+        columns = 1
+    elif labels is not None and not len(base) and not _scores_every_class(trees, columns):
+        raise Indivisible("a class that no leaf votes for cannot win, which a sum would hide")
+
+    tail, pieces = _Tail(editor, request.target), []
+    op_type = "TreeEnsemble" if node.op_type == "TreeEnsemble" else "TreeEnsembleRegressor"
+    for start, stop in pairwise([0, *request.cuts, trees.count]):
+        pieces.append(tail.add(op_type, node.input[0], domain=ML, n_targets=columns))
+        tail.nodes[-1].attribute.extend(trees.attributes(start, stop))
+    scores = pieces[0]
+    for piece in pieces[1:]:
+        scores = tail.add("Add", scores, piece)
+    number = arrays["leaf_weights"].dtype.type if "leaf_weights" in arrays else np.float32
+    if aggregate == "AVERAGE":
+        scores = tail.add("Div", scores, number(trees.count))
+    if len(base):
+        scores = tail.add("Add", scores, base.astype(number))
+    if labels is not None:
+        scores = _classify(tail, node, trees, scores, labels, transform)
+    options = {"axis": 1} if transform == "SOFTMAX" else {}
+    if labels is None and columns == 1 and transform != "NONE":
+        raise Indivisible("runtimes disagree on how a single score is transformed")
+    tail.add(_OPERATORS[transform], scores, out=node.output[-1], **options)
+    editor.replace(item, tail.nodes)
+    return pieces
+
+
+def _finishing(editor: Editor, node: NodeProto) -> tuple[str, str]:
+    """Return a forest's aggregate and transform, if they can be applied afterwards."""
+    aggregate = _choice(attribute(node, "aggregate_function", b"SUM"), _AGGREGATES)
+    transform = _choice(attribute(node, "post_transform", b"NONE"), _TRANSFORMS)
+    if aggregate not in ("SUM", "AVERAGE"):
+        raise Indivisible(f"its trees are combined by {aggregate}, not summed")
+    if transform not in _OPERATORS:
+        raise Indivisible(f"no standard operator equals its {transform} transform")
+    if not editor.opset():
+        editor.import_opset(helper.make_opsetid("", _OLDEST_FOR_LABELS))
+    if editor.opset() < (_OLDEST_FOR_LABELS if len(node.output) > 1 else _BROADCASTING_FROM):
+        raise Indivisible("the model's opset is too old to combine the pieces")
+    return aggregate, transform
+
+
+def _choice(value: int | bytes, names: tuple[str, ...]) -> str:
+    return names[value] if isinstance(value, int) else value.decode()
+
+
+def _scores_every_class(trees: Trees, classes: int) -> bool:
+    """With no negative weights, a class without votes scores zero and loses in any case."""
+    arrays = trees.arrays
+    if (_leaf_weights(trees) >= 0).all():
+        return True
+    leaves = np.stack([arrays["target_treeids"], arrays["target_nodeids"]])
+    if np.unique(leaves, axis=1).shape[1] * classes == leaves.shape[1]:
+        return True
+    pairs = np.unique(np.stack([arrays["target_treeids"], arrays["target_ids"]]), axis=1)
+    one_class_a_tree = pairs.shape[1] == trees.count
+    return bool(one_class_a_tree and len(np.unique(pairs[1])) == classes)
+
+
+def _leaf_weights(trees: Trees) -> Array:
+    arrays = trees.arrays
+    return arrays["target_weights" if "target_weights" in arrays else "target_weights_as_tensor"]
+
+
+def _classify(
+    tail: _Tail, node: NodeProto, trees: Trees, scores: str, labels: Array, transform: str
+) -> str:
+    """Write the label, and return the scores with one column for each class."""
+    if len(labels) == 2:
+        votes = bool((_leaf_weights(trees) >= 0).all())
+        above = tail.add("Greater", scores, np.float32(0.5) + _TIE if votes else np.float32(0))
+        winner = tail.add(
+            "Reshape", tail.add("Cast", above, to=TensorProto.INT64), np.array([-1], np.int64)
+        )
+        if votes and transform != "NONE":
+            raise Indivisible("runtimes disagree on how this kind of binary classifier scores")
+        other = tail.add("Sub", np.float32(1), scores) if votes else tail.add("Neg", scores)
+        scores = tail.add("Concat", other, scores, axis=1)
+    else:
+        # The first class that comes within a tie of the best; Min makes them all equal.
+        tied = tail.add("Min", scores, tail.add("Sub", tail.row_maximum(scores), _TIE))
+        winner = tail.add("ArgMax", tied, axis=1, keepdims=0)
+    if node.output[0]:
+        tail.add("Gather", labels, winner, out=node.output[0])
+    return scores

@@ -1,0 +1,176 @@
+"""Dividing an If into consecutive Ifs on the same condition.
+
+Each piece hands on the live values of both branches. The branch that does not run supplies
+placeholders for the other's, which nothing reads.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+
+from ..graph.analysis import Analysis
+from ..graph.flow import Flow
+from ..graph.value_type import ValueType, forget_sizes
+from ..model.model import Item, copy_of
+from ..model.walk import rename
+from .branches import SIDES, Branch, Member, branches_of, joint_order
+from .editor import Editor
+from .request import Indivisible, Rewrite, Shaped
+
+_SMALL_PLACEHOLDER = 64  # elements
+
+
+def finest_opening(editor: Editor, target: str, outer: Analysis) -> Rewrite:
+    """Ask for one cut between each two weights: the narrowest whose values all have types."""
+    branches = branches_of(editor, editor.producers[target].proto, target)
+    groups = joint_order(branches)
+    place = {member: index for index, (members, _) in enumerate(groups) for member in members}
+    types = {name: typed for b in branches for name, typed in _types_of(b, outer).items()}
+    width = np.zeros(len(groups) + 1)
+    spans = _spans(branches, place)
+    for name, (first, last) in spans.items():
+        typed = types.get(name)
+        usable = typed is not None and typed.element
+        width[first + 1 : last + 1] += (1 if typed and typed.ranked else 100) if usable else np.inf
+    weighty = [index for index, (_, heavy) in enumerate(groups) if heavy]
+    narrowest = [a + 1 + int(width[a + 1 : b + 1].argmin()) for a, b in pairwise(weighty)]
+    cuts = tuple(cut for cut in narrowest if width[cut] < np.inf)
+    if not cuts:
+        raise Indivisible("its branches have no place between weights where all types are known")
+    shaped = {
+        name: (types[name].element, _plain_dims(types[name]))
+        for name in spans
+        if name in types and types[name].element
+    }
+    return Rewrite("open", target, cuts, shaped)
+
+
+def open_if(editor: Editor, item: Item[NodeProto], request: Rewrite) -> tuple[list[str], list[str]]:
+    """Return an output of each piece, and the values whose types were needed."""
+    branches = branches_of(editor, item.proto, request.target)
+    piece_of = {
+        member: bisect_right(request.cuts, index)
+        for index, (members, _) in enumerate(joint_order(branches))
+        for member in members
+    }
+    spans, last = _spans(branches, piece_of), len(request.cuts)
+    result_pieces = _result_places(branches, piece_of, last)
+    for weight in (weight for branch in branches for weight in branch.own_weights):
+        editor.add_weight(weight)
+    handed = {name: editor.fresh(f"{name}/handed") for name in spans}
+    nodes, marks = [], []
+    for piece in range(last + 1):
+        crossing = [name for name, (made, _) in spans.items() if made == piece]
+        received = {name: handed[name] for name, (made, _) in spans.items() if made < piece}
+        results = [index for index, place in enumerate(result_pieces) if place == piece]
+        bodies: dict[str, Any] = {}
+        for side, branch in enumerate(branches):
+            steps = [step for step in branch.flow.steps if piece_of[side, step] == piece]
+            outputs = [_declare(name, request.types[name]) for name in crossing]
+            outputs += [copy_of(branch.results[index]) for index in results]
+            bodies[SIDES[side]] = _body(
+                editor, branch.flow, steps, outputs, received, request.types
+            )
+        names = [handed[name] for name in crossing] + [item.proto.output[i] for i in results]
+        marks.append(next(filter(None, names), ""))
+        if names:
+            label = editor.fresh(f"{item.proto.name or request.target}/piece_{piece}")
+            nodes.append(helper.make_node("If", item.proto.input, names, label, **bodies))
+    editor.replace(item, nodes)
+    return marks, list(spans)
+
+
+def _types_of(branch: Branch, outer: Analysis) -> Mapping[str, ValueType]:
+    header = copy_of(branch.flow.model.header)
+    for value in header.graph.input:
+        if value.name in outer.types:
+            value.CopyFrom(outer.types[value.name].declare(value.name))
+    return outer.of(replace(branch.flow.model, header=header)).types
+
+
+def _plain_dims(typed: ValueType) -> tuple[int | None, ...] | None:
+    if typed.dims is None:
+        return None
+    return tuple(dim if isinstance(dim, int) else None for dim in typed.dims)
+
+
+def _result_places(branches: list[Branch], place: Mapping[Member, int], last: int) -> list[int]:
+    """A result leaves the If once both branches have it."""
+    return [
+        max(
+            (
+                place[member]
+                for side, (branch, result) in enumerate(zip(branches, results, strict=True))
+                if (member := (side, branch.flow.producer.get(result.name, -1))) in place
+            ),
+            default=last,
+        )
+        for results in zip(*(branch.results for branch in branches), strict=True)
+    ]
+
+
+def _spans(branches: list[Branch], place: Mapping[Member, int]) -> dict[str, tuple[int, int]]:
+    """Return where each value is made and last needed, if those are different places."""
+    results = _result_places(branches, place, max(place.values(), default=0))
+    spans: dict[str, tuple[int, int]] = {}
+    for side, branch in enumerate(branches):
+        flow = branch.flow
+        needed = {name: place[side, step] for step in flow.steps for name in flow.writes[step]}
+        made = dict(needed)
+        uses = [(name, place[side, step]) for step in flow.steps for name in flow.reads[step]]
+        for name, at in (*uses, *zip((r.name for r in branch.results), results, strict=True)):
+            if name in needed:
+                needed[name] = max(needed[name], at)
+        spans |= {name: (made[name], last) for name, last in needed.items() if last > made[name]}
+    return spans
+
+
+def _body(
+    editor: Editor,
+    flow: Flow,
+    steps: Sequence[int],
+    outputs: list[ValueInfoProto],
+    received: Mapping[str, str],
+    types: Mapping[str, Shaped],
+) -> GraphProto:
+    wanted = [*(name for step in steps for name in flow.reads[step]), *(v.name for v in outputs)]
+    chosen = {*steps, *flow.ancestors(name for name in wanted if name in flow.constants)}
+    nodes = [copy_of(flow.nodes[index]) for index in flow.order if index in chosen]
+    for node in nodes:
+        rename(node, received)
+    made = {name for node in nodes for name in node.output}
+    inner = [copy_of(v) for v in flow.model.header.graph.value_info if v.name in made]
+    for value in outputs:
+        name = value.name
+        if name in made:
+            made.remove(name)  # a branch cannot return one name twice
+            continue
+        value.name = editor.fresh(f"{name}/result")
+        if name in types and name not in flow.producer:
+            nodes.append(editor.node("Constant", [], value.name, value=_placeholder(types[name])))
+            forget_sizes(value.type)
+        else:
+            nodes.append(editor.node("Identity", [received.get(name, name)], value.name))
+    inner = [value for value in inner if value.name in made]
+    return helper.make_graph(nodes, "piece", [], outputs, value_info=inner)
+
+
+def _declare(name: str, shaped: Shaped) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, *shaped)
+
+
+def _placeholder(shaped: Shaped) -> TensorProto:
+    """Make an empty tensor that agrees with the real one on rank and, if small, on shape."""
+    element, dims = shaped
+    shape = [0] if dims is None else [dim or 0 for dim in dims]
+    if math.prod(shape) > _SMALL_PLACEHOLDER:
+        shape[0] = 0
+    if element == TensorProto.STRING:
+        return numpy_helper.from_array(np.full(shape, "", object))
+    return numpy_helper.from_array(np.zeros(shape, helper.tensor_dtype_to_np_dtype(element)))
