@@ -1,0 +1,1 @@
+"""Building, writing, merging and exporting parts, and their manifest."""

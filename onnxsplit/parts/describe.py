@@ -1,0 +1,97 @@
+"""From built parts to their files and their manifest."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from ..graph.analysis import Analysis
+from ..graph.caches import Cache
+from ..graph.flow import Flow
+from ..graph.interface import input_ports, output_ports, port_of
+from ..graph.operators import SHAPE_READERS
+from ..model.write import EncodedModel, ExternalData, encode_files
+from ..rewrite.apply import Applied
+from ..rewrite.request import Rewrite
+from .build import Part
+from .manifest import (
+    CacheEntry,
+    Inlet,
+    Manifest,
+    PartEntry,
+    RewriteEntry,
+    TypeEntry,
+    to_ranges,
+)
+
+
+def encode_parts(parts: Sequence[Part], external_data: ExternalData) -> list[EncodedModel]:
+    digits = max(2, len(str(len(parts) - 1)))
+    return [
+        encode_files(part.model, f"part-{index:0{digits}}.onnx", external_data)
+        for index, part in enumerate(parts)
+    ]
+
+
+def describe(
+    analysis: Analysis,
+    parts: Sequence[Part],
+    encoded: Sequence[EncodedModel],
+    rewrites: Sequence[Applied],
+    relay: bool,
+) -> Manifest:
+    model, flow = analysis.model, analysis.flow
+    emitter: dict[str, int] = {}
+    entries = []
+    for index, (part, files) in enumerate(zip(parts, encoded, strict=True)):
+        outputs, held = output_ports(part.model), set(part.nodes)
+        passed_on = {port.name for port in outputs}
+        inlets = [
+            Inlet(
+                **asdict(port),
+                from_part=emitter.get(port.name),
+                shape_only=port.name not in passed_on and _only_measured(flow, port.name, held),
+            )
+            for port in input_ports(part.model)
+        ]
+        ranges = to_ranges(part.nodes), to_ranges(part.weights)
+        entries.append(PartEntry(list(files.files), files.size, inlets, outputs, *ranges))
+        emitter |= dict.fromkeys(passed_on, index)
+    return Manifest(
+        source=os.path.abspath(model.path) if model.path else None,
+        relay=relay,
+        inputs=input_ports(model),
+        outputs=output_ports(model),
+        caches=[CacheEntry(c.past, c.present, _empty_shape(flow, c)) for c in analysis.caches],
+        rewrites=[_entry(applied) for applied in rewrites],
+        parts=entries,
+        extra_files=[],
+    )
+
+
+def request_of(entry: RewriteEntry) -> Rewrite:
+    types = {t.name: (t.element, None if t.shape is None else tuple(t.shape)) for t in entry.types}
+    return Rewrite(entry.kind, entry.target, tuple(entry.cuts), types)  # type: ignore[arg-type]
+
+
+def _entry(applied: Applied) -> RewriteEntry:
+    request = applied.request
+    types = [
+        TypeEntry(name, element, None if dims is None else list(dims))
+        for name, (element, dims) in request.types.items()
+    ]
+    return RewriteEntry(request.kind, applied.summary, request.target, list(request.cuts), types)
+
+
+def _only_measured(flow: Flow, name: str, nodes: set[int]) -> bool:
+    readers = [flow.ops[reader] for reader in flow.readers.get(name, ()) if reader in nodes]
+    return bool(readers) and SHAPE_READERS.issuperset(readers)
+
+
+def _empty_shape(flow: Flow, cache: Cache) -> list[int | None] | None:
+    declared = port_of(flow.declared_inputs[cache.past]).shape
+    if declared is None or cache.axis is None:
+        return None
+    shape = [dim if isinstance(dim, int) else None for dim in declared]
+    shape[-1] = shape[-1] or cache.head_size
+    shape[cache.axis] = 0
+    return shape if shape.count(None) <= 1 else None

@@ -1,0 +1,97 @@
+"""One self-contained folder for each GPU."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from importlib import resources
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ..arguments import listed, whole_number
+from ..devices import CUDA_PROVIDER, count_gpus
+from ..errors import InputError
+from ..model.payload import FileRange
+from ..progress import phase
+from .audit import read_part
+from .manifest import FolderPath, Manifest, open_folder
+from .publish import Destination
+
+RUNNER, WIRING = "run.py", "stages.json"
+
+
+def export_folder(
+    folder: FolderPath,
+    output: FolderPath,
+    gpus: Iterable[int] | None = None,
+    *,
+    force: bool = False,
+) -> list[Path]:
+    """Copy each part to `output/gpu-N` with its settings, its wiring and a runner.
+
+    `gpus` defaults to those present. Where there are more parts than GPUs, neighbouring parts
+    share one. Return the folders.
+    """
+    folder, manifest = open_folder(folder)
+    placed = _place(manifest, choose_gpus(gpus), explicit=gpus is not None)
+    homes = list(dict.fromkeys(PurePosixPath(part.files[0]).parent for part in placed.parts))
+    extras = [RUNNER, *(str(home / name) for home in homes for name in (RUNNER, WIRING))]
+    placed = replace(placed, extra_files=extras)
+    for entry in manifest.parts:
+        read_part(folder, entry)
+    sources = [folder / name for part in manifest.parts for name in part.files]
+    size = sum(source.stat().st_size for source in sources)
+    runner = resources.files(__package__).joinpath("runner.py").read_bytes()
+    with Destination(Path(output), force, sources).staged(placed.files, size) as staging:
+        (staging / RUNNER).write_bytes(runner)
+        for home in homes:
+            (staging / home).mkdir()
+            (staging / home / RUNNER).write_bytes(runner)
+            wiring = json.dumps(_wiring(placed, home), indent=1)
+            (staging / home / WIRING).write_text(wiring + "\n", encoding="utf-8")
+        with phase("write", size) as advance:
+            for source, name in zip(sources, placed.files, strict=False):
+                with (staging / name).open("wb") as file:
+                    FileRange(source, 0, source.stat().st_size).write_to(file, advance)
+        placed.write(staging)
+    return [Path(output, home) for home in homes]
+
+
+def choose_gpus(gpus: Iterable[int] | None) -> list[int]:
+    if gpus is None and not count_gpus():
+        raise InputError("no NVIDIA GPU was found here. Name the target's with --gpus 0,1,2,3.")
+    chosen = range(count_gpus()) if gpus is None else listed("gpus", gpus)
+    if not chosen:
+        raise InputError("the list of GPUs is empty. Name them like --gpus 0,1,2,3.")
+    return [whole_number("a GPU's number", gpu, least=0) for gpu in chosen]
+
+
+def _place(manifest: Manifest, gpus: list[int], explicit: bool) -> Manifest:
+    count = len(manifest.parts)
+    if explicit and len(gpus) > count:
+        raise InputError(
+            f"{len(gpus)} GPUs are named, but there are parts for only {count}. "
+            f"Name fewer, or split the model with -n {len(gpus)}."
+        )
+    parts = []
+    for index, part in enumerate(manifest.parts):
+        gpu = gpus[index * min(len(gpus), count) // count]
+        files = [f"gpu-{gpu}/{PurePosixPath(name).name}" for name in part.files]
+        parts.append(replace(part, files=files, device=f"cuda:{gpu}"))
+    return replace(manifest, parts=parts)
+
+
+def _wiring(manifest: Manifest, home: PurePosixPath) -> dict[str, Any]:
+    stages = [
+        {
+            "part": index,
+            "file": PurePosixPath(part.files[0]).name,
+            "provider": CUDA_PROVIDER,
+            "provider_options": {"device_id": int(home.name.removeprefix("gpu-"))},
+            "inputs": [asdict(inlet) for inlet in part.inputs],
+            "outputs": [asdict(port) for port in part.outputs],
+        }
+        for index, part in enumerate(manifest.parts)
+        if PurePosixPath(part.files[0]).parent == home
+    ]
+    outputs = [port.name for port in manifest.outputs]
+    return {"parts": len(manifest.parts), "model_outputs": outputs, "stages": stages}

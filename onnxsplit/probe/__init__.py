@@ -1,0 +1,1 @@
+"""Learning by running a model: sample inputs, seeding, runtime types, profiles."""

@@ -1,0 +1,83 @@
+"""How long each node takes, from onnxruntime's profiler or from a saved profile."""
+
+import json
+import math
+import statistics
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..devices import Device, InMemoryModel, Settings, brief, open_session
+from ..errors import InputError, RunError
+from ..graph.flow import Flow
+from ..model.model import copy_of
+from ..model.read import make_item
+from ..model.write import encode_mapped
+
+_RUNS = 4
+_FORMAT = "onnxsplit-profile"
+_PREFIX = "onnxsplit_step_"
+
+
+def profile_nodes(
+    flow: Flow, feeds: Mapping[str, Any], device: Device, settings: Settings
+) -> list[float]:
+    """Return each node's seconds. Names match the model's only with optimisations off."""
+    nodes = list(flow.model.nodes)
+    for step in flow.steps:
+        node = copy_of(flow.nodes[step])
+        node.name = f"{_PREFIX}{step}"
+        nodes[step] = make_item(node, flow.model.store)
+    named = InMemoryModel(*encode_mapped(replace(flow.model, nodes=nodes)))
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = replace(settings, exact=True, profile_prefix=str(Path(scratch, "profile")))
+        session = open_session(named, device, settings)
+        try:
+            for _ in range(_RUNS):
+                session.run(None, dict(feeds))
+        except Exception as error:
+            raise RunError(f"the model failed on {device.name}: {brief(error)}") from error
+        finally:
+            events = json.loads(Path(session.end_profiling()).read_bytes())
+    microseconds = defaultdict(list)
+    for event in events:
+        name = event["name"].removesuffix("_kernel_time")
+        if name != event["name"] and name.removeprefix(_PREFIX).isdecimal():
+            microseconds[int(name.removeprefix(_PREFIX))].append(event["dur"])
+    seconds = [0.0] * len(nodes)
+    for step, times in microseconds.items():
+        seconds[step] = statistics.median_low(times) * 1e-6
+    return seconds
+
+
+def save_profile(path: Path, flow: Flow, seconds: Sequence[float], device: Device) -> None:
+    timed = {flow.writes[step][0]: seconds[step] for step in flow.steps if flow.writes[step]}
+    profile = {"format": _FORMAT, "format_version": 1, "device": device.name, "seconds": timed}
+    path.write_text(json.dumps(profile, indent=1) + "\n", encoding="utf-8")
+
+
+def load_profile(path: Path, flow: Flow) -> list[float]:
+    try:
+        profile = json.loads(path.read_bytes())
+        if (profile["format"], profile["format_version"]) != (_FORMAT, 1):
+            raise ValueError
+        timed = {name: float(seconds) for name, seconds in profile["seconds"].items()}
+        if not all(0 <= seconds < math.inf for seconds in timed.values()):
+            raise ValueError
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"{str(path)!r} is not a profile that this onnxsplit wrote. "
+            "Name a file that does not exist yet, and one will be measured and saved."
+        ) from error
+    seconds = [0.0] * len(flow.nodes)
+    for step in (step for step in flow.steps if flow.writes[step]):
+        if flow.writes[step][0] not in timed:
+            raise InputError(
+                f"the profile {str(path)!r} has no time for {flow.label(step)}: it comes from "
+                "another model or other rewrites. Name a new file to measure again."
+            )
+        seconds[step] = timed[flow.writes[step][0]]
+    return seconds

@@ -1,0 +1,48 @@
+"""Giving random nodes a seed, so that a model and its parts draw the same numbers."""
+
+import zlib
+from dataclasses import replace
+from typing import TypeVar
+
+from onnx import FunctionProto, NodeProto, helper
+
+from ..graph.operators import is_random
+from ..model.model import Item, Model, copy_of
+from ..model.read import make_item
+from ..model.walk import all_nodes
+
+Holder = TypeVar("Holder", NodeProto, FunctionProto)
+
+
+def needs_seeds(model: Model) -> bool:
+    in_functions = any(_unseeded(item.proto) for item in model.functions)
+    return in_functions or any(_unseeded(item.proto) for item in model.nodes)
+
+
+def seeded(model: Model) -> Model:
+    """Seeds follow from a node's operator, since rewrites change its names."""
+    return replace(
+        model,
+        nodes=[_seed(model, item) for item in model.nodes],
+        functions=[_seed(model, item) for item in model.functions],
+    )
+
+
+def _unseeded(holder: NodeProto | FunctionProto) -> list[NodeProto]:
+    nodes = holder.node if isinstance(holder, FunctionProto) else [holder]
+    return [n for n in all_nodes(nodes) if is_random(n) and not _has_seed(n)]
+
+
+def _has_seed(node: NodeProto) -> bool:
+    return any(attribute.name == "seed" for attribute in node.attribute)
+
+
+def _seed(model: Model, item: Item[Holder]) -> Item[Holder]:
+    if not _unseeded(item.proto):
+        return item
+    holder = copy_of(item.proto)
+    for node in _unseeded(holder):
+        seed = zlib.crc32(node.op_type.encode()) % 2**20
+        value = seed if "Dropout" in node.op_type else float(seed)
+        node.attribute.append(helper.make_attribute("seed", value))
+    return make_item(holder, model.store)

@@ -1,0 +1,1 @@
+"""Verification and pipelines, from a manifest."""

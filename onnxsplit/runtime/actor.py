@@ -1,0 +1,86 @@
+"""A stage as it lives in a Ray worker."""
+
+import hashlib
+import itertools
+import tempfile
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..devices import Device, Settings
+from ..errors import OnnxSplitError
+from .stage import Stage, shape_of
+
+_GLANCE = 1 << 20
+
+
+class Token(NamedTuple):
+    """Names a value that an actor holds."""
+
+    number: int
+
+
+class Outcome(NamedTuple):
+    error: OnnxSplitError | None = None
+    shapes: Mapping[str, tuple[int, ...]] = {}
+    tokens: Mapping[str, Token] = {}
+
+
+def fingerprint(path: Path) -> tuple[int, int, str] | None:
+    """Identify a file well enough to tell a shared path from a namesake on another machine."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        digest = hashlib.sha256(file.read(_GLANCE)).hexdigest()
+    return path.stat().st_size, int(path.stat().st_mtime), digest
+
+
+class StageActor:
+    def __init__(self) -> None:
+        self._inbox: tempfile.TemporaryDirectory[str] | None = None
+        self._held: dict[Token, Any] = {}
+        self._numbers = itertools.count()
+
+    def fingerprints(self, paths: Sequence[Path]) -> list[object]:
+        return [fingerprint(path) for path in paths]
+
+    def receive(self, name: str, chunk: bytes) -> None:
+        self._inbox = self._inbox or tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        with Path(self._inbox.name, name).open("ab") as file:
+            file.write(chunk)
+
+    def load(self, path: Path, device: Device, settings: Settings, shape_only: set[str]) -> Outcome:
+        source = Path(self._inbox.name, path.name) if self._inbox else path
+        try:
+            self._stage = Stage(source, path.name, device, settings, shape_only)
+        except OnnxSplitError as error:
+            return Outcome(error)
+        finally:
+            if self._inbox:  # what the session has mapped outlives the file's name
+                self._inbox.cleanup()
+        return Outcome()
+
+    def run(
+        self,
+        names: Sequence[str],
+        outputs: Sequence[str],
+        stay: Collection[str],
+        released: Sequence[Token],
+        *values: Any,
+    ) -> tuple[Any, ...]:
+        """Return an outcome, then each output: Ray stores them apart, for their readers alone."""
+        for token in released:
+            del self._held[token]
+        inputs = {
+            name: self._held[value] if isinstance(value, Token) else value
+            for name, value in zip(names, values, strict=True)
+        }
+        try:
+            results = self._stage.run(inputs, stay)
+        except OnnxSplitError as error:
+            return Outcome(error), *[None] * len(outputs)
+        tokens = {name: Token(next(self._numbers)) for name in outputs if name in stay}
+        self._held.update((token, results[name]) for name, token in tokens.items())
+        shapes = {name: shape_of(v) for name, v in results.items() if hasattr(v, "shape")}
+        sent = [None if name in stay else self._stage.fetch(results[name]) for name in outputs]
+        return Outcome(None, shapes, tokens), *sent

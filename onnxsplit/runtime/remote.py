@@ -1,0 +1,158 @@
+"""Stages as Ray actors. The driver passes references, so activations go from node to node."""
+
+import weakref
+from collections import Counter, deque
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..devices import Device, DeviceSpec, Settings, parse_device
+from ..errors import DeviceError, InputError, RunError
+from ..parts.manifest import Manifest, PartEntry, part_path
+from .actor import Outcome, StageActor, Token, fingerprint
+from .stage import AnyStage, Blank, Values, shape_of
+
+try:
+    import ray
+except ImportError as missing:
+    raise DeviceError(
+        "running on a cluster needs Ray. Install onnxsplit's [ray] extra."
+    ) from missing
+
+_PLACEMENT_SECONDS = 120
+_SENT_AT_ONCE = 32 << 20
+_RESOURCE_CLAIM = 0.001  # enough to pin an actor to a node, and leave room for others
+
+
+@dataclass(eq=False)
+class _Elsewhere:
+    """An output in Ray's object store, or held by its actor."""
+
+    handle: Any
+    shape: tuple[int, ...] | None
+
+
+class RemoteStage:
+    def __init__(self, entry: PartEntry, demands: Mapping[str, float]) -> None:
+        self._entry, self._demands = entry, dict(demands)
+        self._outputs = [port.name for port in entry.outputs]
+        self._shape_only = entry.shape_only_inputs
+        self._released: deque[Token] = deque()
+        named = {name: amount for name, amount in demands.items() if name != "GPU"}
+        options = {"num_cpus": 0, "num_gpus": demands.get("GPU", 0), "resources": named}
+        self._actor = ray.remote(StageActor).options(**options).remote()
+
+    def load(self, folder: Path, device: Device, settings: Settings) -> None:
+        """Have the actor read its part from a shared path, or else send it."""
+        path = part_path(folder, self._entry).absolute()
+        paths = [(folder / name).absolute() for name in self._entry.files]
+        seen = self._get(self._actor.fingerprints.remote(paths), _PLACEMENT_SECONDS)
+        if seen != [fingerprint(each) for each in paths]:
+            for each in paths:
+                with each.open("rb") as file:
+                    while chunk := file.read(_SENT_AT_ONCE):
+                        self._get(self._actor.receive.remote(each.name, chunk))
+        self._outcome(self._actor.load.remote(path, device, settings, self._shape_only))
+
+    def run(self, inputs: Mapping[str, Any], stay: Collection[str] = ()) -> Values:
+        released = []
+        while self._released:
+            released.append(self._released.popleft())
+        arguments = [self._argument(name, value) for name, value in inputs.items()]
+        call = self._actor.run.options(num_returns=1 + len(self._outputs))
+        status, *references = call.remote(list(inputs), self._outputs, stay, released, *arguments)
+        outcome, outputs = self._outcome(status), {}
+        for name, reference in zip(self._outputs, references, strict=True):
+            outputs[name] = _Elsewhere(
+                outcome.tokens.get(name, reference), outcome.shapes.get(name)
+            )
+            if name in outcome.tokens:
+                weakref.finalize(outputs[name], self._released.append, outcome.tokens[name])
+        return outputs
+
+    def fetch(self, value: Any) -> Any:
+        result = self._get(value.handle)
+        return result.copy() if isinstance(result, np.ndarray) else result  # Ray's is read-only
+
+    def shares_memory(self, other: AnyStage) -> bool:
+        return other is self
+
+    def close(self) -> None:
+        if self._actor is not None and ray.is_initialized():
+            ray.kill(self._actor)
+        self._actor = None
+
+    def _argument(self, name: str, value: Any) -> Any:
+        if name in self._shape_only and getattr(value, "shape", None) is not None:
+            return Blank(shape_of(value))
+        return value.handle if isinstance(value, _Elsewhere) else value
+
+    def _outcome(self, reference: Any) -> Outcome:
+        outcome: Outcome = self._get(reference)
+        if outcome.error:
+            raise outcome.error
+        return outcome
+
+    def _get(self, reference: Any, seconds: float | None = None) -> Any:
+        name = self._entry.files[0]
+        try:
+            return ray.get(reference, timeout=seconds)
+        except ray.exceptions.GetTimeoutError as error:
+            raise DeviceError(
+                f"Ray found no node for {name} within {seconds} s. It needs {self._demands}: "
+                "free those, or check `ray status`."
+            ) from error
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise RunError(
+                f"the Ray actor of {name} died or lost its input ({cause}). Open a new pipeline."
+            ) from error
+
+
+def open_remote_stages(
+    address: str, folder: Path, manifest: Manifest, specs: Sequence[DeviceSpec], settings: Settings
+) -> list[AnyStage]:
+    """A device may end in `@resource`, to put its stage on a node that has that Ray resource."""
+    placed = [_placement(spec) for spec in specs]
+    _attach(address)
+    sharing = Counter((device.name, resource) for device, resource in placed)
+    available, stages = ray.cluster_resources(), []
+    with ExitStack() as on_failure:
+        for entry, (device, resource) in zip(manifest.parts, placed, strict=True):
+            demands = {resource: _RESOURCE_CLAIM} if resource else {}
+            if device.memory == "cuda":
+                numbered = "device_id" in device.options
+                demands["GPU"] = 100 // sharing[device.name, resource] / 100 if numbered else 1
+            if absent := [name for name in demands if name not in available]:
+                raise DeviceError(
+                    f"no node of the Ray cluster has {absent[0]!r}. See `ray status`."
+                )
+            stages.append(RemoteStage(entry, demands))
+            on_failure.callback(stages[-1].close)
+        for stage, (device, _) in zip(stages, placed, strict=True):
+            # Ray shows an actor only the GPU that it was given.
+            own_gpu = {"device_id": "0"} if device.memory == "cuda" else {}
+            stage.load(folder, replace(device, options={**device.options, **own_gpu}), settings)
+        on_failure.pop_all()
+    return list(stages)
+
+
+def _placement(spec: DeviceSpec) -> tuple[Device, str]:
+    text, options = (spec, {}) if isinstance(spec, str) else spec
+    name, _, resource = text.partition("@")
+    return parse_device((name, options)), resource
+
+
+def _attach(address: str) -> None:
+    if ray.is_initialized():
+        return
+    if address in ("", "local"):  # Ray would start a cluster of its own
+        raise InputError("give the address of a running Ray cluster, or 'auto' to look for one.")
+    try:
+        ray.init(address=address, logging_level="error", log_to_driver=False)
+    except (ConnectionError, ValueError) as error:
+        raise DeviceError(f"cannot reach a Ray cluster at {address!r}. Start one first.") from error

@@ -1,0 +1,55 @@
+"""Steps of one generated sequence, with the caches left where they are made."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..feeds import Feeds
+from ..parts.manifest import CacheEntry, Manifest
+from ..ports import element_of, numpy_type
+from .chain import Chain
+from .stage import Values, shape_of
+
+
+class CachedSequence:
+    def __init__(self, chain: Callable[[], Chain]) -> None:
+        self._chain = chain
+        self._caches: Values = {}
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Feeds) -> list[Any]:
+        """Run one step. Caches need no feed: they start empty, and each step extends them.
+
+        A cache that is fed replaces the held one. A step that fails changes nothing.
+        """
+        chain = self._chain()
+        caches, feeds = chain.manifest.caches, {**self._caches, **input_feed}
+        for cache in caches:
+            if cache.input not in feeds:
+                feeds[cache.input] = _empty(chain.manifest, cache, input_feed)
+        request = chain.request(output_names, feeds)
+        request.kept = frozenset(cache.output for cache in caches)
+        results = chain.run(request)
+        for cache in caches:
+            extended = request.values[cache.output]
+            # A merged decoder returns an empty tensor for a cache that did not change.
+            unchanged = 0 in shape_of(extended)
+            self._caches[cache.input] = feeds[cache.input] if unchanged else extended
+        return results
+
+    def reset(self) -> None:
+        """Drop the caches, to start a new sequence."""
+        self._caches = {}
+
+
+def _empty(manifest: Manifest, cache: CacheEntry, feeds: Feeds) -> Any:
+    batches = [shape[0] for value in feeds.values() if len(shape := shape_of(value)) > 1]
+    if cache.empty_shape is None:
+        raise InputError(
+            f"the model does not declare the whole shape of the cache {cache.input!r}. "
+            "Feed the caches in the first step."
+        )
+    declared = next(port.type for port in manifest.inputs if port.name == cache.input)
+    dims = [next(iter(batches), 1) if dim is None else dim for dim in cache.empty_shape]
+    return np.zeros(dims, numpy_type(element_of(declared) or "float"))

@@ -1,0 +1,77 @@
+"""Timing stages, chains and whole models."""
+
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..feeds import Feeds
+from .chain import Chain
+from .lanes import QUEUE_LENGTH, Lanes
+
+_LEAST_RUNS = 5
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """Seconds a request and requests a second. The model's are None if it was not run."""
+
+    latency: float
+    throughput: float
+    busy: tuple[float, ...]
+    """Each stage's share of the time, while requests overlap."""
+    model_latency: float | None
+    model_throughput: float | None
+
+
+def time_in_turn(calls: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
+    """Alternate the calls after one warm-up each, so that a slow spell hits them alike."""
+    times: list[list[float]] = [[] for _ in calls]
+    for call in calls:
+        call()
+    deadline = time.perf_counter() + seconds
+    while len(times[0]) < _LEAST_RUNS or time.perf_counter() < deadline:
+        for call, taken in zip(calls, times, strict=True):
+            began = time.perf_counter()
+            call()
+            taken.append(time.perf_counter() - began)
+    return times
+
+
+def benchmark(
+    chain: Chain, feeds: Feeds, whole: Callable[[], object] | None, seconds: float
+) -> Benchmark:
+    def chained() -> object:
+        return chain.run(chain.request(None, feeds))
+
+    times = time_in_turn([chained, whole] if whole else [chained], seconds)
+    throughput, busy = _overlapped(chain, feeds, seconds)
+    return Benchmark(
+        statistics.median(times[0]),
+        throughput,
+        busy,
+        statistics.median(times[1]) if whole else None,
+        1 / statistics.mean(times[1]) if whole else None,
+    )
+
+
+def _overlapped(chain: Chain, feeds: Feeds, seconds: float) -> tuple[float, tuple[float, ...]]:
+    """Measure from the moment that the pipeline is full."""
+    lanes, window = Lanes(chain), len(chain.stages) + QUEUE_LENGTH
+    pending = deque(lanes.submit(chain.request(None, feeds)) for _ in range(window))
+
+    def turn() -> float:
+        pending.popleft().result()
+        pending.append(lanes.submit(chain.request(None, feeds)))
+        return time.perf_counter()
+
+    try:
+        began = now = max(turn() for _ in range(window))
+        before, done = list(chain.busy), 0
+        while done < _LEAST_RUNS or now < began + seconds:
+            now, done = turn(), done + 1
+        worked = [after - start for after, start in zip(chain.busy, before, strict=True)]
+    finally:
+        lanes.abandon(pending)
+    return done / (now - began), tuple(min(each / (now - began), 1.0) for each in worked)
