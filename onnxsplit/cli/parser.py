@@ -1,0 +1,241 @@
+"""The command line's grammar. It imports nothing heavy, so that `--help` is quick."""
+
+import re
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from argparse import RawDescriptionHelpFormatter as Formatter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from .. import __version__
+from ..errors import InputError, suggest
+
+_EXIT_STATUS = """exit status: 0 done; 1 the parts differ from the model; 2 bad input, or a request
+that cannot be met; 3 a check that was asked for by name could not run"""
+
+
+class _Parser(ArgumentParser):
+    def __init__(self, name: str, description: str, epilog: str = _EXIT_STATUS) -> None:
+        # An abbreviation that works today would break when a later option shares it.
+        super().__init__(
+            name,
+            description=description,
+            epilog=epilog,
+            formatter_class=Formatter,
+            allow_abbrev=False,
+        )
+        self.add_argument("-q", "--quiet", action="store_true", help="print only errors and --json")
+        self.add_argument("-v", "--verbose", action="store_true", help="say more")
+        self.set_defaults(timings=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(arguments: Sequence[str]) -> tuple[str, Namespace]:
+    """Return a command's name and options. With no command's name first, it is `split`."""
+    leading = [word for word in arguments[:2] if word in ("-q", "--quiet", "-v", "--verbose")]
+    word = next(iter(arguments[len(leading) :]), "")
+    if word in _COMMANDS:
+        description, define = _COMMANDS[word]
+        parser = _Parser(f"onnxsplit {word}", description)
+        define(parser)
+        return word, parser.parse_args([*leading, *arguments[len(leading) + 1 :]])
+    if word.isalpha() and not Path(word).exists() and (near := suggest(word, _COMMANDS)):
+        raise InputError(f"{word!r} is neither a file that exists nor a command.{near}")
+    listing = "\n".join(f"  {name:<9}{text}" for name, (text, _) in _COMMANDS.items())
+    parser = _Parser(
+        "onnxsplit",
+        "Split an ONNX model into chained parts, and prove that they equal it.",
+        f"other commands (onnxsplit COMMAND --help):\n{listing}\n\n{_EXIT_STATUS}",
+    )
+    _split(parser)
+    return "split", parser.parse_args(arguments)
+
+
+def _split(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL (-n N | --cut TENSOR | --max-size SIZE | --max-memory SIZE) ..."
+    parser.add_argument("model", metavar="MODEL", type=_path, help="the .onnx file")
+    parser.add_argument("--version", action="version", version=f"onnxsplit {__version__}")
+    add = parser.add_argument_group("how many parts").add_argument
+    add("-n", dest="n_parts", metavar="N", type=int, help="the number of parts")
+    add(
+        "--cut",
+        action="append",
+        metavar="TENSOR[,TENSOR...]",
+        help="cut here; repeat for more cuts",
+    )
+    add("--max-size", metavar="SIZE", help="the most that a part's files may take, such as 2GB")
+    add("--max-memory", metavar="SIZE[,SIZE...]", type=_sizes, help="for all devices, or for each")
+    add = parser.add_argument_group("planning").add_argument
+    add(
+        "--strategy",
+        choices=["auto", "single", "best"],
+        default="auto",
+        help="single: one tensor per boundary; best: the best balance; auto: articulation points "
+        "if they come within 15%% of that (default)",
+    )
+    add("--balance", choices=["size", "flops", "time"], default="size", help="what to even out")
+    add("--speeds", metavar="1,2.5", type=_numbers(float), help="each device's relative speed")
+    add("--profile", metavar="FILE", type=_path, help="use these node times, or save them if new")
+    add("--slice", action="store_true", help="divide operators that are too heavy for one part")
+    add("--dedupe", action="store_true", help="store identical weights once per part")
+    add("--strip", action="store_true", help="drop what inference never reads")
+    add("--relay", action="store_true", help="each part reads only what the one before emits")
+    add = parser.add_argument_group("output").add_argument
+    _output(add, "DIR", "the parts folder (default: ./<model>.parts)", required=False)
+    _external_data(add)
+    add("--dry-run", action="store_true", help="show the plan, and write no parts")
+    _results(add)
+    add("--timings", action="store_true", help="print time and peak memory for each phase")
+    add = parser.add_argument_group("checking").add_argument
+    add("--verify", action=BooleanOptionalAction, help="insist on verification, or skip it")
+    _providers(add)
+    _workload(add)
+
+
+def _demo(parser: ArgumentParser) -> None:
+    _output(parser.add_argument, "DIR", "the parts folder (default: ./demo.parts)", required=False)
+    _results(parser.add_argument)
+
+
+def _inspect(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", type=_path, help="the .onnx file")
+    add("--balance", choices=["size", "flops"], default="size", help="what the plans even out")
+    _results(add)
+    _workload(add)
+
+
+def _verify(parser: ArgumentParser) -> None:
+    add = _on_a_folder(parser)
+    _model(add)
+    _json(add)
+    _providers(add)
+    _workload(add)
+
+
+def _export(parser: ArgumentParser) -> None:
+    add = _on_a_folder(parser)
+    _output(add, "OUT", "the folder for the gpu-N folders")
+    add("--gpus", metavar="0,1,2,3", type=gpu_numbers, help="default: the GPUs of this machine")
+
+
+def _run(parser: ArgumentParser) -> None:
+    add = _on_a_folder(parser)
+    add("--inputs", metavar="FILE", type=_path, required=True, help=_INPUTS)
+    add("-o", "--output", metavar="OUT.npz", type=_path, required=True, help="where outputs go")
+    _devices(add)
+    _custom_ops(add)
+
+
+def _bench(parser: ArgumentParser) -> None:
+    add = _on_a_folder(parser)
+    _model(add)
+    _json(add)
+    _devices(add)
+    _workload(add)
+
+
+def _merge(parser: ArgumentParser) -> None:
+    add = _on_a_folder(parser)
+    _output(add, "MODEL", "the .onnx file to write")
+    _external_data(add)
+
+
+_COMMANDS: dict[str, tuple[str, Callable[[ArgumentParser], None]]] = {
+    "demo": ("Build a small transformer, split it and verify it.", _demo),
+    "inspect": ("Show cut points, the heaviest weights, and what each N would give.", _inspect),
+    "verify": ("Prove that a parts folder equals its model.", _verify),
+    "export": ("Make one self-contained folder for each GPU.", _export),
+    "run": ("Run the parts on some inputs.", _run),
+    "bench": ("Time the parts as a pipeline, beside the whole model.", _bench),
+    "merge": ("Join the parts into one model again.", _merge),
+}
+_INPUTS = "an .npz, an .npy or a test_data_set folder"
+Add = Callable[..., object]
+
+
+def _on_a_folder(parser: ArgumentParser) -> Add:
+    parser.add_argument("folder", metavar="DIR", type=_path, help="a parts folder")
+    return parser.add_argument
+
+
+def _output(add: Add, name: str, meaning: str, required: bool = True) -> None:
+    add("-o", "--output", metavar=name, type=_path, required=required, help=meaning)
+    add("--force", action="store_true", help="replace an earlier output")
+
+
+def _external_data(add: Add) -> None:
+    meaning = "keep weights in a .data file; auto: as the source does, and always near 2 GiB"
+    add("--external-data", choices=["auto", "always", "never"], default="auto", help=meaning)
+
+
+def _json(add: Add) -> None:
+    add("--json", action="store_true", help="print the result as JSON")
+
+
+def _results(add: Add) -> None:
+    _json(add)
+    add("--report", metavar="FILE.html", type=_path, help="draw the plan in one HTML page")
+
+
+def _model(add: Add) -> None:
+    add("--model", type=_path, help="the whole model (default: the file that was split)")
+
+
+def _providers(add: Add) -> None:
+    meaning = "where to verify, and to time (default: cpu, and cuda if it works)"
+    add("--providers", metavar="cpu,cuda", type=_words, help=meaning)
+
+
+def _workload(add: Add) -> None:
+    add("--inputs", metavar="FILE", type=_path, help=f"{_INPUTS} (default: generated)")
+    add("--dim", metavar="batch=1,seq=128", action="extend", type=_dims, help="sizes by name")
+    _custom_ops(add)
+
+
+def _custom_ops(add: Add) -> None:
+    add("--custom-ops", metavar="LIB", action="append", type=_path, help="an operator library")
+
+
+def _devices(add: Add) -> None:
+    add("--devices", metavar="cuda:0,cuda:1", type=_words, help="cpu, cuda:N, webgpu or a provider")
+    add("--threads", metavar="K", type=int, help="threads for each stage")
+    add("--ray", metavar="ADDRESS", help="run the stages on this Ray cluster")
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise ArgumentTypeError("the path is empty")
+    return Path(text).expanduser()
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",") if word.strip()]
+
+
+def _sizes(text: str) -> list[str]:
+    """`1,5GB` is kept whole, to be refused as ambiguous."""
+    return [text] if re.search(r"\d,\d", text) else _words(text) or [text]
+
+
+def _numbers(kind: type[float]) -> Callable[[str], list[float]]:
+    def parse_list(text: str) -> list[float]:
+        try:
+            return [kind(word) for word in _words(text)]
+        except ValueError:
+            raise ArgumentTypeError(f"{text!r} is not a list of numbers, such as 1,2") from None
+
+    return parse_list
+
+
+def gpu_numbers(text: str) -> list[float]:
+    return _numbers(int)(text.replace("cuda:", ""))
+
+
+def _dims(text: str) -> list[tuple[str, int]]:
+    pairs = [word.rpartition("=") for word in _words(text)]
+    if not pairs or not all(name.strip() and size.strip().isdecimal() for name, _, size in pairs):
+        raise ArgumentTypeError(f"{text!r} is not a list of sizes, such as batch=1,seq=128")
+    return [(name.strip(), int(size)) for name, _, size in pairs]

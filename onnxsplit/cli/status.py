@@ -1,0 +1,7 @@
+"""The exit statuses."""
+
+DONE = 0
+DIFFERENT = 1
+BAD_INPUT = 2
+NOT_CHECKED = 3
+INTERRUPTED = 130

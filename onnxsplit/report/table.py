@@ -1,0 +1,81 @@
+"""A plan as a table that can be read at a glance."""
+
+from collections.abc import Callable, Sequence
+
+from ..plan.summary import Summary
+from ..units import format_flops, format_seconds, format_size, plural
+from .text import columns, printable, shortened, wrapped
+
+_MOST_LISTED = 6
+
+
+def plan_table(plan: Summary) -> str:
+    rows = part_rows(plan)
+    lines = [headline(plan), "", *columns(rows, ">" * len(rows[0])), ""]
+    if plan.boundaries:
+        cuts = [
+            [f"{index}|{index + 1}", format_size(part.crossing_bytes), _names(boundary)]
+            for index, (part, boundary) in enumerate(zip(plan.parts, plan.boundaries, strict=False))
+        ]
+        lines += [*columns([["cut", "crosses", "tensors"], *cuts], ">><"), ""]
+    return "\n".join([*lines, *(line for remark in remarks(plan) for line in wrapped(remark))])
+
+
+def headline(plan: Summary) -> str:
+    parts = plural(len(plan.parts), "part")
+    return (
+        f"{printable(plan.model)}: {format_size(plan.size)} in {parts}, balanced by {plan.balance}"
+    )
+
+
+def part_rows(plan: Summary) -> list[list[str]]:
+    """Return a heading, then a row for each part."""
+    size, cost = (sum(getattr(part, key) for part in plan.parts) or 1 for key in ("size", "cost"))
+    rows = [["part", "nodes", "size", "share", "memory", "cost", "share", "speed"]]
+    rows += [
+        [
+            str(index),
+            f"{part.nodes:,}",
+            format_size(part.size),
+            f"{part.size / size:.1%}",
+            format_size(part.memory),
+            cost_format(plan)(part.cost),
+            f"{part.cost / cost:.1%}",
+            f"{part.speed:g}",
+        ]
+        for index, part in enumerate(plan.parts)
+    ]
+    return rows if any(part.speed != 1 for part in plan.parts) else [row[:-1] for row in rows]
+
+
+def remarks(plan: Summary) -> list[str]:
+    amount = load_format(plan)
+    per_speed = " over its speed" if any(part.speed != 1 for part in plan.parts) else ""
+    cause = f"held up by {plan.held_by}" if plan.held_by else "an even share"
+    shapes = [f"{name} {list(shape)}" for name, shape in plan.input_shapes.items()]
+    at = f", at {_few(shapes, 2, ', ')}" if shapes else ""
+    return [
+        f"Heaviest part{per_speed}: {amount(plan.heaviest)}, {plan.gap:.1%} above the lower bound "
+        f"of {amount(plan.lower_bound)} ({cause}).",
+        f"Predicted speed-up as a pipeline: {plan.speedup:.2f}x{at}.",
+        *([f"Rewrites: {_few(plan.rewrites, _MOST_LISTED, '; ')}."] if plan.rewrites else []),
+        *plan.notes,
+    ]
+
+
+def cost_format(plan: Summary) -> Callable[[float], str]:
+    return format_seconds if plan.balance == "time" else format_flops
+
+
+def load_format(plan: Summary) -> Callable[[float], str]:
+    return format_size if plan.balance == "size" else cost_format(plan)
+
+
+def _names(boundary: Sequence[str]) -> str:
+    fits = len(boundary) <= 3 and sum(map(len, boundary)) < 74
+    return _few([shortened(name, 70) for name in boundary], 3 if fits else 1, ", ") or "none"
+
+
+def _few(items: Sequence[str], most: int, separator: str) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return separator.join(items[:most]) + more

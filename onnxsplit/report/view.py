@@ -1,0 +1,131 @@
+"""Plans and inspections as the library returns them: numbers that can also show themselves."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from ..plan.summary import Summary
+from ..ports import Port
+from ..units import format_size, plural
+from .page import plan_fragment, plan_page
+from .table import cost_format, headline, plan_table
+from .text import columns, html_text, printable, shortened, wrapped
+
+_MOST_PORTS, _MOST_CUT_POINTS = 4, 12
+
+
+class Plan(Summary):
+    """The chosen cuts. It prints as a table, and shows as a picture in a notebook."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what `--json` prints."""
+        content = asdict(self) | {"gap": self.gap}
+        del content["outline"]
+        return content
+
+    def to_html(self, verification: object = None) -> str:
+        """Return the page that `--report` writes."""
+        return plan_page(self, "NOT VERIFIED" if verification is None else str(verification))
+
+    def __str__(self) -> str:
+        return plan_table(self)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return f"<div><b>{html_text(headline(self))}</b>{plan_fragment(self)}</div>"
+
+
+class CutPoint(NamedTuple):
+    name: str
+    share_before: float
+    """Of the model's weight."""
+    size: int
+
+
+@dataclass(frozen=True)
+class Inspection:
+    model: str
+    size: int
+    nodes: int
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    cut_points: Sequence[CutPoint]
+    """The articulation tensors, in order."""
+    heaviest: Mapping[str, int]
+    most_parts: int
+    """Without opening or slicing any node."""
+    plans: Mapping[int, Plan]
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {
+            "inputs": list(map(asdict, self.inputs)),
+            "outputs": list(map(asdict, self.outputs)),
+            "cut_points": [point._asdict() for point in self.cut_points],
+            "plans": {str(count): plan.to_dict() for count, plan in self.plans.items()},
+        }
+
+    def to_html(self) -> str:
+        """Draw the plan of four parts, or of as many as the model allows."""
+        plan = self.plans[max(count for count in self.plans if count <= 4)]
+        return plan_page(plan, "NOT VERIFIED: this is an inspection.", self.to_text(every_cut=True))
+
+    def to_text(self, every_cut: bool = False) -> str:
+        weights = [
+            [format_size(size), f"{size / self.size:.1%}", shortened(name, 80)]
+            for name, size in self.heaviest.items()
+        ]
+        notes = self.plans[4].notes if 4 in self.plans else ()
+        sections = [
+            [f"{printable(self.model)}: {format_size(self.size)}, {plural(self.nodes, 'node')}"],
+            columns(
+                [*_port_rows("input", self.inputs), *_port_rows("output", self.outputs)], "<<<"
+            ),
+            ["Heaviest weights and nodes", *columns(weights, ">><")],
+            self._cut_point_lines(len(self.cut_points) if every_cut else _MOST_CUT_POINTS),
+            [*self._plan_lines(), *(line for note in notes for line in wrapped(f"In 4: {note}"))],
+        ]
+        return "\n\n".join("\n".join(lines) for lines in sections)
+
+    __str__ = to_text
+
+    def _cut_point_lines(self, most: int) -> list[str]:
+        points = self.cut_points
+        title = (
+            f"{plural(len(points), 'cut point')}; with wider cuts, up to "
+            f"{plural(self.most_parts, 'part')}"
+        )
+        if len(points) > most:
+            points = [points[index * (len(points) - 1) // (most - 1)] for index in range(most)]
+            title += f" ({most} shown; -v lists all)"
+        rows = [[f"{p.share_before:.1%}", format_size(p.size), printable(p.name)] for p in points]
+        return [title, *(columns([["before", "size", "tensor"], *rows], ">><") if rows else [])]
+
+    def _plan_lines(self) -> list[str]:
+        rows = [["parts", "size", "memory", "cost", "over bound", "speed-up", "tensors"]]
+        rows += [
+            [
+                str(count),
+                format_size(max(part.size for part in plan.parts)),
+                format_size(max(part.memory for part in plan.parts)),
+                cost_format(plan)(max(part.cost for part in plan.parts)),
+                f"{plan.gap:.1%}",
+                f"{plan.speedup:.2f}x",
+                str(max(map(len, plan.boundaries), default=0)),
+            ]
+            for count, plan in self.plans.items()
+        ]
+        return ["The largest part and the widest cut, by number of parts", *columns(rows, ">" * 7)]
+
+
+def _port_rows(role: str, ports: Sequence[Port]) -> list[list[str]]:
+    rows = [
+        [
+            role,
+            shortened(port.name, 40),
+            printable(f"{port.type} {port.shape or ''}").replace("'", ""),
+        ]
+        for port in ports[:_MOST_PORTS]
+    ]
+    more = len(ports) - _MOST_PORTS
+    return [*rows, ["", f"and {more} more", ""]] if more > 0 else rows
