@@ -125,7 +125,7 @@ def _what_slicing_offers(draft: Draft) -> list[str]:
     if not divisible or reachable * _WORTH_OPENING > draft.layout.choice.weight:
         return []
     return [
-        f"--slice would divide {culprit(draft.analysis, divisible[0])}, and bring the heaviest "
+        f"--slice would divide the {culprit(draft.analysis, divisible[0])}, and bring the heaviest "
         f"part down to about {reachable / draft.layout.choice.weight:.0%} of what it is now."
     ]
 

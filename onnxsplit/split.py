@@ -16,6 +16,7 @@ from .graph.flow import Flow
 from .graph.interface import input_ports
 from .model.model import Model
 from .model.read import ModelSource, is_unloaded, read_model
+from .model.stream import write_files
 from .model.write import ExternalData
 from .parts.build import Part, build_parts
 from .parts.describe import describe, encode_parts
@@ -109,10 +110,8 @@ def split_to_folder(
         manifest = describe(draft.analysis, parts, encoded, draft.rewrites, draft.goal.relay)
     plan, size = decision.plan(), sum(files.size for files in encoded)
     with destination.staged(manifest.files, size) as staging:
-        with phase("write", size) as advance:
-            for files in encoded:
-                files.write(staging, advance)
-            manifest.write(staging)
+        write_files(staging, {name: data for part in encoded for name, data in part.files.items()})
+        manifest.write(staging)
         if verify:
             expected = draft.analysis.model
             verification = verify_parts(

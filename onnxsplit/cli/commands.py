@@ -12,6 +12,7 @@ import onnxsplit
 from ..errors import InputError
 from ..feeds import load_feeds
 from ..parts.manifest import open_folder
+from ..report.table import plan_table
 from ..report.text import columns, printable, printable_lines
 from ..runtime.verdict import Verification
 from ..units import format_seconds, plural
@@ -187,7 +188,7 @@ def _show_split(
         "files": list(map(str, files)),
         "verification": None if verification is None else _verdict(verification),
     }
-    _show(options, f"{plan}\n\n{written}\n{verdict}", content)
+    _show(options, f"{plan_table(plan, options.verbose)}\n\n{written}\n{verdict}", content)
     if options.quiet and verification is not None and not verification.passed:
         warn(verdict)
 

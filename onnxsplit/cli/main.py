@@ -1,5 +1,6 @@
 """The `onnxsplit` command: errors become one message and an exit status here."""
 
+import atexit
 import gc
 import io
 import os
@@ -49,7 +50,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _prepare_process() -> None:
-    # A large graph is millions of objects and no cycles, which the collector would scan in vain.
-    gc.set_threshold(1_000_000)
+    # A large graph is millions of objects and few cycles, which the collector would scan in vain.
+    gc.disable()
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

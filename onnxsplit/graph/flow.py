@@ -76,6 +76,14 @@ class Flow:
                 pending += reads[node]
         return found
 
+    def between(self, first: int, last: int) -> set[int]:
+        """Return the steps on the paths from one step to another, both included."""
+        upstream, found = self.ancestors(self.writes[last]), {first}
+        for step in self.steps:
+            if step in upstream and not found.isdisjoint(self.sources[step]):
+                found.add(step)
+        return found | {last}
+
     def label(self, node: int) -> str:
         """Name a node for a person."""
         name = self.nodes[node].name or next(iter(self.writes[node]), "")

@@ -24,6 +24,7 @@ from .value_type import ValueType, forget_sizes, value_type
 
 _INFERENCE_ERRORS = (shape_inference.InferenceError, checker.ValidationError, ValueError)
 _RESHAPE_INFERS_RANK_FROM = 14
+_BATCH_BYTES = 1 << 18
 
 
 class Inference:
@@ -40,7 +41,7 @@ class Inference:
             key: self._function_sketch(item.proto) for key, item in flow.functions.items.items()
         }
 
-    def given(self) -> dict[str, ValueType]:
+    def _given(self) -> dict[str, ValueType]:
         """Return the types of the model's inputs and weights."""
         flow = self._flow
         types = {name: type_of_weight(item.proto) for name, item in flow.weights.items()}
@@ -49,21 +50,34 @@ class Inference:
                 types[name] = declared
         return types
 
-    def whole_model(self, given: Mapping[str, ValueType]) -> dict[str, ValueType]:
-        flow = self._flow
-        fields = []
-        for index, item in enumerate(flow.model.nodes):
-            plain = index not in flow.wrappers and not is_hollow(item.encoded)
-            encoded = item.encoded if plain else self.sketch(index).SerializeToString()
-            fields.append(wire.field(wire.NODE, encoded))
-        inputs = dict(given)
-        for name, weight in flow.weights.items():
-            if self.known_tensor(name) is not None:
-                fields.append(wire.field(wire.INITIALIZER, weight.encoded))
-                del inputs[name]
-        in_order = [fields[node] for node in flow.order] + fields[len(flow.nodes) :]
-        graph = self._infer(b"".join(in_order), inputs, self._functions)
-        return self.types_in(graph)
+    def whole_model(self) -> dict[str, ValueType]:
+        """Infer a batch of nodes at a time, since onnx needs many times their size in memory."""
+        flow, types = self._flow, self._given()
+        batch: dict[int, bytes] = {}
+        size = 0
+        for index in flow.order:
+            encoded = flow.model.nodes[index].encoded
+            if index in flow.wrappers or is_hollow(encoded):
+                encoded = self.sketch(index).SerializeToString()
+            batch[index] = encoded
+            size += len(encoded)
+            if size > _BATCH_BYTES or index == flow.order[-1]:
+                types.update(self._batch(batch, types))
+                batch, size = {}, 0
+        return types
+
+    def _batch(
+        self, nodes: Mapping[int, bytes], types: Mapping[str, ValueType]
+    ) -> dict[str, ValueType]:
+        """`types` holds those of all that was given or made before the batch."""
+        flow, inputs = self._flow, {}
+        fields = [wire.field(wire.NODE, encoded) for encoded in nodes.values()]
+        for name in {name: None for node in nodes for name in flow.reads[node] if name in types}:
+            if (tensor := self.known_tensor(name)) is None:
+                inputs[name] = types[name]
+            else:
+                fields.append(wire.field(wire.INITIALIZER, tensor.SerializeToString()))
+        return self.types_in(self._infer(b"".join(fields), inputs, self._functions))
 
     def one_node(
         self, node: NodeProto, inputs: Mapping[str, ValueType], values: Iterable[TensorProto]
@@ -72,6 +86,9 @@ class Inference:
         known = {tensor.name: tensor for tensor in values}
         graph = GraphProto(node=[node], initializer=known.values())
         unknown = {name: typed for name, typed in inputs.items() if name not in known}
+        if node.op_type == "STFT" and (signal := unknown.get(node.input[0])) and signal.dims:
+            # torch leaves out the axis for real and imaginary parts, and onnxruntime allows that.
+            unknown[node.input[0]] = signal._replace(dims=(*signal.dims, 1)[:3])
         least = _RESHAPE_INFERS_RANK_FROM if node.op_type == "Reshape" and node.input[1:] else 0
         called = self._flow.functions.called_by(node)
         return self._infer(graph.SerializeToString(), unknown, called, least)

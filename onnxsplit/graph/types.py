@@ -2,24 +2,29 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from onnx import NodeProto, TypeProto
+from onnx import NodeProto, TensorProto, TypeProto
 
 from ..model.walk import attribute, subgraphs
 from .flow import Flow
 from .inference import Inference
-from .operators import SHAPE_READERS, is_standard
+from .operators import ML, SHAPE_READERS, is_standard
 from .value_type import ValueType, value_type
 
 AskRuntime = Callable[[Sequence[str]], Mapping[str, ValueType]]
 """Gives the types that a runtime finds for some values, or none if it cannot load the model."""
 
 _SHAPE_OPERANDS = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Squeeze": 1, "Unsqueeze": 1}
+_ML_RANKS = {
+    **dict.fromkeys(
+        ["DictVectorizer", "FeatureVectorizer", "LinearRegressor", "SVMRegressor"], (2,)
+    ),
+    "SVMClassifier": (1, 2),
+}
 
 
 def infer_types(flow: Flow, inference: Inference, ask_runtime: AskRuntime) -> dict[str, ValueType]:
     """Return the type of every value that has a known one."""
-    given = inference.given()
-    types = inference.whole_model(given) | given
+    types = inference.whole_model()
     all_typed = types.keys() >= flow.producer.keys()
     if not (all_typed and all(typed.ranked for typed in set(types.values()))):
         _GapFiller(flow, inference, types, ask_runtime).fill()
@@ -83,7 +88,7 @@ class _GapFiller:
             state = attribute(graph.node[0], "body").output[1 : 1 + len(carried)]
             if [_rank_of(value.type) for value in state] == carried:
                 found |= dict(zip(node.output, carried, strict=False))
-        return found
+        return found | _by_ml_rule(node, inputs, found) if node.domain == ML else found
 
     def _assume_carried_ranks(self, loop: NodeProto) -> list[ValueType]:
         """Declare the body's state to have the ranks of its first values, and return those."""
@@ -133,6 +138,20 @@ class _GapFiller:
             wanted = [n for n in self._flow.producer if not self._ranked(n) and isinstance(n, str)]
             self._from_runtime = self._ask(wanted)
         return self._from_runtime.get(name)
+
+
+def _by_ml_rule(
+    node: NodeProto, inputs: Mapping[str, ValueType], found: Mapping[str, ValueType]
+) -> dict[str, ValueType]:
+    """onnx infers no shape for these scikit-learn operators."""
+    first = inputs.get(next(iter(node.input), ""))
+    if first and node.op_type in ("Imputer", "Normalizer", "Scaler"):
+        element = first.element if node.op_type == "Imputer" else TensorProto.FLOAT
+        return {node.output[0]: ValueType(element, first.dims)}
+    return {
+        name: ValueType(found[name].element if name in found else TensorProto.FLOAT, (None,) * rank)
+        for name, rank in zip(node.output, _ML_RANKS.get(node.op_type, ()), strict=False)
+    }
 
 
 def _rank_of(proto: TypeProto) -> ValueType | None:

@@ -1,8 +1,11 @@
 """Reading a message's structure while leaving its large payloads where they lie."""
 
 import itertools
+from functools import cache
+from typing import Any
 
-from onnx import AttributeProto, TensorProto
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from onnx import AttributeProto, NodeProto, TensorProto
 
 from ..errors import InputError
 from ..limits import MAX_NESTING
@@ -24,7 +27,11 @@ _TENSOR_DATA = {
 }
 _PACKED_VARINTS = {wire.delimited(number) for number in (5, 7, 11)}
 _PACKED_WIDTHS = {wire.FLOAT_DATA: 4, wire.DOUBLE_DATA: 8}
-_LIST_NUMBERS = (7, 8, 9)
+_FLAT = {
+    *(AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.STRING),
+    *(AttributeProto.FLOATS, AttributeProto.INTS, AttributeProto.STRINGS),
+}
+_LIST_NUMBERS, _STRINGS = (7, 8, 9), wire.delimited(9)
 _SINGULAR = {
     Kind.ATTRIBUTE: {wire.delimited(number) for number in (5, 6, 22)},
     Kind.SPARSE: {wire.delimited(1), wire.delimited(2)},
@@ -45,6 +52,10 @@ class Scanner:
             encoded = self.reader.take(start, stop)
             if b"location" not in encoded:  # the key that all external data has
                 return encoded
+        if kind is Kind.NODE and stop - start < LONG_LIST:
+            encoded = self.reader.take(start, stop)
+            if all(each.type in _FLAT for each in NodeProto.FromString(encoded).attribute):
+                return encoded
         if kind is Kind.TENSOR:
             return self._tensor(start, stop)
         depth += kind is Kind.GRAPH
@@ -58,23 +69,23 @@ class Scanner:
                 seen.add(tag)
                 pieces.append(wire.field(tag, self.hollow(child, body, end, depth)))
             elif kind is Kind.ATTRIBUTE and tag >> 3 in _LIST_NUMBERS and not seen:
-                return self._list_attribute(start, stop)
+                return self._list_attribute(start, stop, (tag, first, body, end))
             else:
                 pieces.append(self.reader.take(first, end))
         return b"".join(pieces)
 
-    def _list_attribute(self, start: int, stop: int) -> bytes:
+    def _list_attribute(self, start: int, stop: int, first: Field) -> bytes:
         """Each element is a field of its own, so protobuf walks these far faster than we can."""
         encoded = self.reader.take(start, stop)
         if len(encoded) < LONG_LIST:
             return encoded
-        full = AttributeProto.FromString(encoded)
+        full = _attribute_without_strings().FromString(encoded)
         stub = AttributeProto(
             name=full.name,
             type=full.type,
             floats=full.floats[:1],
             ints=full.ints[:1],
-            strings=full.strings[:1],
+            strings=[self.reader.take(*first[2:])] if first[0] == _STRINGS else [],
         ).SerializeToString()
         return stub + self._store.add(Content(self._source.span(start, stop), 0, len(stub)))
 
@@ -121,6 +132,22 @@ class Scanner:
             broken |= flags.endswith(b"\1")
         if broken:
             raise WireError(f"the numbers packed at byte {first:,} are incomplete")
+
+
+@cache
+def _attribute_without_strings() -> Any:
+    """Make a twin of AttributeProto that skips `strings`, which is ten times as fast."""
+    file = descriptor_pb2.FileDescriptorProto(
+        name="onnxsplit.proto",
+        package="onnxsplit",
+        dependency=[AttributeProto.DESCRIPTOR.file.name],
+    )
+    twin = file.message_type.add()
+    AttributeProto.DESCRIPTOR.CopyToProto(twin)
+    twin.field.remove(next(field for field in twin.field if field.name == "strings"))
+    pool = descriptor_pool.Default()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(f"onnxsplit.{twin.name}"))
 
 
 def too_deep() -> InputError:

@@ -12,6 +12,7 @@ from ..errors import InputError
 from . import wire
 from .payload import InMemory, Payload
 from .store import Content, Store
+from .stream import WRITERS
 
 LARGE = 1024
 """From this many bytes on, a tensor's data is a payload, and may be stored outside the model."""
@@ -74,7 +75,7 @@ class _Decoded(Payload):
         return _decode(self)[start:stop]
 
 
-@lru_cache(maxsize=1)  # varints allow no random access, so one tensor at a time is held
+@lru_cache(maxsize=WRITERS)  # varints allow no random access, so each writer holds one tensor
 def _decode(payload: _Decoded) -> bytes:
     return _as_raw(_filled(payload.tensor, payload.content))
 

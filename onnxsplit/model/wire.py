@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from enum import Enum
+from functools import lru_cache
 
 from .payload import Payload
 
@@ -67,10 +68,9 @@ def varint(value: int) -> bytes:
     return bytes(encoded)
 
 
+@lru_cache(maxsize=4096)
 def head(tag: int, length: int) -> bytes:
     """Return what precedes the body of a length-delimited field."""
-    if tag < 0x80 and length < 0x80:
-        return bytes((tag, length))
     return varint(tag) + varint(length)
 
 

@@ -10,7 +10,6 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from ..errors import InfeasibleError
 from ..limits import MAX_MESSAGE_BYTES
-from ..progress import Advance
 from ..units import format_size
 from . import wire
 from .model import Item, Model, copy_of
@@ -38,11 +37,6 @@ class EncodedModel:
     @property
     def size(self) -> int:
         return sum(payload.size for payload in self.files.values())
-
-    def write(self, folder: Path, advance: Advance) -> None:
-        for name, payload in self.files.items():
-            with (folder / name).open("wb") as file:
-                payload.write_to(file, advance)
 
 
 def encode_files(model: Model, name: str, external_data: ExternalData) -> EncodedModel:
@@ -106,8 +100,9 @@ def _encode(model: Model, place: Place | None) -> Payload:
     header = copy_of(model.header)
     header.ClearField("graph")
     pieces: list[bytes | Payload] = []
+    tag, kind = wire.NODE, Kind.NODE
     for node in model.nodes:
-        pieces += _field(wire.NODE, Kind.NODE, node.encoded, model.store, place)
+        pieces += _field(tag, kind, node.encoded, model.store, place)
     for weight in model.weights:
         pieces += _field(*_graph_field(weight), weight.encoded, model.store, place)
     graph = Joined(*pieces, model.header.graph.SerializeToString())

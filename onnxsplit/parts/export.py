@@ -11,7 +11,7 @@ from ..arguments import listed, whole_number
 from ..devices import CUDA_PROVIDER, count_gpus
 from ..errors import InputError
 from ..model.payload import FileRange
-from ..progress import phase
+from ..model.stream import write_files
 from .audit import read_part
 from .manifest import FolderPath, Manifest, open_folder
 from .publish import Destination
@@ -39,7 +39,8 @@ def export_folder(
     for entry in manifest.parts:
         read_part(folder, entry)
     sources = [folder / name for part in manifest.parts for name in part.files]
-    size = sum(source.stat().st_size for source in sources)
+    payloads = [FileRange(source, 0, source.stat().st_size) for source in sources]
+    size = sum(payload.size for payload in payloads)
     runner = resources.files(__package__).joinpath("runner.py").read_bytes()
     with Destination(Path(output), force, sources).staged(placed.files, size) as staging:
         (staging / RUNNER).write_bytes(runner)
@@ -48,10 +49,7 @@ def export_folder(
             (staging / home / RUNNER).write_bytes(runner)
             wiring = json.dumps(_wiring(placed, home), indent=1)
             (staging / home / WIRING).write_text(wiring + "\n", encoding="utf-8")
-        with phase("write", size) as advance:
-            for source, name in zip(sources, placed.files, strict=False):
-                with (staging / name).open("wb") as file:
-                    FileRange(source, 0, source.stat().st_size).write_to(file, advance)
+        write_files(staging, dict(zip(placed.files, payloads, strict=False)))
         placed.write(staging)
     return [Path(output, home) for home in homes]
 

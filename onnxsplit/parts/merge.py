@@ -12,8 +12,8 @@ from ..errors import InputError
 from ..graph.flow import Flow
 from ..model.model import Item, Model, Weight, copy_of, function_id, weight_name
 from ..model.store import Store
+from ..model.stream import write_files
 from ..model.write import ExternalData, encode_files
-from ..progress import phase
 from .audit import read_part
 from .manifest import FolderPath, Manifest, open_folder
 from .publish import staged_files
@@ -42,8 +42,8 @@ def merge_folder(
             raise InputError(f"{str(target)!r} is {what}. Name another file with -o.")
         if os.path.lexists(target) and not force:
             raise InputError(f"{str(target)!r} exists. Pass --force, or name another file with -o.")
-    with staged_files(targets, encoded.size) as staging, phase("write", encoded.size) as advance:
-        encoded.write(staging, advance)
+    with staged_files(targets, encoded.size) as staging:
+        write_files(staging, encoded.files)
     return targets
 
 

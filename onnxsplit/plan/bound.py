@@ -6,24 +6,42 @@ from typing import NamedTuple
 from ..graph.analysis import Analysis
 from ..graph.luggage import item_name
 
+_NOTICEABLE = 0.01
+"""The share of a model from which a tied weight is worth reasoning about."""
+
 
 class Bound(NamedTuple):
     value: float
-    step: int | None
-    """The node that holds the bound up, if one does; otherwise it is an even share."""
+    held_by: str | None = None
+    """What keeps it above an even share, if anything does."""
 
 
 def lower_bound(
     analysis: Analysis, speeds: Sequence[float], costs: Sequence[float] | None
 ) -> Bound:
     luggage = analysis.luggage
-    total = luggage.total if costs is None else sum(costs)
+    bounds = [Bound((luggage.total if costs is None else sum(costs)) / sum(speeds))]
     by_node = luggage.weight if costs is None else costs
-    step = max(analysis.flow.steps, key=by_node.__getitem__, default=None)
-    even = total / sum(speeds)
-    if step is None or by_node[step] / max(speeds) <= even:
-        return Bound(even, None)
-    return Bound(by_node[step] / max(speeds), step)
+    if analysis.flow.steps:
+        step = max(analysis.flow.steps, key=by_node.__getitem__)
+        bounds.append(Bound(by_node[step] / max(speeds), culprit(analysis, step)))
+    if costs is None:
+        bounds += _tied_weight(analysis, speeds)
+    return max(bounds, key=lambda bound: bound.value)
+
+
+def _tied_weight(analysis: Analysis, speeds: Sequence[float]) -> list[Bound]:
+    """Either two parts hold a weight with two readers, or one holds all between the readers."""
+    luggage, nodes = analysis.luggage, analysis.model.nodes
+    shared = (item for item, steps in luggage.carriers.items() if len(steps) > 1)
+    tied = max(shared, key=lambda item: item.size, default=None)
+    if tied is None or tied.size < _NOTICEABLE * luggage.total:
+        return []
+    steps = analysis.flow.between(luggage.carriers[tied][0], luggage.carriers[tied][-1])
+    items = {item for step in steps for item in (nodes[step], *luggage.of.get(step, ()))}
+    together = sum(item.size for item in items) / max(speeds)
+    apart = (luggage.total + tied.size) / sum(speeds)
+    return [Bound(min(together, apart), f"{item_name(tied)!r}, which distant nodes share")]
 
 
 def culprit(analysis: Analysis, step: int) -> str:
@@ -32,4 +50,4 @@ def culprit(analysis: Analysis, step: int) -> str:
     largest = max(items, key=lambda item: item.size, default=None)
     if largest is None or 2 * largest.size < analysis.luggage.weight[step]:
         return analysis.flow.label(step)
-    return f"{item_name(largest)!r} ({analysis.flow.ops[step]})"
+    return f"{analysis.flow.ops[step]} with the weight {item_name(largest)!r}"

@@ -33,13 +33,21 @@ def estimate_flops(analysis: Analysis) -> list[float]:
             operands = [shapes.get(name, ()) for name in node.input]
             costs[step] = 2.0 * _multiply_adds(node, operands, shapes.get(writes[0], ()))
         elif step in flow.wrappers or flow.functions.called_by(flow.nodes[step]):
-            # Unopened, it is taken to multiply each row of its result with each weight once.
-            rows = math.prod(shapes.get(writes[0], ())[:-1])
-            costs[step] = rows * analysis.luggage.weight[step] / 2
+            # Unopened, it is taken to apply each of its weights once to each token or pixel.
+            data = [n for n in (*flow.reads[step], *writes) if n not in flow.constants]
+            costs[step] = (
+                _positions([shapes.get(n, ()) for n in data]) * analysis.luggage.weight[step] / 2
+            )
         if not costs[step]:
             for name in (*writes, *(writes if op in _PICKERS else flow.reads[step])):
                 costs[step] += sizes.get(name, 0)
     return costs
+
+
+def _positions(shapes: list[Shape]) -> int:
+    tokens = [math.prod(shape[:2]) for shape in shapes if len(shape) == 3]
+    pixels = [shape[0] * math.prod(shape[2:]) for shape in shapes if len(shape) > 3]
+    return min(tokens or pixels or [shape[0] for shape in shapes if shape], default=1)
 
 
 def _multiply_adds(node: NodeProto, operands: list[Shape], result: Shape) -> int:

@@ -71,11 +71,14 @@ class Line:
 
     @cached_property
     def unfused(self) -> Mask:
-        return self._outside(fused_pairs(self._flow))
+        pairs = [self.place[step] + 1 for pair in fused_pairs(self._flow) for step in pair]
+        return np.asarray(self._covered(pairs[::2], pairs[1::2]) == 0)
 
     @cached_property
     def outside_caches(self) -> Mask:
-        return self._outside(cache_groups(self._flow, self.analysis.caches))
+        groups = cache_groups(self._flow, self.analysis.caches)
+        spans = [[self.place[step] + 1 for step in group] for group in groups]
+        return np.asarray(self._covered(list(map(min, spans)), list(map(max, spans))) == 0)
 
     @cached_property
     def articulations(self) -> dict[str, range]:
@@ -149,10 +152,6 @@ class Line:
 
     def _alive(self, amounts: Sequence[float]) -> Floats:
         return self._covered(self._from, self._until, amounts)
-
-    def _outside(self, groups: Iterable[Sequence[int]]) -> Mask:
-        spans = [[self.place[step] + 1 for step in group] for group in groups]
-        return np.asarray(self._covered(list(map(min, spans)), list(map(max, spans))) == 0)
 
     def _covered(
         self,

@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-import numpy as np
 from onnx import NodeProto
 
-from .bound import culprit, lower_bound
+from .bound import lower_bound
 from .flops import estimate_flops
 from .goal import Balance, Goal
 from .planner import Layout
@@ -96,7 +95,7 @@ def summarise(
     largest = max(part.size / part.speed for part in parts)
 
     bound = lower_bound(analysis, speeds, layout.costs)
-    positions = np.unique(np.linspace(0, len(line), _OUTLINE_POINTS + 1).astype(int)).tolist()
+    positions = sorted({len(line) * k // _OUTLINE_POINTS for k in range(_OUTLINE_POINTS + 1)})
     spans = [line.crossing_bytes[start:stop] for start, stop in pairwise(positions)]
     outline = Outline(
         positions,
@@ -113,7 +112,7 @@ def summarise(
         boundaries=tuple(tuple(share.boundary) for share in shares[:-1]),
         heaviest=largest if layout.costs is None else slowest,
         lower_bound=bound.value,
-        held_by=None if bound.step is None else culprit(analysis, bound.step),
+        held_by=bound.held_by,
         speedup=cost.totals[-1] / slowest if slowest else 1.0,
         input_shapes=dict(analysis.input_shapes),
         rewrites=tuple(rewrites),

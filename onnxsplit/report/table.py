@@ -1,21 +1,27 @@
 """A plan as a table that can be read at a glance."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 from ..plan.summary import Summary
 from ..units import format_flops, format_seconds, format_size, plural
 from .text import columns, printable, shortened, wrapped
 
-_MOST_LISTED = 6
+_MOST_LISTED, _NAMES_WIDTH = 6, 74
 
 
-def plan_table(plan: Summary) -> str:
+def plan_table(plan: Summary, every_tensor: bool = False) -> str:
     rows = part_rows(plan)
     lines = [headline(plan), "", *columns(rows, ">" * len(rows[0])), ""]
     if plan.boundaries:
         cuts = [
-            [f"{index}|{index + 1}", format_size(part.crossing_bytes), _names(boundary)]
-            for index, (part, boundary) in enumerate(zip(plan.parts, plan.boundaries, strict=False))
+            ["", "", names]
+            if row
+            else [f"{cut}|{cut + 1}", format_size(part.crossing_bytes), names]
+            for cut, (part, boundary) in enumerate(zip(plan.parts, plan.boundaries, strict=False))
+            for row, names in enumerate(
+                map(printable, boundary) if every_tensor else [_names(boundary)]
+            )
         ]
         lines += [*columns([["cut", "crosses", "tensors"], *cuts], ">><"), ""]
     return "\n".join([*lines, *(line for remark in remarks(plan) for line in wrapped(remark))])
@@ -51,12 +57,12 @@ def part_rows(plan: Summary) -> list[list[str]]:
 def remarks(plan: Summary) -> list[str]:
     amount = load_format(plan)
     per_speed = " over its speed" if any(part.speed != 1 for part in plan.parts) else ""
-    cause = f"held up by {plan.held_by}" if plan.held_by else "an even share"
+    cause = f"held up by {plan.held_by}" if plan.held_by else "which is an even share"
     shapes = [f"{name} {list(shape)}" for name, shape in plan.input_shapes.items()]
     at = f", at {_few(shapes, 2, ', ')}" if shapes else ""
     return [
         f"Heaviest part{per_speed}: {amount(plan.heaviest)}, {plan.gap:.1%} above the lower bound "
-        f"of {amount(plan.lower_bound)} ({cause}).",
+        f"of {amount(plan.lower_bound)}, {cause}.",
         f"Predicted speed-up as a pipeline: {plan.speedup:.2f}x{at}.",
         *([f"Rewrites: {_few(plan.rewrites, _MOST_LISTED, '; ')}."] if plan.rewrites else []),
         *plan.notes,
@@ -72,8 +78,9 @@ def load_format(plan: Summary) -> Callable[[float], str]:
 
 
 def _names(boundary: Sequence[str]) -> str:
-    fits = len(boundary) <= 3 and sum(map(len, boundary)) < 74
-    return _few([shortened(name, 70) for name in boundary], 3 if fits else 1, ", ") or "none"
+    names = [shortened(name, _NAMES_WIDTH) for name in boundary]
+    fitting = sum(width <= _NAMES_WIDTH for width in accumulate(len(name) + 2 for name in names))
+    return _few(names, max(fitting, 1), ", ") or "none"
 
 
 def _few(items: Sequence[str], most: int, separator: str) -> str:

@@ -1,0 +1,35 @@
+"""Writing payloads to files, two at a time."""
+
+import threading
+from collections.abc import Mapping
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+from pathlib import Path
+
+from ..progress import phase
+from .payload import Payload
+
+WRITERS = 2
+"""A second stream keeps the disk busy while the first waits; more would make it seek."""
+
+
+def write_files(folder: Path, files: Mapping[str, Payload]) -> None:
+    stop = threading.Event()
+
+    def report(amount: int) -> None:
+        if stop.is_set():
+            raise CancelledError
+        advance(amount)
+
+    def write(name: str) -> None:
+        report(0)
+        with (folder / name).open("wb") as file:
+            files[name].write_to(file, report)
+
+    total = sum(payload.size for payload in files.values())
+    with phase("write", total) as advance, ThreadPoolExecutor(WRITERS) as pool:
+        try:
+            done, _ = wait([pool.submit(write, name) for name in files], None, FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+        finally:
+            stop.set()
