@@ -131,7 +131,7 @@ def _first_start(limits: Sequence[Limit], part: int, stop: int) -> int:
 
 
 def _noise(load: Load) -> float:
-    return _ROUNDING * load.totals[-1]
+    return _ROUNDING * load.ceiling
 
 
 def _at_most(load: Load, speeds: Sequence[float], weight: float) -> Limit:

@@ -56,6 +56,11 @@ class Load:
     def totals(self) -> list[float]:
         return [0.0, *np.cumsum(self.amounts).tolist()]
 
+    @cached_property
+    def ceiling(self) -> float:
+        """No run costs more, even before its refunds."""
+        return self.totals[-1] + (0.0 if self.peaks is None else float(self.peaks.max()))
+
     def between(self, start: int, stop: int) -> float:
         cost = self.totals[stop] - self.totals[start]
         if len(self.refunds):

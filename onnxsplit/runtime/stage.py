@@ -95,10 +95,9 @@ class Stage:
     def _run_bound(self, names: list[str], feeds: Values, stay: Collection[str]) -> list[Any]:
         binding = self._session.io_binding()  # a reused one would overwrite its last outputs
         for name, value in feeds.items():
-            if isinstance(value, np.ndarray):
-                binding.bind_cpu_input(name, value)
-            else:
-                binding.bind_ortvalue_input(name, value)
+            if isinstance(value, np.ndarray):  # bind_cpu_input refuses overridable weights
+                value = runtime().OrtValue.ortvalue_from_numpy(np.require(value, requirements="C"))
+            binding.bind_ortvalue_input(name, value)
         for name in names:
             place = (self.device.memory, self.device.index) if name in stay else ("cpu", 0)
             binding.bind_output(name, *place)

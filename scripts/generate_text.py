@@ -1,0 +1,51 @@
+#!/usr/bin/env python3
+"""Generate text greedily from a split decoder, with each cache kept on its stage's device.
+
+    onnxsplit decoder/model.onnx -n 4 -o parts
+    python scripts/generate_text.py parts decoder/tokenizer.json "The capital of France is"
+
+It needs the `tokenizers` package.
+"""
+
+import argparse
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from onnxsplit import Pipeline
+
+
+def generate(pipe: Pipeline, prompt: Sequence[int], count: int) -> Iterator[int]:
+    wanted = {port.name for port in pipe.get_inputs()}
+    new, seen = list(prompt), 0
+    with pipe.sequence() as sequence:
+        for _ in range(count):
+            total = seen + len(new)
+            feeds = {
+                "input_ids": np.array([new], np.int64),
+                "attention_mask": np.ones((1, total), np.int64),
+                "position_ids": np.arange(seen, total, dtype=np.int64)[None],
+            }
+            (logits,) = sequence.run(["logits"], {k: v for k, v in feeds.items() if k in wanted})
+            new, seen = [int(logits[0, -1].argmax())], total
+            yield new[0]
+
+
+def main() -> None:
+    from tokenizers import Tokenizer
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", help="a parts folder")
+    parser.add_argument("tokenizer", help="the model's tokenizer.json")
+    parser.add_argument("prompt")
+    parser.add_argument("--tokens", type=int, default=24)
+    parser.add_argument("--devices", type=lambda text: text.split(","), metavar="cuda:0,cuda:1")
+    options = parser.parse_args()
+    tokenizer = Tokenizer.from_file(options.tokenizer)
+    with Pipeline(options.parts, options.devices) as pipe:
+        tokens = list(generate(pipe, tokenizer.encode(options.prompt).ids, options.tokens))
+    print(options.prompt + tokenizer.decode(tokens))
+
+
+if __name__ == "__main__":
+    main()

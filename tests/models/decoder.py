@@ -1,0 +1,60 @@
+"""A tiny decoder with key-value caches, and greedy generation from any whole decoder."""
+
+import numpy as np
+
+from ..support import parse, session
+
+HEADS, HEAD_SIZE = 2, 16
+
+
+def tiny_decoder(layers=4):
+    """As in real exports, every layer measures the first layer's cache."""
+    cache = f"float[batch,{HEADS},past,{HEAD_SIZE}]"
+    pasts = ", ".join(f"{cache} past_{k}" for k in range(layers))
+    presents = ", ".join(f"{cache.replace('past', 'total')} present_{k}" for k in range(layers))
+    body = "".join(
+        f"""
+        flat{k} = MatMul(h{k}, w{k})  split{k} = Reshape(flat{k}, heads)
+        new{k} = Transpose<perm=[0,2,1,3]>(split{k})
+        present_{k} = Concat<axis=2>(past_{k}, new{k})
+        keys{k} = Transpose<perm=[0,1,3,2]>(present_{k})  scores{k} = MatMul(new{k}, keys{k})
+        odds{k} = Softmax(scores{k})  mixed{k} = MatMul(odds{k}, present_{k})
+        back{k} = Transpose<perm=[0,2,1,3]>(mixed{k})  joined{k} = Reshape(back{k}, width)
+        seen{k} = Shape<start=2, end=3>(past_0)  step{k} = Cast<to=1>(seen{k})
+        wave{k} = Sin(step{k})  moved{k} = Add(joined{k}, wave{k})  h{k + 1} = Add(h{k}, moved{k})"""
+        for k in range(layers)
+    )
+    return parse(
+        f"""g (int64[batch,seq] input_ids, {pasts}) => (float[batch,seq,20] logits, {presents}) {{
+            h0 = Gather(table, input_ids) {body}  logits = MatMul(h{layers}, head) }}""",
+        table=(20, 32),
+        head=(32, 20),
+        heads=np.int64([0, 0, HEADS, HEAD_SIZE]),
+        width=np.int64([0, 0, 32]),
+        **{f"w{k}": (32, 32) for k in range(layers)},
+    )
+
+
+def greedy_steps(model, prompt, count, heads=HEADS, head_size=HEAD_SIZE):
+    """Yield each step's new ids and logits, from plain onnxruntime."""
+    whole = session(model)
+    inputs = [port.name for port in whole.get_inputs()]
+    outputs = [port.name for port in whole.get_outputs()]
+    empty = np.zeros((1, heads, 0, head_size), np.float32)
+    caches, ids, seen = {name: empty for name in inputs if "past" in name}, np.array([prompt]), 0
+    for _ in range(count):
+        total = seen + ids.shape[1]
+        step = {
+            "input_ids": ids,
+            "attention_mask": np.ones((1, total), np.int64),
+            "position_ids": np.arange(seen, total)[None],
+        }
+        results = dict(
+            zip(outputs, whole.run(None, {n: (step | caches)[n] for n in inputs}), strict=True)
+        )
+        yield ids, results["logits"]
+        renamed = {
+            name: name.replace("_key_values", "").replace("past", "present") for name in caches
+        }
+        caches = {name: results[present] for name, present in renamed.items()}
+        ids, seen = results["logits"][:, -1:].argmax(-1), total
