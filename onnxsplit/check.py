@@ -79,12 +79,14 @@ def verify(
     except VerificationError as error:
         return Verification((Check(CONTENTS, "failed", str(error)),))
     random = needs_seeds(original.model)
+    # Threads change the order in which a forest adds its votes, and so how ties fall.
+    forests = any(applied.request.kind == "forest" for applied in rewrites)
     trial = Trial(
         manifest,
         partial(runnable, original.model, random),
         [partial(_runnable_part, folder / part.files[0], random) for part in manifest.parts],
         partial(workload.batches, original),
-        Settings(exact=True, custom_ops=workload.custom_ops),
+        Settings(exact=True, threads=1 if forests else None, custom_ops=workload.custom_ops),
         _tolerance(original.model, rewrites),
     )
     devices = workload.providers or ([CPU, _CUDA] if count_gpus() else [CPU])

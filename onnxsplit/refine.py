@@ -25,6 +25,7 @@ _HEAVY_OPERATORS = (0.5, 0.2, 0.08)
 _EVEN_ENOUGH = 1.05
 _GRAIN, _MOST_PIECES = 0.02, 128
 _WORTH_OPENING = 1.1
+_MOST_TRIED = 8
 
 
 def refine(draft: Draft, may_slice: bool, may_dedupe: bool) -> tuple[Draft, list[str]]:
@@ -40,9 +41,18 @@ def refine(draft: Draft, may_slice: bool, may_dedupe: bool) -> tuple[Draft, list
             opened = opened.rewritten([Rewrite("dedupe")])
         if _weight(draft) == math.inf or _improves(opened, draft, _WORTH_OPENING):
             best = opened
-    if not may_slice:
-        return best, [*notes, *_what_slicing_offers(best)]
-    base = best
+    if may_slice:
+        best = _slice_operators(best, notes)
+    else:
+        notes |= dict.fromkeys(_what_slicing_offers(best))
+    if isinstance(best.outcome, InfeasibleError):
+        raise InfeasibleError(" ".join([str(best.outcome), *list(notes)[:2]]))
+    return best, [] if _is_even(best, _EVEN_ENOUGH) else list(notes)
+
+
+def _slice_operators(base: Draft, notes: dict[str, None]) -> Draft:
+    """Divide ever lighter operators, for as long as the plan is uneven."""
+    best = base
     for share in _HEAVY_OPERATORS:
         if _is_even(best, _EVEN_ENOUGH):
             break
@@ -51,7 +61,7 @@ def refine(draft: Draft, may_slice: bool, may_dedupe: bool) -> tuple[Draft, list
             sliced = _coarsened(base, base.rewritten(requests))
             if _weight(best) == math.inf or _improves(sliced, best, SLACK):
                 best = sliced
-    return best, [] if _is_even(best, _EVEN_ENOUGH) else list(notes)
+    return best
 
 
 def _open_wrappers(draft: Draft, notes: dict[str, None]) -> Draft:
@@ -112,15 +122,15 @@ def _needed_cuts(applied: Applied, part_of: dict[str, int]) -> tuple[int, ...]:
 
 
 def _what_slicing_offers(draft: Draft) -> list[str]:
-    if _weight(draft) == math.inf or _is_even(draft, TOLERANCE):
+    if _is_even(draft, TOLERANCE):
         return []
     weights, fair = _weights(draft), _fair_share(draft)
     steps = sorted(_heavy(draft, _HEAVY_OPERATORS[0], wrappers=False), key=weights.__getitem__)
     divisible: list[int] = []
-    while steps and len(divisible) < len(draft.layout.shares):
-        if not _requests(draft, steps[-1:], {}):
-            break
+    while steps and len(divisible) < _MOST_TRIED and _requests(draft, steps[-1:], {}):
         divisible.append(steps.pop())
+    if divisible and _weight(draft) == math.inf:
+        return [f"Or pass --slice to divide the {culprit(draft.analysis, divisible[0])}."]
     reachable = max([fair, *(weights[step] for step in steps[-1:])])
     if not divisible or reachable * _WORTH_OPENING > draft.layout.choice.weight:
         return []

@@ -12,8 +12,9 @@ from onnx import numpy_helper
 ROOT = Path(__file__).parent.parent
 
 
-def session(model):
+def session(model, threads=0):
     options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.log_severity_level = 4
@@ -21,8 +22,8 @@ def session(model):
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
-def run_model(model, feeds):
-    opened = session(model)
+def run_model(model, feeds, threads=0):
+    opened = session(model, threads)
     return dict(zip((o.name for o in opened.get_outputs()), opened.run(None, feeds), strict=True))
 
 

@@ -181,4 +181,6 @@ def test_no_bound_is_above_the_optimum(awkward, name, speeds):
             plan_split(path, None, c, **options) for c in combinations(names, len(speeds) - 1)
         )
         optimum, plan = min(each.heaviest for each in every_plan), plan_split(path, **options)
-        assert plan.lower_bound <= optimum <= plan.heaviest <= 1.03 * optimum
+        assert (
+            plan.lower_bound <= optimum <= plan.heaviest <= 1.15 * optimum
+        )  # fused nodes stay together

@@ -1,4 +1,4 @@
-"""Pipelines on a real two-node Ray cluster. Run them as: scripts/loopback-ray pytest tests/test_ray.py"""
+"""Pipelines on a real two-node Ray cluster: scripts/loopback-ray pytest tests/test_ray.py"""
 
 import os
 import signal

@@ -127,7 +127,11 @@ class TestDedupe:
         model = parse(
             """g (float[32,32] fed) => (float[32,32] y, float[1024] flat, int32[32,32] ints) {
                 a = RandomNormalLike(v)  b = RandomNormalLike(w)  y = Sum(a, b, fed) }""",
-            v=ones, w=ones, fed=ones, flat=ones.ravel(), ints=ones.view(np.int32),
+            v=ones,
+            w=ones,
+            fed=ones,
+            flat=ones.ravel(),
+            ints=ones.view(np.int32),
         )
         (part,) = split_onnx(model, 1, dedupe=True)
         assert [tensor.name for tensor in part.graph.initializer] == ["v", "fed", "flat", "ints"]
@@ -162,7 +166,8 @@ class TestDedupe:
 class TestStrip:
     def test_dead_nodes_and_unused_weights_go(self, cli, awkward):
         result = json.loads(cli(awkward("dead_nodes"), "-n", 2, "--strip", "--json")[1])
-        assert result["rewrites"] == ["strip saved 65.8 kB"] and result["verification"]["passed"]
+        assert result["rewrites"] == ["strip saved 65.7 kB"]  # two 32 x 256 weights and four nodes
+        assert result["verification"]["passed"]
         assert sum(part["nodes"] for part in result["parts"]) == 12
 
     @pytest.mark.parametrize("name", ["if_outer_scope", "tree_ensemble_zipmap", "local_functions"])

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
@@ -112,6 +112,7 @@ def test_matmul_integer(data, zero_shape):
 )
 def test_behind_dequantize_cast_and_transpose(data, case, dtype, transposed):
     attributes, scales = case
+    assume(dtype is np.int8 or scales != (64, 2))  # two zero points in one byte cannot be parted
     body = f"""a = DequantizeLinear<{attributes}>(w, s, z)  b = Cast<to=11>(a)  c = Cast<to=1>(b)
         d = {"Transpose" if transposed else "Identity"}(c)  y = MatMul(x, d)"""
     weights = {
@@ -147,11 +148,11 @@ def test_gather_block_quantized(data, case, with_zeros):
 @pytest.fixture
 def embedding():
     return parse(
-        """g (int64[N] ids) => (float[N,64] y) {
+        """g (int64[N] ids) => (float[N,256] y) {
             a = Gather(table, ids)  b = MatMul(a, v)  c = Relu(b)  y = MatMul(c, w) }""",
-        table=(384, 64),
-        v=(64, 64),
-        w=(64, 64),
+        table=(1536, 256),
+        v=(256, 256),
+        w=(256, 256),
     )
 
 
@@ -168,7 +169,7 @@ def test_an_operator_is_cut_into_no_more_pieces_than_it_needs(embedding, tmp_pat
     assert "bit-identical" in verify_folder(out).checks[1].detail
     assert all(passes_checker(file) for file in result.files if file.suffix == ".onnx")
     table = numpy_helper.to_array(embedding.graph.initializer[0]).copy()
-    table[383, 63] += 1
+    table[1535, 255] += 1
     embedding.graph.initializer[0].raw_data = table.tobytes()
     assert verify_folder(out, embedding).failed
 
@@ -178,12 +179,12 @@ def test_an_even_plan_is_not_sliced(chain):
 
 
 def test_slicing_meets_a_cap_that_one_weight_breaks(embedding):
-    parts = split_onnx(embedding, max_size="50kB", slice=True)
-    assert len(parts) == 3 and all(part.ByteSize() <= 50_000 for part in parts)
+    parts = split_onnx(embedding, max_size="800kB", slice=True)
+    assert len(parts) == 3 and all(part.ByteSize() <= 800_000 for part in parts)
     assert_chain_equals(embedding, parts, {"ids": np.int64([-1, 0, 383])}, 1e-5)
 
 
 def test_what_cannot_be_divided_is_left_whole_with_the_reason(embedding):
-    embedding.graph.input.append(helper.make_tensor_value_info("table", 1, [384, 64]))
+    embedding.graph.input.append(helper.make_tensor_value_info("table", 1, [1536, 256]))
     plan = plan_split(embedding, 2, slice=True)
     assert not plan.rewrites and "left whole: a feed may override its weight" in plan.notes[0]

@@ -18,6 +18,8 @@ _ML_RANKS = {
     **dict.fromkeys(
         ["DictVectorizer", "FeatureVectorizer", "LinearRegressor", "SVMRegressor"], (2,)
     ),
+    "TreeEnsembleRegressor": (2,),
+    "TreeEnsembleClassifier": (1, 2),
     "SVMClassifier": (1, 2),
 }
 
@@ -151,6 +153,7 @@ def _by_ml_rule(
     return {
         name: ValueType(found[name].element if name in found else TensorProto.FLOAT, (None,) * rank)
         for name, rank in zip(node.output, _ML_RANKS.get(node.op_type, ()), strict=False)
+        if name in found or rank == 2  # scores are floats; labels may be anything
     }
 
 

@@ -139,7 +139,7 @@ class Line:
     ) -> Load:
         luggage, nodes, place = self.analysis.luggage, self._flow.model.nodes, self.place
         carriers = dict(luggage.carriers)
-        for item in luggage.leftovers:
+        for item in luggage.leftovers if self.order else ():
             carriers[item] = list({*carriers.get(item, ()), self.order[-1]})
         own = [nodes[step].size + framing for step in self.order]
         shared = list(extra)

@@ -83,8 +83,8 @@ def _over_cap(search: Search, goal: Goal, option: str, overhead: int) -> Infeasi
     if alone.max() > max(caps):
         blocker = culprit(search.analysis, line.order[int(alone.argmax())])
         return InfeasibleError(
-            f"{text}{blocker} alone needs {format_size(alone.max())}. "
-            f"Raise {option} to {nearest}, or pass --slice to divide it."
+            f"{text}the {blocker} alone needs {format_size(alone.max())}. "
+            f"Raise {option} to {nearest}."
         )
     total = format_size(load_of(line).between(0, len(line)))
     enough = search.fewest_parts(goal) if len(caps) == 1 else None

@@ -90,6 +90,8 @@ def _finishing(editor: Editor, node: NodeProto) -> tuple[str, str]:
     transform = _choice(attribute(node, "post_transform", b"NONE"), _TRANSFORMS)
     if aggregate not in ("SUM", "AVERAGE"):
         raise Indivisible(f"its trees are combined by {aggregate}, not summed")
+    if transform != "NONE" and node.op_type == "TreeEnsemble":
+        raise Indivisible("onnxruntime numbers its transforms otherwise than ONNX does")
     if transform not in _OPERATORS:
         raise Indivisible(f"no standard operator equals its {transform} transform")
     if not editor.opset():
@@ -121,13 +123,20 @@ def _leaf_weights(trees: Trees) -> Array:
     return arrays["target_weights" if "target_weights" in arrays else "target_weights_as_tensor"]
 
 
+def _majority(trees: Trees) -> np.float32:
+    """Return the score that wins. A tie goes the way that adding its votes one by one rounds."""
+    vote, half = np.float32(_leaf_weights(trees).max()), np.float32(0.5)
+    tie = np.cumsum(np.full(trees.count // 2, vote))[-1]
+    return half - _TIE if half < tie < half + 10 * _TIE else half + _TIE
+
+
 def _classify(
     tail: _Tail, node: NodeProto, trees: Trees, scores: str, labels: Array, transform: str
 ) -> str:
     """Write the label, and return the scores with one column for each class."""
     if len(labels) == 2:
         votes = bool((_leaf_weights(trees) >= 0).all())
-        above = tail.add("Greater", scores, np.float32(0.5) + _TIE if votes else np.float32(0))
+        above = tail.add("Greater", scores, _majority(trees) if votes else np.float32(0))
         winner = tail.add(
             "Reshape", tail.add("Cast", above, to=TensorProto.INT64), np.array([-1], np.int64)
         )

@@ -21,7 +21,8 @@ def tiny_decoder(layers=4):
         odds{k} = Softmax(scores{k})  mixed{k} = MatMul(odds{k}, present_{k})
         back{k} = Transpose<perm=[0,2,1,3]>(mixed{k})  joined{k} = Reshape(back{k}, width)
         seen{k} = Shape<start=2, end=3>(past_0)  step{k} = Cast<to=1>(seen{k})
-        wave{k} = Sin(step{k})  moved{k} = Add(joined{k}, wave{k})  h{k + 1} = Add(h{k}, moved{k})"""
+        wave{k} = Sin(step{k})  moved{k} = Add(joined{k}, wave{k})
+        h{k + 1} = Add(h{k}, moved{k})"""
         for k in range(layers)
     )
     return parse(
