@@ -8,7 +8,7 @@ from pathlib import Path
 from onnx import TensorProto
 
 from .devices import CPU, InMemoryModel, Libraries, Settings, count_gpus, parse_device
-from .errors import InputError, VerificationError
+from .errors import DeviceError, InputError, VerificationError
 from .feeds import FeedSource
 from .graph.flow import Flow
 from .model.model import Model, weight_type
@@ -21,8 +21,9 @@ from .parts.manifest import FolderPath, Manifest, open_folder
 from .probe.seeding import needs_seeds, seeded
 from .rewrite.apply import Applied, apply_rewrites
 from .rewrite.request import Indivisible
+from .runtime.outputs import Inconclusive
 from .runtime.verdict import CONTENTS, Check, Verification
-from .runtime.verify import Inconclusive, RejectedInputs, Trial
+from .runtime.verify import RejectedInputs, Trial
 from .workload import Providers, Workload
 
 _SLICED_SUMS_TOLERANCE = 1e-4
@@ -91,7 +92,7 @@ def verify(
     )
     devices = workload.providers or ([CPU, _CUDA] if count_gpus() else [CPU])
     if workload.feeds is not None and CPU in devices:
-        with suppress(Inconclusive):
+        with suppress(Inconclusive, DeviceError):
             try:
                 trial.reference(CPU)
             except RejectedInputs as error:

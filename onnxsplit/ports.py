@@ -38,6 +38,12 @@ def is_native(element: str) -> bool:
     return _NUMPY_NAMES.get(element, element) in _NATIVE
 
 
+def is_rare(type_text: str) -> bool:
+    """Tell whether a value is a tensor that numpy cannot carry between sessions."""
+    element = element_of(type_text)
+    return element is not None and not is_native(element)
+
+
 def numpy_type(element: str) -> np.dtype[Any]:
     if is_native(element):
         return np.dtype(_NUMPY_NAMES.get(element, element))

@@ -26,7 +26,7 @@ from .runtime.timing import time_in_turn
 from .units import format_seconds
 from .workload import Workload
 
-_ROUNDS = 8
+_ROUNDS, _PROFILED_RUNS = 8, 4
 _EVEN_ENOUGH = 1.03
 _SECONDS_A_PART = 0.4
 
@@ -40,8 +40,9 @@ def tune(draft: Draft, workload: Workload, profile: Path | None) -> Layout:
     threads = max((os.cpu_count() or 1) // len(draft.layout.shares), 1)
     settings = Settings(threads=threads, custom_ops=workload.custom_ops)
     with phase("profile"):
-        run = partial(profile_nodes, flow, device=workload.device, settings=settings)
-        feeds, seconds = workload.first_accepted(flow, run)
+        feeds, seconds = workload.first_accepted(
+            flow, lambda feeds: profile_nodes(flow, partial(_trace, feeds, workload, settings))
+        )
     measured: dict[object, tuple[float, Layout]] = {}
     with phase("time the parts", _ROUNDS, "plan") as advance:
         for _ in range(_ROUNDS):
@@ -63,6 +64,17 @@ def tune(draft: Draft, workload: Workload, profile: Path | None) -> Layout:
     if profile:
         save_profile(profile, flow, best.costs or (), workload.device)
     return best
+
+
+def _trace(
+    feeds: Feeds, workload: Workload, settings: Settings, model: InMemoryModel, folder: Path
+) -> Path:
+    """The profiler's names match the model's only with optimisations off."""
+    settings = replace(settings, exact=True, profile_prefix=str(folder / "profile"))
+    with closing(Stage(model, "the model", workload.device, settings)) as stage:
+        for _ in range(_PROFILED_RUNS):
+            stage.run(feeds)
+        return stage.end_profiling()
 
 
 def _time_parts(

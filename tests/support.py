@@ -67,9 +67,9 @@ def feeds_of(path):
         return {k: v.astype(object) if v.dtype.kind == "U" else v for k, v in arrays.items()}
 
 
-def passes_checker(model):
+def passes_checker(model, full=True):
     try:
-        onnx.checker.check_model(model, full_check=True)
+        onnx.checker.check_model(model, full_check=full)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
         return False
     return True

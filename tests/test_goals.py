@@ -184,3 +184,13 @@ def test_no_bound_is_above_the_optimum(awkward, name, speeds):
         assert (
             plan.lower_bound <= optimum <= plan.heaviest <= 1.15 * optimum
         )  # fused nodes stay together
+
+
+def test_only_the_device_that_is_too_small_is_asked_to_grow(chain):
+    with pytest.raises(InfeasibleError, match=r"to 4\.\d\dkB,1\.00GB"):
+        plan_split(chain, max_memory=["1kB", "1GB"])
+
+
+def test_types_that_numpy_lacks_can_be_timed():
+    text = "g (bfloat16[N] x) => (float[N] y) { a = Cast<to=1>(x)  y = Neg(a) }"
+    assert all(part.cost > 0 for part in plan_split(parse(text), 2, balance="time").parts)

@@ -72,7 +72,9 @@ def test_it_splits_and_verifies_with_no_other_flag(cli, published, out, name, n_
     status, text, _ = cli(path, "-n", n_parts, "-o", out)
     assert status == 0 and "\nVERIFIED\n" in text
     assert_chain_equals(path, out, feeds_of(path))
-    assert not passes_checker(path) or all(map(passes_checker, part_files(out)))
+    # Its STFT breaks the specification, which onnx sees only where no contrib operator precedes it.
+    full = name != "kokoro-int8"
+    assert not passes_checker(path, full) or all(passes_checker(p, full) for p in part_files(out))
 
 
 @pytest.mark.parametrize(("name", "most"), BEST_OF_FOUR.items())

@@ -182,3 +182,20 @@ class TestStrip:
             if node.op_type == "TreeEnsembleRegressor":
                 node.attribute.append(helper.make_attribute("nodes_hitrates", [1.0] * 1536))
         assert split_onnx(model, 1, strip=True) == clean
+
+
+@pytest.mark.parametrize("state", ["x", "v"])
+def test_a_name_that_a_loop_body_shadows_keeps_its_meaning(state):
+    weight = normal(32, 32)
+    model = parse(
+        f"""g (float[N,32] x, bool flag) => (float[N,32] y) {{
+            y = If(flag)<then_branch = t () => (float[N,32] c) {{
+                a = MatMul(x, v)
+                b = Loop(two, flag, a)<body = l (int64 i, bool go, float[N,32] {state})
+                    => (bool on, float[N,32] h) {{ on = Identity(go)  h = MatMul({state}, w) }}>
+                c = MatMul(b, u)
+            }}, else_branch = e () => (float[N,32] d) {{ d = Neg(x) }}> }}""",
+        v=weight, w=weight, u=(32, 32), two=np.int64(2),
+    )
+    both_ways(model, split_onnx(model, 2))
+    both_ways(model, split_onnx(model, 1, dedupe=True))

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from onnxsplit import VerificationError, split_to_folder, verify_folder
-from onnxsplit.runtime.outputs import Mismatch, largest_error
+from onnxsplit.runtime.outputs import Inconclusive, Mismatch, largest_error
 
 from .support import assert_chain_equals, normal, parse, saved
 
@@ -153,6 +153,12 @@ class TestUnknownOperators:
             a = ai.onnx.ml.DictVectorizer<string_vocabulary=["p","q"]>(x)  y = Neg(a) }""",
         """g (float[N,32] x) => (float[N,32] y) {
             a = MatMul(x, w)  y = Dropout(a, half, yes) }""",
+        # a seed that a call leaves out
+        """g (float[N,32] x) => (float[N,32] y) { a = MatMul(x, w)  y = local.Noise(a) }
+            <domain: "local", opset_import: ["": 21]>
+            Noise<s>(p) => (q) { q = RandomNormalLike<seed: float = @s>(p) }""",
+        # one output listed twice
+        "g (float[N,32] x) => (float[N,32] y, float[N,32] y) { a = MatMul(x, w)  y = Neg(a) }",
     ],
 )
 def test_generated_samples_suit_the_model(text, tmp_path):
@@ -162,7 +168,7 @@ def test_generated_samples_suit_the_model(text, tmp_path):
         "half": np.float32(0.5),
         "yes": True,
     }
-    model = parse(text, '"": 21, "ai.onnx.ml": 3', w=(32, 32), **constants)
+    model = parse(text, '"": 21, "ai.onnx.ml": 3, "local": 1', w=(32, 32), **constants)
     verification = split_to_folder(model, tmp_path / "out", 2).verification
     assert verification.passed, verification
 
@@ -187,3 +193,24 @@ def test_differences_are_noticed(expected, actual, tolerance):
     assert largest_error({"y": expected}, {"y": expected}, tolerance) == 0
     with pytest.raises(Mismatch):
         largest_error({"y": expected}, {"y": actual}, tolerance)
+
+
+def test_a_few_flipped_labels_fail_only_where_bits_must_match():
+    expected, actual = {"y": np.int64([1, 2, 3, 4])}, {"y": np.int64([1, 2, 4, 4])}
+    with pytest.raises(Mismatch, match="1 of 4"):
+        largest_error(expected, actual, 0)
+    with pytest.raises(Inconclusive, match="rounding"):
+        largest_error(expected, actual, 1e-2)
+
+
+def test_a_type_that_numpy_lacks_is_cut_at_only_on_request(tmp_path):
+    model = parse(
+        """g (float[N,32] x, string[N] s) => (float[N,32] y, string[N] t) {
+            a = MatMul(x, v)  half = Cast<to=16>(a)  b = Cast<to=1>(half)  y = MatMul(b, w)
+            t = Identity(s) }""",
+        v=(32, 32),
+        w=(32, 32),
+    )
+    assert split_to_folder(model, tmp_path / "a", 2, relay=True).verification.passed
+    forced = split_to_folder(model, tmp_path / "b", cut_points=["half"], relay=True).verification
+    assert not forced.failed and "Cut elsewhere" in forced.checks[1].detail

@@ -19,16 +19,16 @@ from onnxsplit.model.write import to_proto
 from .support import assert_chain_equals, normal, parse, part_files, saved
 
 
-def payloads_everywhere():
-    raw = numpy_helper.from_array(normal(300), "raw")
+def payloads_everywhere(size=300):
+    raw = numpy_helper.from_array(normal(size), "raw")
     typed = [
-        helper.make_tensor("floats", TensorProto.FLOAT, [300], normal(300)),
-        helper.make_tensor("ints", TensorProto.INT64, [300], range(-150, 150)),
-        helper.make_tensor("words", TensorProto.STRING, [200], [b"location"] * 200),
+        helper.make_tensor("floats", TensorProto.FLOAT, [size], normal(size)),
+        helper.make_tensor("ints", TensorProto.INT64, [size], range(-size // 2, size // 2)),
+        helper.make_tensor("words", TensorProto.STRING, [size], [b"location"] * size),
     ]
     constant = helper.make_node("Constant", [], ["c"], value=raw)
     body = helper.make_graph([constant], "body", [], [], typed[:1])
-    lists = {"ints": list(range(6000)), "strings": ["a word"] * 2100, "floats": [0.5] * 10}
+    lists = {"ints": list(range(20 * size)), "strings": ["a word"] * 7 * size, "floats": [0.5] * 10}
     nodes = [
         constant,
         helper.make_node("If", ["x"], ["y"], body=body),
@@ -168,3 +168,15 @@ def test_a_long_shape_operand_stays_embedded(tmp_path):
     split_to_folder(model, tmp_path / "out", 2, external_data="always")
     assert [path.name for path in (tmp_path / "out").glob("*.data")] == ["part-00.onnx.data"]
     assert_chain_equals(model, part_files(tmp_path / "out"), {"x": normal(2, 300)})
+
+
+def test_a_long_list_whose_name_is_not_utf8_is_kept(path):
+    """Found by fuzzing."""
+    assert agrees_or_refuses(path, SEED.replace(b"strings", b"str\xffngs"))
+
+
+@pytest.mark.parametrize("name", [b"Tanh_", b"tanh_13", b"weight_", b"north", b"plain_chain"])
+def test_text_in_a_legacy_encoding_does_not_stop_a_split(cli, chain, name):
+    chain.write_bytes(chain.read_bytes().replace(name, b"\xe9" + name[1:]))
+    assert cli(chain, "-n", 4, "--verify", "--strip", "--json", "--report", "r.html")[0] == 0
+    assert cli("inspect", chain, "--json")[0] == 0

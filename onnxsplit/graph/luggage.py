@@ -87,6 +87,6 @@ def is_small(item: Item[Any]) -> bool:
 def item_name(item: Item[Any]) -> str:
     """Return the value that a weight or node defines, or a function's name."""
     if isinstance(item.proto, TensorProto | SparseTensorProto):
-        return weight_name(item.proto)
+        return str(weight_name(item.proto))  # protobuf gives bytes for a name that is not UTF-8
     names = item.proto.output if isinstance(item.proto, NodeProto) else []
     return str(next(filter(None, names), item.proto.name))

@@ -79,14 +79,12 @@ class Scanner:
         encoded = self.reader.take(start, stop)
         if len(encoded) < LONG_LIST:
             return encoded
-        full = _attribute_without_strings().FromString(encoded)
-        stub = AttributeProto(
-            name=full.name,
-            type=full.type,
-            floats=full.floats[:1],
-            ints=full.ints[:1],
-            strings=[self.reader.take(*first[2:])] if first[0] == _STRINGS else [],
-        ).SerializeToString()
+        brief = _attribute_without_strings().FromString(encoded)
+        brief.DiscardUnknownFields()
+        del brief.ints[1:], brief.floats[1:]
+        stub: bytes = brief.SerializeToString()
+        if first[0] == _STRINGS:
+            stub += self.reader.take(first[1], first[3])
         return stub + self._store.add(Content(self._source.span(start, stop), 0, len(stub)))
 
     def _tensor(self, start: int, stop: int) -> bytes:

@@ -1,6 +1,6 @@
 """Looking into nodes: their attributes, their subgraphs and what those capture."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from onnx import GraphProto, NodeProto, TensorProto, helper
@@ -66,21 +66,29 @@ def names_read(node: NodeProto) -> tuple[str, ...]:
     return tuple(names)
 
 
-def rename(node: NodeProto, names: Mapping[str, str], definitions: bool = False) -> None:
-    """Rename what a node reads, at every depth; with `definitions`, also what it defines."""
+def rename(
+    node: NodeProto, names: Mapping[str, str], fresh: Callable[[str], str] | None = None
+) -> None:
+    """Rename the values that a node reads and writes, scope by scope.
+
+    What its subgraphs define gets a `fresh` name or, without that, changes only if it would hide
+    one of the new names.
+    """
     node.input[:] = [names.get(name, name) for name in node.input]
-    if definitions:
-        node.output[:] = [names.get(name, name) for name in node.output]
+    node.output[:] = [names.get(name, name) for name in node.output]
     for graph in subgraphs(node):
-        own = set() if definitions else defined_names(graph)
-        visible = {old: new for old, new in names.items() if old not in own} if own else names
+        hiding, visible = set(names.values()), dict(names)
+        for name in sorted(defined_names(graph)):
+            visible.pop(name, None)
+            if fresh or name in hiding:
+                visible[name] = fresh(name) if fresh else f"{name}/inner"
         sparse = [tensor.values for tensor in graph.sparse_initializer]
         for value in (*graph.input, *graph.output, *graph.value_info):
             value.name = visible.get(value.name, value.name)
         for tensor in (*graph.initializer, *sparse):
             tensor.name = visible.get(tensor.name, tensor.name)
         for inner in graph.node:
-            rename(inner, visible, definitions)
+            rename(inner, visible, fresh)
 
 
 def constant_tensor(node: NodeProto) -> TensorProto | None:

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from ..graph.analysis import Analysis
 from ..graph.fusion import cache_groups, fused_pairs
 from ..graph.luggage import is_small
+from ..graph.value_type import type_text
 from ..model.tensors import LARGE
+from ..ports import is_rare
 from .load import Floats, Load, Positions
 
 Mask = NDArray[np.bool_]
@@ -64,10 +66,15 @@ class Line:
         return np.asarray(live & after_a_live_step & typed)
 
     @cached_property
-    def ranked(self) -> Mask:
+    def portable(self) -> Mask:
+        """Where all that crosses has a known rank and a type that numpy can carry."""
         types = self.analysis.types
-        unranked = [name in types and not types[name].ranked for name in self._names]
-        return np.asarray(self._alive(unranked) == 0)
+        odd = {
+            typed
+            for typed in set(types.values())
+            if not typed.ranked or is_rare(type_text(typed.declare("").type))
+        }
+        return np.asarray(self._alive([types.get(name) in odd for name in self._names]) == 0)
 
     @cached_property
     def unfused(self) -> Mask:

@@ -1,12 +1,13 @@
 """Explaining a request that no plan meets: what blocks it, and the nearest that can be met."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
 from ..errors import InfeasibleError
 from ..units import format_size, plural, round_up_size
-from .balance import lightest
+from .balance import Limit, any_plan, lightest
 from .bound import culprit
 from .goal import Goal
 from .line import Line
@@ -60,20 +61,24 @@ def _over_cap(search: Search, goal: Goal, option: str, overhead: int) -> Infeasi
     def load_of(line: Line) -> Load:
         return line.file_size if by_size else line.memory
 
-    def least_scale(line: Line) -> float:
-        """By what all the caps must be multiplied for a plan to fit."""
+    def least_caps(line: Line) -> list[float]:
+        """Return the caps of the plan that overshoots the given ones by the least share."""
         points = points_of(offered(line, goal))
         load = load_of(line).merged(points)
         if goal.n_parts is None:
-            return float(load.alone.max() + overhead) / caps[0]
+            return [float(load.alone.max())]
         shares = caps * goal.n_parts if len(caps) == 1 else caps
-        scale = lightest(load, shares, search.limits(line, points, others, goal.n_parts))
-        return np.inf if scale is None else scale + overhead / caps[0]
+        limits = search.limits(line, points, others, goal.n_parts)
+        scale = lightest(load, shares, limits)
+        cuts = scale and any_plan([*limits, Limit(load, [cap * scale + 1 for cap in shares])])
+        needs = [load.between(*run) for run in pairwise(cuts or ())] or [np.inf]
+        return [max(needs)] if len(caps) == 1 else needs
 
     search.oversized.clear()
-    line = min(search.lines(), key=least_scale)
-    scale = max(least_scale(line), 1.0)
-    nearest = ",".join(round_up_size(cap * scale + 1) for cap in caps) if scale < np.inf else "more"
+    options = {line: least_caps(line) for line in search.lines()}
+    line = min(options, key=lambda line: sum(options[line]))
+    raised = [max(need + overhead, cap) for need, cap in zip(options[line], caps, strict=False)]
+    nearest = ",".join(map(round_up_size, raised)) if np.inf not in raised else "more"
     wanted = "parts" if goal.n_parts is None else plural(goal.n_parts, "part")
     text = (
         f"cannot fit {search.analysis.model.name!r} in {wanted} of "

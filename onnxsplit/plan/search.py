@@ -149,7 +149,7 @@ def points_of(allowed: Mask) -> Positions:
 
 def _preferences(line: Line) -> list[Mask]:
     """What a position should be, the least important first."""
-    return [line.unfused, line.ranked, line.outside_caches]
+    return [line.unfused, line.portable, line.outside_caches]
 
 
 def _is_clean(choice: Choice) -> bool:

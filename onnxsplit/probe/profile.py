@@ -5,27 +5,23 @@ import math
 import statistics
 import tempfile
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from ..devices import Device, InMemoryModel, Settings, brief, open_session
-from ..errors import InputError, RunError
+from ..devices import Device, InMemoryModel
+from ..errors import InputError
 from ..graph.flow import Flow
 from ..model.model import copy_of
 from ..model.read import make_item
 from ..model.write import encode_mapped
 
-_RUNS = 4
 _FORMAT = "onnxsplit-profile"
 _PREFIX = "onnxsplit_step_"
 
 
-def profile_nodes(
-    flow: Flow, feeds: Mapping[str, Any], device: Device, settings: Settings
-) -> list[float]:
-    """Return each node's seconds. Names match the model's only with optimisations off."""
+def profile_nodes(flow: Flow, trace: Callable[[InMemoryModel, Path], Path]) -> list[float]:
+    """Return each node's seconds. `trace` runs a model, and writes its profile in a folder."""
     nodes = list(flow.model.nodes)
     for step in flow.steps:
         node = copy_of(flow.nodes[step])
@@ -33,15 +29,7 @@ def profile_nodes(
         nodes[step] = make_item(node, flow.model.store)
     named = InMemoryModel(*encode_mapped(replace(flow.model, nodes=nodes)))
     with tempfile.TemporaryDirectory() as scratch:
-        settings = replace(settings, exact=True, profile_prefix=str(Path(scratch, "profile")))
-        session = open_session(named, device, settings)
-        try:
-            for _ in range(_RUNS):
-                session.run(None, dict(feeds))
-        except Exception as error:
-            raise RunError(f"the model failed on {device.name}: {brief(error)}") from error
-        finally:
-            events = json.loads(Path(session.end_profiling()).read_bytes())
+        events = json.loads(trace(named, Path(scratch)).read_bytes())
     microseconds = defaultdict(list)
     for event in events:
         name = event["name"].removesuffix("_kernel_time")

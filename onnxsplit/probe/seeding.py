@@ -9,7 +9,7 @@ from onnx import FunctionProto, NodeProto, helper
 from ..graph.operators import is_random
 from ..model.model import Item, Model, copy_of
 from ..model.read import make_item
-from ..model.walk import all_nodes
+from ..model.walk import all_nodes, attribute
 
 Holder = TypeVar("Holder", NodeProto, FunctionProto)
 
@@ -29,12 +29,9 @@ def seeded(model: Model) -> Model:
 
 
 def _unseeded(holder: NodeProto | FunctionProto) -> list[NodeProto]:
+    """A seed that refers to a function's attribute is missing if a call leaves that out."""
     nodes = holder.node if isinstance(holder, FunctionProto) else [holder]
-    return [n for n in all_nodes(nodes) if is_random(n) and not _has_seed(n)]
-
-
-def _has_seed(node: NodeProto) -> bool:
-    return any(attribute.name == "seed" for attribute in node.attribute)
+    return [n for n in all_nodes(nodes) if is_random(n) and attribute(n, "seed") is None]
 
 
 def _seed(model: Model, item: Item[Holder]) -> Item[Holder]:
@@ -42,7 +39,14 @@ def _seed(model: Model, item: Item[Holder]) -> Item[Holder]:
         return item
     holder = copy_of(item.proto)
     for node in _unseeded(holder):
-        seed = zlib.crc32(node.op_type.encode()) % 2**20
-        value = seed if "Dropout" in node.op_type else float(seed)
-        node.attribute.append(helper.make_attribute("seed", value))
+        number = zlib.crc32(node.op_type.encode()) % 2**20
+        seed = number if "Dropout" in node.op_type else float(number)
+        referred = next(
+            (each.ref_attr_name for each in node.attribute if each.name == "seed"), None
+        )
+        if referred is None:
+            node.attribute.append(helper.make_attribute("seed", seed))
+        elif isinstance(holder, FunctionProto) and referred in holder.attribute:
+            holder.attribute.remove(referred)
+            holder.attribute_proto.append(helper.make_attribute(referred, seed))
     return make_item(holder, model.store)

@@ -10,7 +10,7 @@ from ..graph.luggage import Luggage, is_small, item_name
 from ..model.model import Model, Weight, copy_of, weight_name
 from ..model.read import make_item
 from ..model.scan import LONG_LIST
-from ..model.walk import all_subgraphs, attribute, defined_names, names_read, rename
+from ..model.walk import attribute, names_read, rename
 from .editor import Editor
 from .request import Indivisible
 
@@ -42,8 +42,7 @@ def branches_of(editor: Editor, node: NodeProto, target: str) -> list[Branch]:
 def _as_model(editor: Editor, original: GraphProto, prefix: str) -> Branch:
     holder = NodeProto()
     graph = holder.attribute.add(name="body", g=original).g
-    local = defined_names(graph).union(*map(defined_names, all_subgraphs(graph.node)))
-    rename(holder, {name: editor.fresh(prefix + name) for name in sorted(local)}, definitions=True)
+    rename(holder, {}, lambda name: editor.fresh(prefix + name))
     own: list[Weight] = [*graph.initializer, *graph.sparse_initializer]
     captured = names_read(holder)
     fixed = [n for n in captured if n in editor.weights and not editor.is_overridable(n)]

@@ -7,7 +7,7 @@ from onnx import AttributeProto, FunctionProto, NodeProto
 from ..model.lists import loaded
 from ..model.model import Item, called_id, copy_of, function_id, standard
 from ..model.store import Store
-from ..model.walk import all_nodes, all_subgraphs, defined_names, rename
+from ..model.walk import all_nodes, rename
 from .editor import Editor
 from .request import Indivisible
 
@@ -32,7 +32,6 @@ def inline(editor: Editor, item: Item[NodeProto], target: str) -> list[str]:
         attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)
     }
     local = {name for node in body for name in node.output if name}
-    local = local.union(*map(defined_names, all_subgraphs(body)))
     names = {name: editor.fresh(f"{target}/{name}") for name in sorted(local)}
     names |= dict.fromkeys(function.input, "") | dict(zip(function.input, call.input, strict=False))
     links, returned = [], set(function.input)
@@ -43,7 +42,7 @@ def inline(editor: Editor, item: Item[NodeProto], target: str) -> list[str]:
             names[formal] = actual
             returned.add(formal)
     for node in body:
-        rename(node, names, definitions=True)
+        rename(node, names, lambda name: editor.fresh(f"{target}/{name}"))
         node.name = editor.fresh(f"{target}/{node.name or node.op_type}/call")
     for node in list(all_nodes(body)):
         _bind_attributes(node, given, editor.store)

@@ -41,6 +41,8 @@ def finest_opening(editor: Editor, target: str, outer: Analysis) -> Rewrite:
     weighty = [index for index, (_, heavy) in enumerate(groups) if heavy]
     narrowest = [a + 1 + int(width[a + 1 : b + 1].argmin()) for a, b in pairwise(weighty)]
     cuts = tuple(cut for cut in narrowest if width[cut] < np.inf)
+    if not narrowest:
+        raise Indivisible("its branches have one weight, or use theirs in different orders")
     if not cuts:
         raise Indivisible("its branches have no place between weights where all types are known")
     shaped = {

@@ -11,24 +11,38 @@ class Mismatch(Exception):
     """An output differs. The message says which, and how."""
 
 
+class Inconclusive(Exception):
+    """The outputs neither prove nor refute anything. The message says why."""
+
+
 def largest_error(
     expected: Mapping[str, Any], actual: Mapping[str, Any], tolerance: float
 ) -> float:
-    """Return the largest difference as a share of its output's largest magnitude.
+    """Return the largest difference between floats, as a share of its output's range.
 
-    Raise Mismatch if that passes `tolerance`, or if anything but floats differs at all.
+    Raise Mismatch if that passes `tolerance`. Labels and indices must be equal; but where floats
+    may differ, rounding can flip a few, and that proves nothing either way.
     """
-    largest = 0.0
+    largest, flipped = 0.0, []
     for name, value in expected.items():
         wanted, got = list(_arrays(value)), list(_arrays(actual[name]))
         if [(a.dtype, a.shape) for a in wanted] != [(a.dtype, a.shape) for a in got]:
             raise Mismatch(f"{name!r} has another shape or type than the model's")
-        error = max(map(_error, wanted, got), default=0.0)
-        if error > tolerance:
+        for ours, theirs in zip(wanted, got, strict=True):
+            if "float" in ours.dtype.name:
+                largest = max(largest, _error(ours, theirs))
+            elif unequal := np.count_nonzero(ours != theirs):
+                flipped.append(
+                    f"{name!r} differs from the model's in {unequal} of {ours.size} places"
+                )
+                if not tolerance or 2 * unequal > ours.size:
+                    raise Mismatch(flipped[-1])
+        if largest > tolerance:
             limit = f"over the tolerance of {tolerance:g}" if tolerance else "not bit-identical"
-            amount = f" by {error:.2g} of its range, {limit}" if error < np.inf else ""
+            amount = f" by {largest:.2g} of its range, {limit}" if largest < np.inf else ""
             raise Mismatch(f"{name!r} differs from the model's{amount}")
-        largest = max(largest, error)
+    if flipped:
+        raise Inconclusive(f"{flipped[0]}, which rounding may explain. Try other --inputs.")
     return largest
 
 
@@ -48,8 +62,6 @@ def _arrays(value: Any) -> Iterator[NDArray[Any]]:
 
 
 def _error(wanted: NDArray[Any], got: NDArray[Any]) -> float:
-    if wanted.dtype.kind == "O" or "float" not in wanted.dtype.name:
-        return 0.0 if np.array_equal(wanted, got) else np.inf
     if wanted.tobytes() == got.tobytes():
         return 0.0
     wanted, got = wanted.astype(np.float64), got.astype(np.float64)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ..devices import Device, InMemoryModel, Settings, brief, open_session, runtime, uses_device
-from ..errors import RunError
-from ..ports import element_of, is_host_only, is_native, numpy_type
+from ..errors import DeviceError, RunError
+from ..ports import element_of, is_host_only, is_native, is_rare, numpy_type
 
 Values = dict[str, Any]
 
@@ -51,7 +51,7 @@ class Stage:
             raise RunError(f"onnxruntime cannot load {self._label}: {error}") from error
         inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
         self._types = {port.name: port.type for port in (*inputs, *self._session.get_outputs())}
-        self._outputs = [port.name for port in self._session.get_outputs()]
+        self._outputs = list({port.name: None for port in self._session.get_outputs()})
         self._host_only = {name for name, text in self._types.items() if is_host_only(text)}
 
     @property
@@ -62,6 +62,12 @@ class Stage:
         # onnxruntime would alias what passes straight through, without keeping it alive.
         outputs = {name: inputs[name] for name in self._outputs if name in inputs}
         names = [name for name in self._outputs if name not in outputs]
+        bindable = self._host_only.isdisjoint([*inputs, *names])
+        if not bindable and (rare := [name for name in names if is_rare(self._types[name])]):
+            raise DeviceError(
+                f"onnxruntime cannot return {rare[0]!r}, a {self._types[rare[0]]}, from "
+                f"{self._label}, which also reads or makes strings or containers. Cut elsewhere."
+            )
         try:
             with self.device.lock:
                 # An empty optional is given by leaving it out.
@@ -70,7 +76,7 @@ class Stage:
                 }
                 if not names:
                     return outputs
-                if self._host_only.isdisjoint(feeds) and self._host_only.isdisjoint(names):
+                if bindable:
                     results = self._run_bound(names, feeds, stay)
                 else:
                     results = self._session.run(names, feeds)
@@ -84,6 +90,9 @@ class Stage:
         element = element_of(value.data_type()) or ""
         with self.device.lock:
             return value.numpy() if is_native(element) else _rare_to_numpy(value)
+
+    def end_profiling(self) -> Path:
+        return Path(self._session.end_profiling())
 
     def shares_memory(self, other: AnyStage) -> bool:
         return isinstance(other, Stage) and other.device.memory == self.device.memory

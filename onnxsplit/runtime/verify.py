@@ -11,7 +11,7 @@ from ..feeds import Feeds
 from ..parts.manifest import Manifest
 from ..progress import note, phase
 from ..units import plural
-from .outputs import Mismatch, largest_error, says_something
+from .outputs import Inconclusive, Mismatch, largest_error, says_something
 from .stage import Stage, Values
 from .verdict import Check
 
@@ -27,10 +27,6 @@ _SAYS_NOTHING = "the model's outputs are all NaN or empty, which proves nothing.
 class _Reference:
     samples: list[Feeds]
     outputs: list[Values]
-
-
-class Inconclusive(Exception):
-    """The model gives nothing to compare with."""
 
 
 class RejectedInputs(Inconclusive):
