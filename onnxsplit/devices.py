@@ -196,7 +196,7 @@ def _session_options(settings: Settings) -> Any:
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = settings.threads or 0
     # Threads that spin while another stage works halve a chain's speed.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if settings.exact:
         options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.disable_prepacking", "1")

@@ -16,7 +16,7 @@ from .limits import MAX_CALL_DEPTH
 from .plan.balance import SLACK
 from .plan.bound import culprit
 from .plan.search import TOLERANCE
-from .rewrite.apply import Applied, finest, is_wrapper
+from .rewrite.apply import Applied, finest, is_wrapper, looks_divisible
 from .rewrite.request import Indivisible, Rewrite
 
 _HEAVY_WRAPPER = 0.5
@@ -127,7 +127,7 @@ def _what_slicing_offers(draft: Draft) -> list[str]:
     weights, fair = _weights(draft), _fair_share(draft)
     steps = sorted(_heavy(draft, _HEAVY_OPERATORS[0], wrappers=False), key=weights.__getitem__)
     divisible: list[int] = []
-    while steps and len(divisible) < _MOST_TRIED and _requests(draft, steps[-1:], {}):
+    while steps and len(divisible) < _MOST_TRIED and looks_divisible(draft.analysis, steps[-1]):
         divisible.append(steps.pop())
     if divisible and _weight(draft) == math.inf:
         return [f"Or pass --slice to divide the {culprit(draft.analysis, divisible[0])}."]

@@ -7,7 +7,7 @@ nodes of each are scaled to match, and the model is planned again. The best meas
 import os
 import statistics
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,8 +27,9 @@ from .units import format_seconds
 from .workload import Workload
 
 _ROUNDS, _PROFILED_RUNS = 8, 4
-_EVEN_ENOUGH = 1.03
-_SECONDS_A_PART = 0.4
+_EVEN_ENOUGH = 1.02
+_BYTES_AT_ONCE = 2**30
+_SECONDS_A_PART = 0.5
 
 
 def tune(draft: Draft, workload: Workload, profile: Path | None) -> Layout:
@@ -80,16 +81,22 @@ def _trace(
 def _time_parts(
     layout: Layout, feeds: Feeds, workload: Workload, settings: Settings
 ) -> list[float]:
-    """Time one part after another, so that only one is in memory."""
-    values, times = dict(feeds), []
-    for index, part in enumerate(build_parts(layout.analysis, layout.shares)):
-        source = InMemoryModel(*encode_mapped(part.model))
-        names = [value.name for value in part.model.header.graph.input]
-        inputs = {name: values[name] for name in names if name in values}
-        with closing(Stage(source, f"part {index}", workload.device, settings)) as stage:
-            values.update((name, stage.fetch(value)) for name, value in stage.run(inputs).items())
-            (taken,) = time_in_turn([partial(stage.run, inputs)], _SECONDS_A_PART)
-        times.append(statistics.quantiles(taken, n=4)[0])  # noise only ever adds time
+    """Time the parts in turn, so that a busy spell slows them alike, as far as memory allows."""
+    parts = build_parts(layout.analysis, layout.shares)
+    at_once = max(_BYTES_AT_ONCE // max(part.model.size or 1 for part in parts), 1)
+    values = dict(feeds)
+    times: list[float] = []
+    for first in range(0, len(parts), at_once):
+        with ExitStack() as stages:
+            calls = []
+            for index, part in enumerate(parts[first : first + at_once], first):
+                source = InMemoryModel(*encode_mapped(part.model))
+                stage = Stage(source, f"part {index}", workload.device, settings)
+                stages.callback(stage.close)
+                names = (value.name for value in part.model.header.graph.input)
+                calls.append(partial(stage.run, {n: values[n] for n in names if n in values}))
+                values.update((name, stage.fetch(value)) for name, value in calls[-1]().items())
+            times += map(statistics.median, time_in_turn(calls, _SECONDS_A_PART * len(calls)))
     return times
 
 

@@ -5,6 +5,8 @@ Any other option, such as --balance time or --slice, goes to the split: see `onn
 """
 
 import argparse
+import contextlib
+import io
 import sys
 import tempfile
 from pathlib import Path
@@ -40,7 +42,11 @@ def main() -> int:
         ]
         export += ["--force"] * options.force
         export += ["-q"] * bool({"-q", "--quiet", "--json"}.intersection(split_options))
-        return onnxsplit(split) or ("--dry-run" not in split_options and onnxsplit(export))
+        with contextlib.redirect_stdout(io.StringIO()) as summary:
+            status = onnxsplit(split)
+        lines = summary.getvalue().splitlines(keepends=True)
+        sys.stdout.writelines(line for line in lines if Path(scratch).name not in line)
+        return status if status or "--dry-run" in split_options else onnxsplit(export)
 
 
 if __name__ == "__main__":

@@ -8,9 +8,9 @@ from functools import cached_property
 from onnx import NodeProto
 
 from ..errors import InputError
-from ..model.model import Item, Model, weight_name
+from ..model.model import Item, Model, standard, weight_name
 from ..model.walk import names_read, subgraphs
-from .operators import Functions
+from .operators import ML, Functions
 
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 
@@ -63,8 +63,12 @@ class Flow:
     @cached_property
     def sources(self) -> list[list[int]]:
         """For each node, the steps whose values it reads."""
-        producer = {name: step for step in self.steps for name in self.writes[step]}
-        return [[producer[name] for name in names if name in producer] for names in self.reads]
+        sources: list[list[int]] = [[] for _ in self.nodes]
+        for step in self.steps:
+            for name in self.writes[step]:
+                for reader in self.readers.get(name, ()):
+                    sources[reader].append(step)
+        return sources
 
     def ancestors(self, names: Iterable[str]) -> set[int]:
         found: set[int] = set()
@@ -90,14 +94,15 @@ class Flow:
         return f"{self.ops[node]} {name!r}"
 
     def _list_values(self) -> None:
+        foreign = any(standard(i.domain) not in ("", ML) for i in self.model.header.opset_import)
         for index, node in enumerate(self.nodes):
             reads: Sequence[str] = node.input[:]
             writes = node.output[:]
-            may_wrap = self.ops[index] in _CONTROL_FLOW or node.domain not in ("", "ai.onnx.ml")
+            may_wrap = self.ops[index] in _CONTROL_FLOW or (foreign and node.domain)
             if may_wrap and any(True for _ in subgraphs(node)):
                 self.wrappers.add(index)
                 reads = names_read(node)
-            elif "" in reads or len(set(reads)) < len(reads):
+            elif "" in reads or (len(reads) > 1 and len(set(reads)) < len(reads)):
                 reads = [name for name in dict.fromkeys(reads) if name]
             self.reads.append(reads)
             self.writes.append([name for name in writes if name] if "" in writes else writes)
@@ -117,9 +122,8 @@ class Flow:
         for node, names in enumerate(self.reads):
             for name in names:
                 readers[name].append(node)
-        wanted = readers.keys() | self.declared_outputs.keys()
-        defined = self.producer.keys() | self.weights.keys() | self.declared_inputs.keys()
-        if undefined := wanted - defined:
+        wanted = [name for name in (*readers, *self.declared_outputs) if name not in self.producer]
+        if undefined := set(wanted).difference(self.weights, self.declared_inputs):
             name = min(undefined, key=str)
             user = self.label(readers[name][0]) if name in readers else "the graph"
             raise self._broken(f"nothing defines {name!r}, which {user} needs")

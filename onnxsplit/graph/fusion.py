@@ -34,8 +34,9 @@ _FOLLOWERS = {
 
 def fused_pairs(flow: Flow) -> Iterator[tuple[int, int]]:
     """Yield each (producer, reader) pair of steps that a runtime may turn into one kernel."""
+    sources = flow.sources
     for reader in flow.steps:
-        for producer in flow.sources[reader]:
+        for producer in sources[reader]:
             if _fuses(flow, producer, reader):
                 yield producer, reader
 
@@ -57,7 +58,11 @@ def _fuses(flow: Flow, producer: int, reader: int) -> bool:
     readers = flow.readers.get(flow.writes[producer][0], ())
     if second in _FOLLOWERS.get(first, ()):
         return first != "Cast" or len(readers) == 1
-    if first == "Add" and all(flow.ops[other] in _POST_NORM for other in readers):
+    if (
+        first == "Add"
+        and second in _POST_NORM
+        and all(flow.ops[other] in _POST_NORM for other in readers)
+    ):
         return True
     if len(readers) != 1:
         return False

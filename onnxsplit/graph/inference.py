@@ -54,14 +54,14 @@ class Inference:
         """Infer a batch of nodes at a time, since onnx needs many times their size in memory."""
         flow, types = self._flow, self._given()
         batch: dict[int, bytes] = {}
-        size = 0
+        size, nodes, last = 0, flow.model.nodes, flow.order[-1:]
         for index in flow.order:
-            encoded = flow.model.nodes[index].encoded
-            if index in flow.wrappers or is_hollow(encoded):
+            encoded = nodes[index].encoded
+            if index in flow.wrappers or nodes[index].size != len(encoded):  # it has payloads
                 encoded = self.sketch(index).SerializeToString()
             batch[index] = encoded
             size += len(encoded)
-            if size > _BATCH_BYTES or index == flow.order[-1]:
+            if size > _BATCH_BYTES or index in last:
                 types.update(self._batch(batch, types))
                 batch, size = {}, 0
         return types
@@ -76,7 +76,9 @@ class Inference:
             if (tensor := self.known_tensor(name)) is None:
                 inputs[name] = types[name]
             else:
-                fields.append(wire.field(wire.INITIALIZER, tensor.SerializeToString()))
+                weight = flow.weights.get(name)
+                encoded = weight.encoded if weight else tensor.SerializeToString()
+                fields.append(wire.field(wire.INITIALIZER, encoded))
         return self.types_in(self._infer(b"".join(fields), inputs, self._functions))
 
     def one_node(
@@ -94,12 +96,12 @@ class Inference:
         return self._infer(graph.SerializeToString(), unknown, called, least)
 
     def types_in(self, graph: GraphProto) -> dict[str, ValueType]:
-        found = {}
+        found, known = {}, self._types
         for value in graph.value_info:
             key = value.type.SerializeToString()
-            if key not in self._types:
-                self._types[key] = value_type(value.type, self.symbols)
-            if typed := self._types[key]:
+            if key not in known:
+                known[key] = value_type(value.type, self.symbols)
+            if typed := known[key]:
                 found[value.name] = typed
         return found
 
@@ -165,7 +167,7 @@ class Inference:
 
 
 def type_of_weight(weight: Weight) -> ValueType:
-    return ValueType(weight_type(weight), tuple(weight.dims))
+    return ValueType(weight_type(weight), tuple(weight.dims[:]))
 
 
 def _constant_tensor(node: NodeProto, name: str) -> TensorProto | None:

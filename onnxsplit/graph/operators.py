@@ -6,9 +6,8 @@ from functools import cache
 from onnx import FunctionProto, NodeProto, defs
 
 from ..errors import InputError
-from ..limits import MAX_CALL_DEPTH, MAX_NODES
+from ..limits import MAX_CALL_DEPTH, MAX_NODES, too_many_nodes
 from ..model.model import FunctionId, Item, Model, called_id, function_id, standard
-from ..model.read import too_many_nodes
 from ..model.walk import all_nodes
 
 MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"

@@ -17,6 +17,7 @@ from .operators import SHAPE_READERS
 NEGLIGIBLE = 0.01
 """A share of the model's weight."""
 
+Vertex = int | str
 _START, _END = -1, -2
 _HEAVY_NODE = 1024
 
@@ -24,106 +25,125 @@ _HEAVY_NODE = 1024
 class Trunk:
     def __init__(self, flow: Flow, luggage: Luggage) -> None:
         self._flow = flow
-        self._steps = [step for step in flow.steps if step in flow.live]
-        self._feeders = {
-            step: [] if flow.ops[step] in SHAPE_READERS else flow.sources[step]
-            for step in self._steps
-        }
-        self._weight = {step: _weight(flow, luggage, step) for step in self._steps}
-        self._negligible = NEGLIGIBLE * sum(self._weight.values())
+        live = flow.live
+        self._steps = [step for step in flow.steps if step in live]
+        self._feeders = [
+            [] if op in SHAPE_READERS else sources
+            for op, sources in zip(flow.ops, flow.sources, strict=True)
+        ]
+        self._weight = _weights(flow, luggage)
+        self._negligible = NEGLIGIBLE * sum(self._weight[step] for step in self._steps)
         self.depth: dict[int, tuple[int, int]] = {}
         """For each step, the weight and the length of the heaviest path that ends there."""
-        for step in self._steps:
-            weight, length = max(map(self.depth.__getitem__, self._feeders[step]), default=(0, 0))
-            self.depth[step] = weight + self._weight[step], length + 1
-        main_path = self._main_path()
+        main_path = self._measure_paths()
         self.steps = self._without_side_values(main_path)
-        self._ends = self._find_ends(main_path)
-        self.core = self._upstream(self._ends, self.steps)
+        main = self._upstream(main_path[-1:], self.steps)
+        heads = self._other_heads(main)
+        self._ends = {*main_path[-1:], *heads}
+        self.core = main | self._upstream(heads, self.steps)
         """The trunk's steps between its start and its end, without the twigs that hang off it."""
 
     @cached_property
     def cutting_points(self) -> list[str]:
         """The tensors whose removal separates the trunk's start from its end, in order."""
-        flow, core = self._flow, self.core
-        graph: nx.Graph[int | str] = nx.Graph()
-        graph.add_edges_from(self._edges())
+        graph: nx.Graph[Vertex] = nx.Graph()
+        vertex_of, edges = self._reduced_graph()
+        graph.add_edges_from(edges)
         # Every vertex lies on a path from start to end, so each articulation point parts the two.
-        points = set(nx.articulation_points(graph))
+        points, writes = set(nx.articulation_points(graph)), self._flow.writes
         return [
             name
-            for step in self._steps
-            if step in core and step not in self._ends
-            for name in flow.writes[step]
-            if (name if len(flow.writes[step]) > 1 else step) in points
+            for step, vertex in vertex_of.items()
+            if step not in self._ends
+            for name in writes[step]
+            if (name if len(writes[step]) > 1 else vertex) in points
         ]
 
-    def _edges(self) -> Iterable[tuple[int | str, int | str]]:
-        """A step with one output stands for that tensor, which halves the graph."""
+    def _reduced_graph(self) -> tuple[dict[int, int], list[tuple[Vertex, Vertex]]]:
+        """Return each core step's vertex, and the edges.
+
+        A step with one output stands for that tensor, and a row of such steps with no fork or join
+        is one vertex, since all of them are articulation points or none is.
+        """
         flow, core = self._flow, self.core
-        for step in core:
+        vertex_of: dict[int, int] = {}
+        edges: list[tuple[Vertex, Vertex]] = [(end, _END) for end in self._ends]
+        in_row = set()
+        for step in (step for step in self._steps if step in core):
             feeders = [feeder for feeder in self._feeders[step] if feeder in core]
-            if not feeders:
-                yield _START, step
-            for feeder in feeders:
-                if len(flow.writes[feeder]) == 1:
-                    yield feeder, step
+            writes, vertex_of[step] = flow.writes[step], step
+            if (
+                len(feeders) == len(writes) == len(flow.readers.get(writes[0], ())) == 1
+                and step not in self._ends
+            ):
+                in_row.add(step)
+                if feeders[0] in in_row:
+                    vertex_of[step] = vertex_of[feeders[0]]
+                    continue
+            for feeder in feeders or [_START]:
+                if feeder == _START or len(flow.writes[feeder]) == 1:
+                    edges.append((vertex_of.get(feeder, _START), step))
                     continue
                 for name in set(flow.writes[feeder]).intersection(flow.reads[step]):
-                    yield feeder, name
-                    yield name, step
-        yield from ((end, _END) for end in self._ends)
+                    edges += [(feeder, name), (name, step)]
+        return vertex_of, edges
 
-    def _main_path(self) -> list[int]:
-        path, choices = [], self._steps
-        while choices:
-            path.append(max(choices, key=self.depth.__getitem__))
-            choices = self._feeders[path[-1]]
+    def _measure_paths(self) -> list[int]:
+        """Fill in `depth`, and return the heaviest path of all."""
+        depth, before = self.depth, {}
+        for step in self._steps:
+            heaviest = 0, 0
+            for feeder in self._feeders[step]:
+                if depth[feeder] > heaviest:
+                    heaviest, before[step] = depth[feeder], feeder
+            depth[step] = heaviest[0] + self._weight[step], heaviest[1] + 1
+        path = [max(depth, key=depth.__getitem__)] if depth else []
+        while path and path[-1] in before:
+            path.append(before[path[-1]])
         return path[::-1]
 
     def _without_side_values(self, main_path: list[int]) -> set[int]:
         """Light steps count only if they lead to the main path's first weight, or follow it."""
         anchor = [step for step in main_path if self._weight[step]][:1] or main_path[-1:]
-        trunk = set(anchor)
-        for step in self._steps:
-            weight = self.depth[step][0]
-            if (weight and weight >= self._negligible) or not trunk.isdisjoint(self._feeders[step]):
-                trunk.add(step)
-        ops, main = self._flow.ops, set(main_path)
-        data: set[int] = set()  # what is not computed from shapes alone
-        for step in self._steps:
+        trunk, ops = set(anchor), self._flow.ops
+        light: set[int] = set()  # the others, unless they are computed from shapes alone
+        for step, (weight, _) in self.depth.items():
             feeders = self._feeders[step]
-            if ops[step] not in SHAPE_READERS and (not feeders or not data.isdisjoint(feeders)):
-                data.add(step)
-        leads = self._upstream(anchor, data) if self._negligible else data
-        return trunk | leads | main
+            if (weight and weight >= self._negligible) or not trunk.isdisjoint(feeders):
+                trunk.add(step)
+            elif ops[step] not in SHAPE_READERS and (not feeders or not light.isdisjoint(feeders)):
+                light.add(step)
+        return trunk.union(main_path, self._upstream(anchor, light) if self._negligible else light)
 
-    def _find_ends(self, main_path: list[int]) -> set[int]:
-        """The main path's end, and the end of each other head that has weight of its own."""
-        main = self._upstream(main_path[-1:], self.steps)
+    def _other_heads(self, main: set[int]) -> set[int]:
+        """Return the end of each branch that leaves the main one and has weight of its own."""
         own: dict[int, int] = {}
-        for step in self._steps:
-            if step in self.steps and step not in main:
-                before = max((own.get(feeder, 0) for feeder in self._feeders[step]), default=0)
-                own[step] = before + self._weight[step]
+        for step in sorted(self.steps - main, key=self.depth.__getitem__):
+            before = max((own.get(feeder, 0) for feeder in self._feeders[step]), default=0)
+            own[step] = before + self._weight[step]
         feeding = {feeder for step in own for feeder in self._feeders[step]}
-        heads = {step for step, weight in own.items() if weight >= self._negligible}
-        return {*main_path[-1:], *(heads - feeding)}
+        return {step for step, weight in own.items() if weight >= self._negligible} - feeding
 
     def _upstream(self, steps: Iterable[int], within: set[int]) -> set[int]:
-        found = set(steps)
-        for step in reversed(self._steps):
-            if step in found:
-                found.update(within.intersection(self._feeders[step]))
+        pending = list(steps)
+        found = set(pending)
+        while pending:
+            for feeder in self._feeders[pending.pop()]:
+                if feeder in within and feeder not in found:
+                    found.add(feeder)
+                    pending.append(feeder)
         return found
 
 
-def _weight(flow: Flow, luggage: Luggage, step: int) -> int:
-    """Return a step's bytes, less those that every node has and small constants."""
-    weight = sum(i.size for i in luggage.of[step] if not is_small(i)) if step in luggage.of else 0
-    if flow.model.nodes[step].size >= _HEAVY_NODE:
-        node = flow.nodes[step]
-        remarks = len(node.doc_string) + sum(len(entry.value) for entry in node.metadata_props)
-        own = flow.model.nodes[step].size - remarks
-        weight += own if own >= _HEAVY_NODE else 0
-    return weight
+def _weights(flow: Flow, luggage: Luggage) -> list[int]:
+    """Return each step's bytes, less small constants and those that every node has."""
+    weights = [0] * len(flow.nodes)
+    for item, steps in luggage.carriers.items():
+        for step in () if is_small(item) else steps:
+            weights[step] += item.size
+    for step, item in enumerate(flow.model.nodes):
+        if item.size >= _HEAVY_NODE:
+            node = item.proto
+            remarks = len(node.doc_string) + sum(len(entry.value) for entry in node.metadata_props)
+            weights[step] += item.size - remarks if item.size - remarks >= _HEAVY_NODE else 0
+    return weights

@@ -30,7 +30,9 @@ def infer_types(flow: Flow, inference: Inference, ask_runtime: AskRuntime) -> di
     all_typed = types.keys() >= flow.producer.keys()
     if not (all_typed and all(typed.ranked for typed in set(types.values()))):
         _GapFiller(flow, inference, types, ask_runtime).fill()
-    return {name: typed for name, typed in types.items() if isinstance(name, str)}
+    for name in [name for name in types if not isinstance(name, str)]:
+        del types[name]  # a name that is not UTF-8 cannot be declared, so it cannot cross a cut
+    return types
 
 
 class _GapFiller:

@@ -11,13 +11,13 @@ from google.protobuf.message import DecodeError, Message
 from onnx import GraphProto, ModelProto, TensorProto
 
 from ..errors import InputError, InputTypeError
-from ..limits import MAX_NODES
+from ..limits import too_deep
 from . import wire
 from .diagnose import not_a_model
 from .external import DataFiles
 from .model import Copied, Item, Model, weight_type
 from .payload import FileRange, InMemory
-from .scan import Scanner, too_deep
+from .scan import Scanner
 from .store import Store
 from .tensors import byte_size
 from .wire import Kind, WireError
@@ -92,7 +92,7 @@ def _from_file(path: Path) -> Model:
 def _scan(source: FileRange, files: DataFiles) -> Model:
     found = _Hollowed()
     scanner = Scanner(source, found.store, files)
-    reader, nodes, kinds = scanner.reader, found.items[Kind.NODE], wire.CHILDREN[Kind.GRAPH]
+    reader, kinds = scanner.reader, wire.CHILDREN[Kind.GRAPH]
     lists = {tag: found.items[kind] for tag, kind in kinds.items()}
     for tag, start, body, end in reader.fields(0, source.size):
         if tag == wire.FUNCTION:
@@ -102,8 +102,6 @@ def _scan(source: FileRange, files: DataFiles) -> Model:
             for inner, first, inner_body, last in reader.fields(body, end):
                 if inner in kinds:
                     lists[inner].append(scanner.hollow(kinds[inner], inner_body, last))
-                    if len(nodes) > MAX_NODES:
-                        raise too_many_nodes()
                 else:
                     rest.append(reader.take(first, last))
             found.header.append(wire.field(wire.GRAPH, b"".join(rest)))
@@ -156,10 +154,3 @@ def _missing_from(header: ModelProto) -> str | None:
     if not header.opset_import:
         return "it names no opset"
     return None if header.graph.output else "its graph has no outputs"
-
-
-def too_many_nodes() -> InputError:
-    return InputError(
-        f"the model has more than {MAX_NODES:,} nodes, which is the limit. "
-        "Export it with its loops rolled up, or in pieces."
-    )

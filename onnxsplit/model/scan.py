@@ -7,8 +7,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from onnx import AttributeProto, NodeProto, TensorProto
 
-from ..errors import InputError
-from ..limits import MAX_NESTING
+from ..limits import MAX_NESTING, MAX_NODES, too_deep, too_many_nodes
 from . import wire
 from .external import DataFiles
 from .payload import Joined, Payload
@@ -45,9 +44,13 @@ class Scanner:
     def __init__(self, source: Payload, store: Store, files: DataFiles | None) -> None:
         self.reader = wire.Reader(source)
         self._source, self._store, self._files = source, store, files
+        self._counts = dict.fromkeys(Kind, 0)
 
     def hollow(self, kind: Kind, start: int, stop: int, depth: int = 0) -> bytes:
         """Return the message between two offsets, with a marker for each payload."""
+        self._counts[kind] += 1
+        if self._counts[kind] > MAX_NODES:
+            raise too_many_nodes()
         if stop - start < LARGE:
             encoded = self.reader.take(start, stop)
             if b"location" not in encoded:  # the key that all external data has
@@ -146,10 +149,3 @@ def _attribute_without_strings() -> Any:
     pool = descriptor_pool.Default()
     pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName(f"onnxsplit.{twin.name}"))
-
-
-def too_deep() -> InputError:
-    return InputError(
-        f"the model nests subgraphs more than {MAX_NESTING} deep, which is the limit. "
-        "Flatten its control flow."
-    )

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
@@ -82,8 +83,9 @@ def to_proto(model: Model) -> ModelProto:
     """Load a model whole, item by item, since the total may be past protobuf's limit."""
     proto = copy_of(model.header)
     for item in (*model.nodes, *model.weights):
-        tag, kind = _graph_field(item)
-        proto.graph.MergeFromString(Joined(*_field(tag, kind, item.encoded, model.store)).whole())
+        kind = wire.kind_of(item.proto)
+        pieces = _field(_GRAPH_TAGS[kind], kind, item.encoded, model.store)
+        proto.graph.MergeFromString(Joined(*pieces).whole())
     for function in model.functions:
         pieces = _field(wire.FUNCTION, Kind.FUNCTION, function.encoded, model.store)
         proto.MergeFromString(Joined(*pieces).whole())
@@ -100,21 +102,15 @@ def _encode(model: Model, place: Place | None) -> Payload:
     header = copy_of(model.header)
     header.ClearField("graph")
     pieces: list[bytes | Payload] = []
-    tag, kind = wire.NODE, Kind.NODE
-    for node in model.nodes:
-        pieces += _field(tag, kind, node.encoded, model.store, place)
-    for weight in model.weights:
-        pieces += _field(*_graph_field(weight), weight.encoded, model.store, place)
+    for proto_type, items in groupby([*model.nodes, *model.weights], lambda i: type(i.proto)):
+        kind = Kind(proto_type.__name__)
+        for item in items:
+            pieces += _field(_GRAPH_TAGS[kind], kind, item.encoded, model.store, place)
     graph = Joined(*pieces, model.header.graph.SerializeToString())
     pieces = [header.SerializeToString(), wire.head(wire.GRAPH, graph.size), graph]
     for function in model.functions:
         pieces += _field(wire.FUNCTION, Kind.FUNCTION, function.encoded, model.store, place)
     return Joined(*pieces)
-
-
-def _graph_field(item: Item[Any]) -> tuple[int, Kind]:
-    kind = wire.kind_of(item.proto)
-    return _GRAPH_TAGS[kind], kind
 
 
 def _field(

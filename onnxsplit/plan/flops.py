@@ -23,16 +23,16 @@ _COUNTED = {*_MATMULS, *_KERNEL_PLACES, *_GATES, *_PAST_PLACES, "ConvTranspose",
 def estimate_flops(analysis: Analysis) -> list[float]:
     """Return a cost for each node. Constants cost nothing, since runtimes fold them."""
     flow, shapes, sizes = analysis.flow, analysis.shapes, analysis.sizes
-    costs = [0.0] * len(flow.nodes)
+    costs, calls = [0.0] * len(flow.nodes), bool(flow.functions.items)
     for step in flow.steps:
         op, writes = flow.ops[step], flow.writes[step]
         if op in _FREE or not writes:
             continue
         if op in _COUNTED:
             node = flow.nodes[step]
-            operands = [shapes.get(name, ()) for name in node.input]
+            operands = [shapes.get(name, ()) for name in node.input[:]]
             costs[step] = 2.0 * _multiply_adds(node, operands, shapes.get(writes[0], ()))
-        elif step in flow.wrappers or flow.functions.called_by(flow.nodes[step]):
+        elif step in flow.wrappers or (calls and flow.functions.called_by(flow.nodes[step])):
             # Unopened, it is taken to apply each of its weights once to each token or pixel.
             data = [n for n in (*flow.reads[step], *writes) if n not in flow.constants]
             costs[step] = (
@@ -52,10 +52,11 @@ def _positions(shapes: list[Shape]) -> int:
 
 def _multiply_adds(node: NodeProto, operands: list[Shape], result: Shape) -> int:
     op = node.op_type
-    first, second, *_ = padded = [*operands, *[()] * 9]
     if op in _MATMULS:
+        first = next(iter(operands), ())
         inner = first[-2:-1] if node.attribute and attribute(node, "transA") else first[-1:]
         return math.prod(result) * math.prod(inner)
+    first, second, *_ = padded = [*operands, *[()] * 9]
     if op in _KERNEL_PLACES:
         return math.prod(result) * math.prod(padded[_KERNEL_PLACES[op]][1:])
     if op == "ConvTranspose":

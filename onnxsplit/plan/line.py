@@ -74,7 +74,8 @@ class Line:
             for typed in set(types.values())
             if not typed.ranked or is_rare(type_text(typed.declare("").type))
         }
-        return np.asarray(self._alive([types.get(name) in odd for name in self._names]) == 0)
+        crossing = [bool(odd) and types.get(name) in odd for name in self._names]
+        return np.asarray(self._alive(crossing) == 0)
 
     @cached_property
     def unfused(self) -> Mask:

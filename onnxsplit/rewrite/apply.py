@@ -9,7 +9,7 @@ from ..model.model import Model, called_id
 from ..units import format_size, plural
 from .dedupe import dedupe
 from .editor import Editor
-from .forest import FORESTS, divide_forest
+from .forest import FORESTS, divide_forest, finishing_steps
 from .inline import callee, inline
 from .open_if import finest_opening, open_if
 from .request import Indivisible, Rewrite
@@ -53,6 +53,17 @@ def apply_rewrites(
 def is_wrapper(analysis: Analysis, step: int) -> bool:
     flow = analysis.flow
     return flow.ops[step] == "If" or called_id(flow.nodes[step]) in flow.functions.items
+
+
+def looks_divisible(analysis: Analysis, step: int) -> bool:
+    """Judge by a node's form alone, without reading its weights or trees."""
+    node, editor = analysis.flow.nodes[step], Editor(analysis.model)
+    try:
+        if node.op_type in FORESTS:
+            return bool(finishing_steps(editor, node))
+        return count_channels(editor, node) > 1
+    except Indivisible:
+        return False
 
 
 def finest(analysis: Analysis, step: int, pieces: int) -> Rewrite:

@@ -49,7 +49,7 @@ class _Tail:
 def divide_forest(editor: Editor, item: Item[NodeProto], request: Rewrite) -> list[str]:
     """Return each piece's output."""
     node, trees = item.proto, Trees(item.proto, editor.store)
-    aggregate, transform = _finishing(editor, node)
+    aggregate, transform = finishing_steps(editor, node)
     arrays = trees.arrays
     base = arrays.get("base_values", arrays.get("base_values_as_tensor", np.zeros(0)))
     labels = arrays.get("classlabels_int64s", arrays.get("classlabels_strings"))
@@ -84,7 +84,7 @@ def divide_forest(editor: Editor, item: Item[NodeProto], request: Rewrite) -> li
     return pieces
 
 
-def _finishing(editor: Editor, node: NodeProto) -> tuple[str, str]:
+def finishing_steps(editor: Editor, node: NodeProto) -> tuple[str, str]:
     """Return a forest's aggregate and transform, if they can be applied afterwards."""
     aggregate = _choice(attribute(node, "aggregate_function", b"SUM"), _AGGREGATES)
     transform = _choice(attribute(node, "post_transform", b"NONE"), _TRANSFORMS)
