@@ -195,7 +195,10 @@ def test_a_name_that_a_loop_body_shadows_keeps_its_meaning(state):
                     => (bool on, float[N,32] h) {{ on = Identity(go)  h = MatMul({state}, w) }}>
                 c = MatMul(b, u)
             }}, else_branch = e () => (float[N,32] d) {{ d = Neg(x) }}> }}""",
-        v=weight, w=weight, u=(32, 32), two=np.int64(2),
+        v=weight,
+        w=weight,
+        u=(32, 32),
+        two=np.int64(2),
     )
     both_ways(model, split_onnx(model, 2))
     both_ways(model, split_onnx(model, 1, dedupe=True))

@@ -1,0 +1,191 @@
+#!/usr/bin/env python3
+"""How well planned parts run: latency, throughput, evenness, and the memory estimate.
+
+DIR holds what `python -m tests.models.real DIR NAME` wrote. The whole model runs in a plain
+onnxruntime session with default options, in turn with the parts. Linux only.
+"""
+
+import argparse
+import ctypes
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import numpy as np
+import onnxruntime
+
+import onnxsplit
+
+Feeds = dict[str, Any]
+
+
+def feeds_for(model: Path, batch: int = 1, length: int = 128) -> Feeds:
+    feeds = dict(np.load(model.with_suffix(".inputs.npz")))
+    if "pixel_values" in feeds:
+        return {"pixel_values": feeds["pixel_values"].repeat(batch, 0)}
+    if "attention_mask" not in feeds:
+        return feeds
+    caches = {name: value[:1].repeat(batch, 0) for name, value in feeds.items() if "past" in name}
+    past = next((cache.shape[2] for cache in caches.values()), 0)
+    ids = np.random.default_rng(0).integers(1000, 20000, (batch, length))
+    step = {
+        "input_ids": ids,
+        "token_type_ids": 0 * ids,
+        "position_ids": 0 * ids + past + np.arange(length),
+        "attention_mask": np.ones((batch, past + length), np.int64),
+    }
+    return caches | {name: value for name, value in step.items() if name in feeds}
+
+
+def session(path: Path, threads: int, lean: bool = False) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    if lean:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.add_session_config_entry("session.disable_prepacking", "1")
+    return onnxruntime.InferenceSession(path, options)
+
+
+def in_turn(calls: list[Callable[[], object]], rounds: int) -> list[float]:
+    """Return each call's median seconds. A pause lets the last one's threads stop spinning."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds):
+        for call, taken in zip(calls, times, strict=True):
+            time.sleep(0.03)
+            for _ in range(3):
+                began = time.perf_counter()
+                call()
+                taken.append(time.perf_counter() - began)
+    return [statistics.median(taken) for taken in times]
+
+
+def latency(model: Path, out: Path, n_parts: int, sliced: bool = False, length: int = 128) -> str:
+    feeds, ratios = feeds_for(model, length=length), []
+    onnxsplit.split_to_folder(model, out, n_parts, slice=sliced, verify=False, force=True)
+    for threads in (1, 2):
+        whole = session(model, threads)
+        with onnxsplit.Pipeline(out, threads=threads) as pipe:
+            base, ours = in_turn([partial(each.run, None, feeds) for each in (whole, pipe)], 16)
+        ratios.append(f"{ours / base:.3f}x with {threads} threads")
+    return ", ".join(ratios)
+
+
+def throughput(model: Path, out: Path, balance: str) -> str:
+    """Two whole models, one on each core, show the most that this machine can give."""
+    feeds, whole = feeds_for(model), session(model, 1)
+    options = {"balance": balance, "inputs": feeds, "verify": False, "force": True}
+    onnxsplit.split_to_folder(model, out, 2, **options)
+    run, requests, rounds = partial(whole.run, None), [feeds] * 20, []
+    with onnxsplit.Pipeline(out, threads=1) as pipe, ThreadPoolExecutor(2) as both_cores:
+        for _ in range(5):
+            ways = partial(map, run), pipe.map, partial(both_cores.map, run)
+            alone, piped, doubled = (steady_seconds(way(requests)) for way in ways)
+            rounds.append((alone / piped, alone / doubled))
+    ours, ceiling = map(statistics.median, zip(*rounds, strict=True))
+    return f"{ours:.2f}x the one-thread model; two copies of it give {ceiling:.2f}x"
+
+
+def steady_seconds(results: Iterable[object]) -> float:
+    """Time a stream without its first and last results, when a core is idle."""
+    arrivals = [time.perf_counter() for _ in results]
+    return arrivals[-3] - arrivals[1]
+
+
+def with_inputs(files: list[Path], feeds: Feeds) -> list[tuple[Path, Feeds]]:
+    values, parts = dict(feeds), []
+    for path in (file for file in files if file.suffix == ".onnx"):
+        part = session(path, 2, lean=True)
+        parts.append((path, {port.name: values[port.name] for port in part.get_inputs()}))
+        values.update(
+            zip((o.name for o in part.get_outputs()), part.run(None, parts[-1][1]), strict=True)
+        )
+    return parts
+
+
+def evenness(model: Path, out: Path) -> str:
+    feeds = feeds_for(model)
+    result = onnxsplit.split_to_folder(
+        model, out, 4, balance="time", inputs=feeds, verify=False, force=True
+    )
+    calls = [
+        partial(session(path, 1).run, None, given)
+        for path, given in with_inputs(result.files, feeds)
+    ]
+    times = in_turn(calls, 7)
+    return f"the slowest part takes {max(times) / statistics.mean(times):.2f}x the mean"
+
+
+def status_bytes(key: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(key))
+
+
+def resident_peak(path: Path, feeds: Feeds) -> int:
+    """Return how far a loaded part and one run of it raise this process's memory."""
+    libc, m_mmap_threshold = ctypes.CDLL(None), -3
+    libc.mallopt(m_mmap_threshold, 1 << 16)  # so that freed tensors leave the process at once
+    libc.malloc_trim(0)
+    before = status_bytes("VmRSS") - sum(value.nbytes for value in feeds.values())
+    part = session(path, 1, lean=True)
+    libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # forget the peak of loading
+    part.run(None, feeds)
+    return status_bytes("VmHWM") - before
+
+
+def memory(model: Path, out: Path, n_parts: int, batch: int = 1, length: int = 128) -> str:
+    feeds, ratios = feeds_for(model, batch, length), []
+    options = {"inputs": feeds, "external_data": "never", "verify": False, "force": True}
+    result = onnxsplit.split_to_folder(model, out, n_parts, **options)
+    for planned, part in zip(result.plan.parts, with_inputs(result.files, feeds), strict=True):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            measured = fresh.submit(resident_peak, *part).result()
+        if measured > 100e6:
+            ratios.append(f"{planned.memory / measured:.2f} of {measured / 1e6:.0f} MB")
+    return ", ".join(ratios)
+
+
+CASES: list[tuple[Callable[..., str], str, dict[str, Any]]] = [
+    *((latency, name, {"n_parts": 4}) for name in ("resnet50", "minilm")),
+    (latency, "minilm", {"n_parts": 4, "sliced": True}),
+    (latency, "minilm-int8", {"n_parts": 8, "sliced": True}),
+    *(
+        (latency, name, {"n_parts": 8, "sliced": True, "length": 8})
+        for name in ("smollm2-kv", "smollm2-gqa")
+    ),
+    *((throughput, "resnet50", {"balance": balance}) for balance in ("size", "flops", "time")),
+    *((throughput, "piper", {"balance": balance}) for balance in ("size", "time")),
+    *((evenness, name, {}) for name in ("resnet50", "kokoro", "piper")),
+    *((memory, name, {"n_parts": 4}) for name in ("smollm2-kv", "smollm2-gqa")),
+    (memory, "resnet50", {"n_parts": 2, "batch": 16}),
+    (memory, "minilm", {"n_parts": 2, "batch": 16, "length": 256}),
+    (memory, "kokoro", {"n_parts": 2}),
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", metavar="DIR", type=Path)
+    parser.add_argument("only", nargs="*", help="latency, throughput, evenness or memory")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
+        for measure, name, arguments in CASES:
+            if measure.__name__ in options.only or not options.only:
+                found = measure(
+                    options.folder / name / "model.onnx", Path(scratch, "out"), **arguments
+                )
+                print(f"{measure.__name__} {name} {arguments}: {found}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""The manual's markup is sound, its links lead somewhere, and its examples run."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from docutils import core, nodes
+
+from onnxsplit import demo_model
+from onnxsplit.cli.main import main
+
+from .support import ROOT, saved
+
+README = ROOT / "README.rst"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.rst"))]
+
+
+def tree(page):
+    settings = {"halt_level": 2, "report_level": 5}
+    return core.publish_doctree(page.read_text(encoding="utf-8"), settings_overrides=settings)
+
+
+def blocks(page, language):
+    found = tree(page).findall(nodes.literal_block)
+    return [block.astext() for block in found if language in block["classes"]]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_python_examples_run(page, tmp_path, monkeypatch):
+    links = [link["refuri"] for link in tree(page).findall(nodes.reference)]
+    links += [image["uri"] for image in tree(page).findall(nodes.image)]
+    assert all((page.parent / link.partition("#")[0]).exists() for link in links)
+    monkeypatch.chdir(tmp_path)
+    saved(demo_model(), "model.onnx")
+    exec("\n".join(blocks(page, "python")), {})
+
+
+def test_the_readme_shows_what_the_demo_prints(cli):
+    shown = blocks(README, "text")[0].splitlines()
+    assert shown[:-1] == cli("demo")[1].splitlines()[: len(shown) - 1]  # the last is about CUDA
+
+
+def test_the_readmes_commands_run(cli):
+    saved(demo_model(), "model.onnx")
+    lines = [line for block in blocks(README, "sh") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("onnxsplit")]
+    assert len(commands) > 4
+    for command in commands:
+        assert cli(*command[1:])[0] == 0, command
+    assert Path("plan.html").exists()
+
+
+@pytest.mark.parametrize(
+    "command", ["", "demo", "inspect", "verify", "export", "run", "bench", "merge"]
+)
+def test_every_option_is_in_the_manual(command, capsys):
+    with pytest.raises(SystemExit):
+        main([*command.split(), "--help"])
+    manual = (ROOT / "docs/command-line.rst").read_text(encoding="utf-8")
+    options = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
+    assert options and not {option for option in options if option not in manual}
