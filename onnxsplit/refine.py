@@ -130,7 +130,7 @@ def _what_slicing_offers(draft: Draft) -> list[str]:
     while steps and len(divisible) < _MOST_TRIED and looks_divisible(draft.analysis, steps[-1]):
         divisible.append(steps.pop())
     if divisible and _weight(draft) == math.inf:
-        return [f"Or pass --slice to divide the {culprit(draft.analysis, divisible[0])}."]
+        return [f"Or pass --slice to divide the heaviest {draft.analysis.flow.ops[divisible[0]]}."]
     reachable = max([fair, *(weights[step] for step in steps[-1:])])
     if not divisible or reachable * _WORTH_OPENING > draft.layout.choice.weight:
         return []

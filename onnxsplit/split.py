@@ -59,8 +59,11 @@ class Decision:
 
     def plan(self) -> Plan:
         rewrites = [applied.summary for applied in self.draft.rewrites]
+        divided = (each for each in self.draft.rewrites if each.request.cuts)
+        pieces = [piece for applied in divided for piece in applied.pieces]
         with phase("summarise"):
-            return Plan(**vars(summarise(self.layout, self.draft.goal, rewrites, self.notes)))
+            summary = summarise(self.layout, self.draft.goal, rewrites, pieces, self.notes)
+        return Plan(**vars(summary))
 
 
 def plan_split(

@@ -166,6 +166,7 @@ def test_an_operator_is_cut_into_no_more_pieces_than_it_needs(embedding, tmp_pat
     path, out = saved(embedding, tmp_path / "m.onnx"), tmp_path / "out"
     result = split_to_folder(path, out, 4, slice=True, external_data=external_data)
     assert result.plan.rewrites == ("sliced Gather 'a' into 3 pieces",) and result.plan.gap < 0.02
+    assert result.plan.held_by is None and result.plan.lower_bound == result.plan.size / 4
     assert "bit-identical" in verify_folder(out).checks[1].detail
     assert all(passes_checker(file) for file in result.files if file.suffix == ".onnx")
     table = numpy_helper.to_array(embedding.graph.initializer[0]).copy()

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from onnxsplit import OnnxSplitting, demo_model, plan_split, split_onnx
 
 from .models.net import Net
-from .support import parse
+from .support import parse, passes_checker
 
 
 def separates(model, removed):
@@ -124,3 +124,24 @@ def test_an_old_reshape_keeps_its_rank():
     assert (
         len(split_onnx(model, cut_points=["c"])[1].graph.input[0].type.tensor_type.shape.dim) == 2
     )
+
+
+def test_shape_arithmetic_before_the_first_weight_is_not_the_trunk():
+    model = parse(
+        """g (float[N,32] x) => (float[N,32] y) {
+            a = Shape(x)  b = Abs(a)  c = Abs(b)  flat = Reshape(x, c)  y = MatMul(flat, w) }""",
+        w=(32, 32),
+    )
+    assert OnnxSplitting(model).cutting_points == ["flat"]
+
+
+def test_torchs_repeat_keeps_its_rank():
+    model = parse(
+        """g (float[N,32] x) => (float[?,32] y) {
+            a = MatMul(x, v)  times = Shape(x)  length = Shape(times)
+            ones = ConstantOfShape<value = int64[1] {1}>(length)
+            b = Expand(a, ones)  y = MatMul(b, w) }""",
+        v=(32, 32),
+        w=(32, 32),
+    )
+    assert all(map(passes_checker, split_onnx(model, cut_points=["b"])))

@@ -35,6 +35,8 @@ class Trunk:
         self._negligible = NEGLIGIBLE * sum(self._weight[step] for step in self._steps)
         self.depth: dict[int, tuple[int, int]] = {}
         """For each step, the weight and the length of the heaviest path that ends there."""
+        self._measurements: set[int] = set()
+        """Steps that compute with shapes alone."""
         main_path = self._measure_paths()
         self.steps = self._without_side_values(main_path)
         main = self._upstream(main_path[-1:], self.steps)
@@ -92,7 +94,10 @@ class Trunk:
         """Fill in `depth`, and return the heaviest path of all."""
         depth, before = self.depth, {}
         for step in self._steps:
-            heaviest = 0, 0
+            heaviest = depth[step] = 0, 0
+            if self._only_measures(step):
+                self._measurements.add(step)
+                continue
             for feeder in self._feeders[step]:
                 if depth[feeder] > heaviest:
                     heaviest, before[step] = depth[feeder], feeder
@@ -102,16 +107,24 @@ class Trunk:
             path.append(before[path[-1]])
         return path[::-1]
 
+    def _only_measures(self, step: int) -> bool:
+        flow, feeders = self._flow, self._feeders[step]
+        if not feeders:
+            return flow.ops[step] in SHAPE_READERS
+        if self._weight[step] or not self._measurements.issuperset(feeders):
+            return False
+        return flow.declared_inputs.keys().isdisjoint(set(flow.reads[step]) - flow.constants)
+
     def _without_side_values(self, main_path: list[int]) -> set[int]:
         """Light steps count only if they lead to the main path's first weight, or follow it."""
         anchor = [step for step in main_path if self._weight[step]][:1] or main_path[-1:]
-        trunk, ops = set(anchor), self._flow.ops
-        light: set[int] = set()  # the others, unless they are computed from shapes alone
+        trunk = set(anchor)
+        light = set()
         for step, (weight, _) in self.depth.items():
             feeders = self._feeders[step]
             if (weight and weight >= self._negligible) or not trunk.isdisjoint(feeders):
                 trunk.add(step)
-            elif ops[step] not in SHAPE_READERS and (not feeders or not light.isdisjoint(feeders)):
+            elif step not in self._measurements:
                 light.add(step)
         return trunk.union(main_path, self._upstream(anchor, light) if self._negligible else light)
 

@@ -83,7 +83,7 @@ class _GapFiller:
     def _infer(self, node: NodeProto, reads: Sequence[str]) -> dict[str, ValueType]:
         if not all(name in self._types for name in reads):
             return {}
-        inputs = {name: self._types[name] for name in reads}
+        inputs = {name: self._sharpened(name) for name in reads}
         values = [t for t in map(self._inference.known_tensor, reads) if t is not None]
         carried = self._assume_carried_ranks(node) if node.op_type == "Loop" else []
         graph = self._inference.one_node(node, inputs, values)
@@ -93,6 +93,17 @@ class _GapFiller:
             if [_rank_of(value.type) for value in state] == carried:
                 found |= dict(zip(node.output, carried, strict=False))
         return found | _by_ml_rule(node, inputs, found) if node.domain == ML else found
+
+    def _sharpened(self, name: str) -> ValueType:
+        """ConstantOfShape(Shape(x)) has the shape of x; torch's `repeat` expands by such a list."""
+        flow, source = self._flow, name
+        for op_type in ("ConstantOfShape", "Shape"):
+            node = flow.nodes[flow.producer[source]] if source in flow.producer else NodeProto()
+            if node.op_type != op_type or not node.input or (op_type == "Shape" and node.attribute):
+                return self._types[name]
+            source = node.input[0]
+        like = self._types.get(source)
+        return self._types[name]._replace(dims=like.dims) if like else self._types[name]
 
     def _assume_carried_ranks(self, loop: NodeProto) -> list[ValueType]:
         """Declare the body's state to have the ranks of its first values, and return those."""

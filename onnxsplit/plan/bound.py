@@ -1,6 +1,6 @@
 """A lower bound on the heaviest part, true for every order and every choice of cuts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..graph.analysis import Analysis
@@ -17,11 +17,18 @@ class Bound(NamedTuple):
 
 
 def lower_bound(
-    analysis: Analysis, speeds: Sequence[float], costs: Sequence[float] | None
+    analysis: Analysis,
+    speeds: Sequence[float],
+    costs: Sequence[float] | None,
+    pieces: Iterable[str] = (),
 ) -> Bound:
+    """The nodes that make `pieces` were sized to suit a plan, so their size bounds nothing."""
     luggage = analysis.luggage
     bounds = [Bound((luggage.total if costs is None else sum(costs)) / sum(speeds))]
-    by_node = luggage.weight if costs is None else costs
+    by_node = list(luggage.weight if costs is None else costs)
+    for step in (analysis.flow.producer[name] for name in pieces if name in analysis.flow.producer):
+        whole_weights = luggage.of.get(step, ()) if analysis.flow.ops[step] == "If" else ()
+        by_node[step] = max((item.size for item in whole_weights if costs is None), default=0)
     if analysis.flow.steps:
         step = max(analysis.flow.steps, key=by_node.__getitem__)
         bounds.append(Bound(by_node[step] / max(speeds), culprit(analysis, step)))

@@ -73,7 +73,7 @@ class Summary:
 
 
 def summarise(
-    layout: Layout, goal: Goal, rewrites: Sequence[str] = (), notes: Sequence[str] = ()
+    layout: Layout, goal: Goal, rewrites: Sequence[str], pieces: Sequence[str], notes: Sequence[str]
 ) -> Summary:
     analysis, line, shares = layout.analysis, layout.choice.line, layout.shares
     speeds = goal.speeds_for(len(shares))
@@ -94,7 +94,7 @@ def summarise(
     slowest = max(part.cost / part.speed for part in parts)
     largest = max(part.size / part.speed for part in parts)
 
-    bound = lower_bound(analysis, speeds, layout.costs)
+    bound = lower_bound(analysis, speeds, layout.costs, pieces)
     positions = sorted({len(line) * k // _OUTLINE_POINTS for k in range(_OUTLINE_POINTS + 1)})
     spans = [line.crossing_bytes[start:stop] for start, stop in pairwise(positions)]
     outline = Outline(

@@ -15,7 +15,7 @@ _PANEL, _GAP, _TOP = 84, 34, 44
 _WIRING = 130
 _INK, _FAINT, _BAND, _CUT = "#24292f", "#6e7781", "#f0f3f6", "#cf222e"
 _SIZE, _COST, _CROSSING = "#0969da", "#bc4c00", "#1a7f37"
-_MOST_LABELS = 16
+_MOST_LABELS, _LOG_RANGE = 16, 10_000
 
 
 def plan_picture(plan: Summary) -> str:
@@ -30,10 +30,10 @@ def plan_picture(plan: Summary) -> str:
     bottom = tops[-1] + _PANEL
     shapes = [
         *_bands(cuts, bottom),
+        *(_line(cut, 22, cut, bottom, _CUT, 'stroke-dasharray="4 3"') for cut in cuts[1:-1]),
         *_running_total(xs, outline.size, tops[0], _SIZE, "Weight so far", format_size),
         *_running_total(xs, outline.cost, tops[1], _COST, "Cost so far", cost_format(plan)),
         *_crossing(xs, outline.crossing, tops[2]),
-        *(_line(cut, 22, cut, bottom, _CUT, 'stroke-dasharray="4 3"') for cut in cuts[1:-1]),
         _text(_LEFT, bottom + 16, "first node", _FAINT),
         _text(_WIDTH - _RIGHT, bottom + 16, f"node {steps:,}", _FAINT, "end"),
         *_wiring(plan, bottom + 44),
@@ -75,7 +75,7 @@ def _crossing(
 ) -> Iterable[str]:
     """Draw, on a log scale, the most (light) and the least (dark) that crosses in each stretch."""
     amounts = [amount for span in spans for amount in span if amount] or [1.0]
-    low, high = min(amounts) / 2, max(amounts)
+    low, high = max(min(amounts) / 2, max(amounts) / _LOG_RANGE), max(amounts)
     yield from _axes(top, "Bytes crossing (log scale)", format_size(high), format_size(low))
     for side in (1, 0):
         points = [(xs[0], top + _PANEL)]
@@ -138,4 +138,5 @@ def _line(x1: float, y1: float, x2: float, y2: float, colour: str, style: str = 
 
 def _text(x: float, y: float, text: str, colour: str, anchor: str = "start") -> str:
     place = f'x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}"'
-    return f'<text {place} fill="{colour}">{html_text(text)}</text>'
+    halo = "" if colour == "#fff" else ' stroke="#fff" stroke-width="3" paint-order="stroke"'
+    return f'<text {place} fill="{colour}"{halo}>{html_text(text)}</text>'
