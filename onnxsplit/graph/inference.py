@@ -71,7 +71,7 @@ class Inference:
     ) -> dict[str, ValueType]:
         """`types` holds those of all that was given or made before the batch."""
         flow, inputs = self._flow, {}
-        fields = [wire.field(wire.NODE, encoded) for encoded in nodes.values()]
+        fields = [wire.repeated(wire.NODE, nodes.values())]
         for name in {name: None for node in nodes for name in flow.reads[node] if name in types}:
             if (tensor := self.known_tensor(name)) is None:
                 inputs[name] = types[name]

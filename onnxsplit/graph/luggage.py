@@ -22,11 +22,12 @@ class Luggage:
         self._flow = flow
         self._behind: dict[str, list[Item[Any]]] = {}
         self.of: dict[int, list[Item[Any]]] = {}
-        """The items of each step that has any."""
+        """The items of each step that may have some."""
+        constants = flow.constants
         for step in flow.steps:
-            read = [name for name in flow.reads[step] if name in flow.constants]
-            if (read or flow.functions.items) and (items := self.behind(read, [step])):
-                self.of[step] = items
+            if flow.functions.items or not constants.isdisjoint(flow.reads[step]):
+                read = [name for name in flow.reads[step] if name in constants]
+                self.of[step] = self.behind(read, [step])
         self.carriers: dict[Item[Any], list[int]] = defaultdict(list)
         for step, items in self.of.items():
             for item in items:
@@ -47,7 +48,7 @@ class Luggage:
         items: list[Item[Any]] = []
         for name in constants:
             items += [flow.weights[name]] if name in flow.weights else self._computing(name)
-        for node in callers:
+        for node in callers if flow.functions.items else ():
             items += map(
                 flow.functions.items.__getitem__, flow.functions.called_by(flow.nodes[node])
             )

@@ -39,10 +39,10 @@ class _Hollowed:
         # One parse for all the nodes: a message apiece costs far more time and memory.
         fields = wire.CHILDREN[Kind.GRAPH].items()
         graph = GraphProto.FromString(
-            b"".join(wire.field(tag, item) for tag, kind in fields for item in self.items[kind])
+            b"".join(wire.repeated(tag, self.items[kind]) for tag, kind in fields)
         )
         functions = ModelProto.FromString(
-            b"".join(wire.field(wire.FUNCTION, item) for item in self.items[Kind.FUNCTION])
+            wire.repeated(wire.FUNCTION, self.items[Kind.FUNCTION])
         ).functions
         return Model(
             ModelProto.FromString(b"".join(self.header)),
@@ -55,7 +55,9 @@ class _Hollowed:
 
     def _paired(self, protos: Iterable[Message], kind: Kind) -> list[Item[Any]]:
         encoded = self.items[kind]
-        return list(map(Item, protos, encoded, map(self.store.full_size, encoded)))
+        return list(
+            map(Item, protos, encoded, map(self.store.full_size if self.store else len, encoded))
+        )
 
 
 def read_model(source: ModelSource) -> Model:

@@ -1,6 +1,6 @@
 """The protobuf wire format, and the places in it where ONNX nests its messages."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum
 from functools import lru_cache
 
@@ -9,6 +9,8 @@ from .payload import Payload
 _WINDOW = 1 << 15
 _LONGEST_HEAD = 15  # a tag of five bytes and a varint of ten
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+
+_SHORT_DELIMITED = frozenset(range(8 | _DELIMITED, 0x80, 8))
 
 Field = tuple[int, int, int, int]
 """A field's tag, and the offsets of its start, its body and its end."""
@@ -78,6 +80,10 @@ def field(tag: int, body: bytes) -> bytes:
     return head(tag, len(body)) + body
 
 
+def repeated(tag: int, bodies: Iterable[bytes]) -> bytes:
+    return b"".join([piece for body in bodies for piece in (head(tag, len(body)), body)])
+
+
 class Reader:
     """Walks the fields of a message through a small window, skipping their bodies."""
 
@@ -99,7 +105,14 @@ class Reader:
             if start < base or (start + _LONGEST_HEAD > loaded and loaded < size):
                 base = self._base = start
                 window = self._window = self.source.read(start, min(start + _WINDOW, size))
-            tag, at = _varint_at(window, start - base, 5)
+            at = start - base
+            if at + 2 <= len(window) and window[at] in _SHORT_DELIMITED and window[at + 1] < 0x80:
+                end = start + 2 + window[at + 1]  # the commonest field by far: a short message
+                if end <= stop:
+                    yield window[at], start, start + 2, end
+                    start = end
+                    continue
+            tag, at = _varint_at(window, at, 5)
             wire_type = tag & 7
             if not 8 <= tag < 1 << 32:
                 raise WireError(f"byte {start:,} does not start a field")

@@ -104,8 +104,11 @@ def _encode(model: Model, place: Place | None) -> Payload:
     pieces: list[bytes | Payload] = []
     for proto_type, items in groupby([*model.nodes, *model.weights], lambda i: type(i.proto)):
         kind = Kind(proto_type.__name__)
-        for item in items:
-            pieces += _field(_GRAPH_TAGS[kind], kind, item.encoded, model.store, place)
+        for hollow, run in groupby([item.encoded for item in items], is_hollow):
+            if not hollow:
+                pieces.append(wire.repeated(_GRAPH_TAGS[kind], run))
+            for encoded in run if hollow else ():
+                pieces += _field(_GRAPH_TAGS[kind], kind, encoded, model.store, place)
     graph = Joined(*pieces, model.header.graph.SerializeToString())
     pieces = [header.SerializeToString(), wire.head(wire.GRAPH, graph.size), graph]
     for function in model.functions:
