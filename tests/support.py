@@ -40,6 +40,8 @@ def run_parts(parts, feeds, relay=False):
         given = {p.name: values[p.name] for p in ports if values.get(p.name) is not None}
         names = [output.name for output in opened.get_outputs()]
         made = dict(zip(names, opened.run(None, given), strict=True))
+        # Older onnxruntimes alias an input that is also an output, without keeping it alive.
+        made |= {name: given[name] for name in made if name in given}
         values = made if relay else values | made
     return values
 

@@ -77,7 +77,7 @@ def test_any_heavy_call_inlines_into_an_equal_chain(depth, nested, own_weights, 
         for _ in range(depth):
             h = g.op("LeakyRelu", g.op("MatMul", h, g.constant(g.matrix()) if own_weights else w))
             g.graph.node[-1].attribute.append(
-                helper.make_attribute_ref("alpha", onnx.AttributeProto.FLOAT, ref_attr_name="slope")
+                onnx.AttributeProto(name="alpha", type="FLOAT", ref_attr_name="slope")
             )
         return h
 

@@ -34,7 +34,8 @@ class Chain:
             names = [port["name"] for port in stage["outputs"]]
             given = (port["name"] for port in stage["inputs"])
             inputs = {name: values[name] for name in given if values.get(name) is not None}
-            values.update(zip(names, session.run(names, inputs), strict=True))
+            # Keep an input that passes through: the output may only borrow its memory.
+            values |= dict(zip(names, session.run(names, inputs), strict=True)) | inputs
         return {name: values[name] for name in self.outputs or values if name in values}
 
 

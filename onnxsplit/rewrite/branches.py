@@ -26,7 +26,6 @@ class Branch:
     flow: Flow
     results: list[ValueInfoProto]
     own_weights: list[Weight]
-    captured: list[str]
 
 
 def branches_of(editor: Editor, node: NodeProto, target: str) -> list[Branch]:
@@ -48,15 +47,14 @@ def _as_model(editor: Editor, original: GraphProto, prefix: str) -> Branch:
     fixed = [n for n in captured if n in editor.weights and not editor.is_overridable(n)]
     header = copy_of(editor.model.header)
     header.graph.CopyFrom(GraphProto(output=graph.output, value_info=graph.value_info))
-    others = [name for name in captured if name not in fixed]
-    header.graph.input.extend(ValueInfoProto(name=name) for name in others)
+    header.graph.input.extend(ValueInfoProto(name=name) for name in captured if name not in fixed)
     model: Model = replace(
         editor.model,
         header=header,
         nodes=[make_item(node, editor.store) for node in graph.node],
         weights=[make_item(w, editor.store) for w in own] + [editor.weights[n] for n in fixed],
     )
-    return Branch(Flow(model), list(graph.output), own, others)
+    return Branch(Flow(model), list(graph.output), own)
 
 
 def joint_order(branches: list[Branch]) -> list[tuple[list[Member], bool]]:
