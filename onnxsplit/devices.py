@@ -29,6 +29,7 @@ _MEMORIES = {CUDA_PROVIDER: "cuda", "TensorrtExecutionProvider": "cuda", WEBGPU_
 _REINSTALL = (
     "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
 )
+_SHORT_SPINS_FROM = (1, 32)  # the oldest version on which the setting was seen to work
 _FATAL_ONLY = 4  # errors reach us as exceptions, so the log would only repeat them
 _WEBGPU_LOCK = threading.RLock()  # all WebGPU sessions share one command queue
 
@@ -195,8 +196,13 @@ def _session_options(settings: Settings) -> Any:
     options = runtime().SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = settings.threads or 0
-    # Threads that spin while another stage works halve a chain's speed.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Threads that spin while another stage works halve a chain's speed, and threads that never
+    # spin wake late for every node. A short spin avoids both, where it can be had.
+    if tuple(map(int, runtime().__version__.split(".")[:2])) >= _SHORT_SPINS_FROM:
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "200")
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+    else:
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if settings.exact:
         options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.disable_prepacking", "1")

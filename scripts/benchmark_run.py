@@ -12,6 +12,7 @@ import os
 import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
@@ -57,16 +58,15 @@ def session(path: Path, threads: int, lean: bool = False) -> onnxruntime.Inferen
 
 
 def in_turn(calls: list[Callable[[], object]], rounds: int) -> list[float]:
-    """Return each call's median seconds. A pause lets the last one's threads stop spinning."""
-    times: list[list[float]] = [[] for _ in calls]
+    """Return each call's time over the first one's, as the median of the rounds' ratios."""
+    ratios = []
     for _ in range(rounds):
-        for call, taken in zip(calls, times, strict=True):
-            time.sleep(0.03)
-            for _ in range(3):
-                began = time.perf_counter()
-                call()
-                taken.append(time.perf_counter() - began)
-    return [statistics.median(taken) for taken in times]
+        times = []
+        for call in calls:
+            time.sleep(0.02)  # the last call's threads stop spinning
+            times.append(min(timeit.repeat(call, number=1, repeat=2)))
+        ratios.append([seconds / times[0] for seconds in times])
+    return [statistics.median(column) for column in zip(*ratios, strict=True)]
 
 
 def latency(model: Path, out: Path, n_parts: int, sliced: bool = False, length: int = 128) -> str:
@@ -75,8 +75,8 @@ def latency(model: Path, out: Path, n_parts: int, sliced: bool = False, length: 
     for threads in (1, 2):
         whole = session(model, threads)
         with onnxsplit.Pipeline(out, threads=threads) as pipe:
-            base, ours = in_turn([partial(each.run, None, feeds) for each in (whole, pipe)], 16)
-        ratios.append(f"{ours / base:.3f}x with {threads} threads")
+            _, ratio = in_turn([partial(each.run, None, feeds) for each in (whole, pipe)], 25)
+        ratios.append(f"{ratio:.3f}x with {threads} threads")
     return ", ".join(ratios)
 
 

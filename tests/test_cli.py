@@ -145,3 +145,8 @@ def test_progress_bars_appear_on_terminals_only(cli, chain, monkeypatch):
     assert cli(chain, "-n", 2, "-o", "a")[2] == ""
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert "write:" in cli(chain, "-n", 2, "-o", "b")[2]
+
+
+def test_common_flags_may_stand_anywhere(cli, parts):
+    for arguments in (["-q", "verify", parts], ["verify", "-q", parts], ["verify", parts, "-q"]):
+        assert cli(*arguments) == (0, "", "")

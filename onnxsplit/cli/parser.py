@@ -4,6 +4,7 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from argparse import RawDescriptionHelpFormatter as Formatter
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import NoReturn
 
@@ -34,7 +35,7 @@ class _Parser(ArgumentParser):
 
 def parse(arguments: Sequence[str]) -> tuple[str, Namespace]:
     """Return a command's name and options. With no command's name first, it is `split`."""
-    leading = [word for word in arguments[:2] if word in ("-q", "--quiet", "-v", "--verbose")]
+    leading = list(takewhile(lambda word: word in ("-q", "--quiet", "-v", "--verbose"), arguments))
     word = next(iter(arguments[len(leading) :]), "")
     if word in _COMMANDS:
         description, define = _COMMANDS[word]
