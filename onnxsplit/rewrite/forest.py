@@ -61,14 +61,13 @@ def divide_forest(editor: Editor, item: Item[NodeProto], request: Rewrite) -> li
     elif labels is not None and not len(base) and not _scores_every_class(trees, columns):
         raise Indivisible("a class that no leaf votes for cannot win, which a sum would hide")
 
-    tail, pieces = _Tail(editor, request.target), []
+    tail, pieces, scores = _Tail(editor, request.target), [], ""
     op_type = "TreeEnsemble" if node.op_type == "TreeEnsemble" else "TreeEnsembleRegressor"
     for start, stop in pairwise([0, *request.cuts, trees.count]):
         pieces.append(tail.add(op_type, node.input[0], domain=ML, n_targets=columns))
         tail.nodes[-1].attribute.extend(trees.attributes(start, stop))
-    scores = pieces[0]
-    for piece in pieces[1:]:
-        scores = tail.add("Add", scores, piece)
+        # A running sum, so that one tensor crosses a cut and each piece brings its own Add.
+        scores = tail.add("Add", scores, pieces[-1]) if scores else pieces[-1]
     number = arrays["leaf_weights"].dtype.type if "leaf_weights" in arrays else np.float32
     if aggregate == "AVERAGE":
         scores = tail.add("Div", scores, number(trees.count))
