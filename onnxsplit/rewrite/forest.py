@@ -36,7 +36,7 @@ class _Tail:
             x if isinstance(x, str) else editor.add_array(f"{self._stem}/constant", x)
             for x in inputs
         ]
-        out = out or editor.fresh(f"{self._stem}/{op_type.lower()}")
+        out = out or editor.fresh(f"{self._stem}/{op_type.lower()}_{len(self.nodes)}")
         self.nodes.append(editor.node(op_type, names, out, **attributes))
         return out
 
