@@ -1,5 +1,6 @@
 """Running models and parts with plain onnxruntime, which knows nothing of onnxsplit."""
 
+import copy
 import subprocess
 import sys
 from pathlib import Path
@@ -39,9 +40,8 @@ def run_parts(parts, feeds, relay=False):
         ports = [*opened.get_inputs(), *opened.get_overridable_initializers()]
         given = {p.name: values[p.name] for p in ports if values.get(p.name) is not None}
         names = [output.name for output in opened.get_outputs()]
-        made = dict(zip(names, opened.run(None, given), strict=True))
-        # Older onnxruntimes alias an input that is also an output, without keeping it alive.
-        made |= {name: given[name] for name in made if name in given}
+        # In older onnxruntimes, an output may borrow an input's memory without keeping it alive.
+        made = dict(zip(names, copy.deepcopy(opened.run(None, given)), strict=True))
         values = made if relay else values | made
     return values
 

@@ -1,5 +1,6 @@
 """A part running on a device."""
 
+import copy
 import ctypes
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -79,7 +80,8 @@ class Stage:
                 if bindable:
                     results = self._run_bound(names, feeds, stay)
                 else:
-                    results = self._session.run(names, feeds)
+                    # A sequence may hold the very arrays that were fed, which will be dropped.
+                    results = copy.deepcopy(self._session.run(names, feeds))
         except Exception as error:
             raise RunError(f"{self._label} failed: {brief(error)}") from error
         return outputs | dict(zip(names, results, strict=True))
