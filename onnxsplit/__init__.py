@@ -14,25 +14,30 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from .bench import bench_folder
-    from .check import verify_folder
-    from .demo import demo_model
-    from .inspection import inspect_model
-    from .parts.export import export_folder
-    from .parts.merge import merge_folder
-    from .report.view import Plan
+    from .api.bench import bench_folder
+    from .api.demo import demo_model
+    from .api.export import export_folder
+    from .api.inspect import inspect_model
+    from .api.merge import merge_folder
+    from .api.onnxcustom import OnnxSegment, OnnxSplitting, split_onnx
+    from .api.plan import plan_split
+    from .api.split import SplitResult, split_to_folder
+    from .api.verify import verify_folder
+    from .report.inspection import Inspection
+    from .report.plan import Plan
     from .runtime.pipeline import Pipeline
-    from .runtime.verdict import Verification
-    from .segments import OnnxSegment, OnnxSplitting, split_onnx
-    from .split import SplitResult, plan_split, split_to_folder
+    from .runtime.timing import Benchmark
+    from .verify.verdict import Verification
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Benchmark",
     "DeviceError",
     "InfeasibleError",
     "InputError",
     "InputTypeError",
+    "Inspection",
     "OnnxSegment",
     "OnnxSplitError",
     "OnnxSplitting",
@@ -55,17 +60,20 @@ __all__ = [
 
 # Imported on first use: `--help` needs no onnx, and a pipeline needs only onnxruntime.
 _HOMES = {
-    ".bench": ["bench_folder"],
-    ".check": ["verify_folder"],
-    ".demo": ["demo_model"],
-    ".inspection": ["inspect_model"],
-    ".parts.export": ["export_folder"],
-    ".parts.merge": ["merge_folder"],
-    ".report.view": ["Plan"],
+    ".api.bench": ["bench_folder"],
+    ".api.demo": ["demo_model"],
+    ".api.export": ["export_folder"],
+    ".api.inspect": ["inspect_model"],
+    ".api.merge": ["merge_folder"],
+    ".api.onnxcustom": ["OnnxSegment", "OnnxSplitting", "split_onnx"],
+    ".api.plan": ["plan_split"],
+    ".api.split": ["SplitResult", "split_to_folder"],
+    ".api.verify": ["verify_folder"],
+    ".report.inspection": ["Inspection"],
+    ".report.plan": ["Plan"],
     ".runtime.pipeline": ["Pipeline"],
-    ".runtime.verdict": ["Verification"],
-    ".segments": ["OnnxSegment", "OnnxSplitting", "split_onnx"],
-    ".split": ["SplitResult", "plan_split", "split_to_folder"],
+    ".runtime.timing": ["Benchmark"],
+    ".verify.verdict": ["Verification"],
 }
 
 if not TYPE_CHECKING:

@@ -1,10 +1,51 @@
-"""Checks on the arguments of public functions."""
+"""The arguments of public functions: checking them, and naming them as the caller does."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral
 from typing import Any
 
 from .errors import InputError, InputTypeError
+
+_FLAGS = {"n_parts": "-n", "cut_points": "--cut", "dims": "--dim", "folder": "-o", "output": "-o"}
+"""Any other argument's flag is its own name, with dashes."""
+
+_on_command_line = ContextVar("on_command_line", default=False)
+
+
+@contextmanager
+def on_command_line() -> Iterator[None]:
+    """Within this, messages name flags rather than Python's arguments."""
+    token = _on_command_line.set(True)
+    try:
+        yield
+    finally:
+        _on_command_line.reset(token)
+
+
+def worded(python: str, command_line: str) -> str:
+    """Choose the wording that suits the caller."""
+    return command_line if _on_command_line.get() else python
+
+
+def option(name: str, value: object = None) -> str:
+    """Name an argument, and perhaps a value for it, as the caller would type them.
+
+    >>> option("strategy", "best")
+    "`strategy='best'`"
+    >>> with on_command_line():
+    ...     option("strategy", "best"), option("verify", False), option("gpus", [0, 1])
+    ('--strategy best', '--no-verify', '--gpus 0,1')
+    """
+    if not _on_command_line.get():
+        return f"`{name}`" if value is None else f"`{name}={value!r}`"
+    flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
+    if value is None or value is True:
+        return flag
+    if value is False:
+        return flag.replace("--", "--no-")
+    return f"{flag} {','.join(map(str, value)) if isinstance(value, list) else value}"
 
 
 def check_choice(what: str, value: object, choices: Sequence[str]) -> None:

@@ -3,18 +3,21 @@
 import math
 import re
 from fractions import Fraction
+from numbers import Real
 
 from .errors import InputError, InputTypeError
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|b)", re.IGNORECASE | re.ASCII)
 
 
-def parse_size(size: str | int) -> int:
-    """Return the bytes in a size such as `2GB`, `2 GiB` or `1.5G`. An int is already bytes."""
+def parse_size(size: str | float) -> int:
+    """Return the bytes in a size such as `2GB`, `2 GiB` or `1.5G`. A number is already bytes."""
     if isinstance(size, str):
         count = _bytes_in(" ".join(size.split()))
-    elif isinstance(size, int) and not isinstance(size, bool):
-        count = size
+    elif isinstance(size, Real) and not isinstance(size, bool):
+        if not -math.inf < size < math.inf:
+            raise InputError(f"the size {size!r} is not a number of bytes. Give a finite one.")
+        count = int(size)
     else:
         raise InputTypeError(f"a size is text such as '2GB' or a number of bytes, not {size!r}.")
     if count < 1:

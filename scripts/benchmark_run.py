@@ -23,10 +23,12 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import onnxruntime
+from spread import with_spread
 
 import onnxsplit
 
 Feeds = dict[str, Any]
+Figures = dict[str, float]
 
 
 def feeds_for(model: Path, batch: int = 1, length: int = 128) -> Feeds:
@@ -69,18 +71,20 @@ def in_turn(calls: list[Callable[[], object]], rounds: int) -> list[float]:
     return [statistics.median(column) for column in zip(*ratios, strict=True)]
 
 
-def latency(model: Path, out: Path, n_parts: int, sliced: bool = False, length: int = 128) -> str:
-    feeds, ratios = feeds_for(model, length=length), []
+def latency(
+    model: Path, out: Path, n_parts: int, sliced: bool = False, length: int = 128
+) -> Figures:
+    feeds, ratios = feeds_for(model, length=length), {}
     onnxsplit.split_to_folder(model, out, n_parts, slice=sliced, verify=False, force=True)
     for threads in (1, 2):
         whole = session(model, threads)
         with onnxsplit.Pipeline(out, threads=threads) as pipe:
             _, ratio = in_turn([partial(each.run, None, feeds) for each in (whole, pipe)], 25)
-        ratios.append(f"{ratio:.3f}x with {threads} threads")
-    return ", ".join(ratios)
+        ratios[f"with {threads} threads"] = ratio
+    return ratios
 
 
-def throughput(model: Path, out: Path, balance: str) -> str:
+def throughput(model: Path, out: Path, balance: str) -> Figures:
     """Two whole models, one on each core, show the most that this machine can give."""
     feeds, whole = feeds_for(model), session(model, 1)
     options = {"balance": balance, "inputs": feeds, "verify": False, "force": True}
@@ -92,7 +96,7 @@ def throughput(model: Path, out: Path, balance: str) -> str:
             alone, piped, doubled = (steady_seconds(way(requests)) for way in ways)
             rounds.append((alone / piped, alone / doubled))
     ours, ceiling = map(statistics.median, zip(*rounds, strict=True))
-    return f"{ours:.2f}x the one-thread model; two copies of it give {ceiling:.2f}x"
+    return {"pipeline": ours, "two models": ceiling}
 
 
 def steady_seconds(results: Iterable[object]) -> float:
@@ -112,7 +116,7 @@ def with_inputs(files: list[Path], feeds: Feeds) -> list[tuple[Path, Feeds]]:
     return parts
 
 
-def evenness(model: Path, out: Path) -> str:
+def evenness(model: Path, out: Path) -> Figures:
     feeds = feeds_for(model)
     result = onnxsplit.split_to_folder(
         model, out, 4, balance="time", inputs=feeds, verify=False, force=True
@@ -122,7 +126,7 @@ def evenness(model: Path, out: Path) -> str:
         for path, given in with_inputs(result.files, feeds)
     ]
     times = in_turn(calls, 7)
-    return f"the slowest part takes {max(times) / statistics.mean(times):.2f}x the mean"
+    return {"slowest part over the mean": max(times) / statistics.mean(times)}
 
 
 def status_bytes(key: str) -> int:
@@ -143,19 +147,19 @@ def resident_peak(path: Path, feeds: Feeds) -> int:
     return status_bytes("VmHWM") - before
 
 
-def memory(model: Path, out: Path, n_parts: int, batch: int = 1, length: int = 128) -> str:
-    feeds, ratios = feeds_for(model, batch, length), []
+def memory(model: Path, out: Path, n_parts: int, batch: int = 1, length: int = 128) -> Figures:
+    feeds, ratios = feeds_for(model, batch, length), {}
     options = {"inputs": feeds, "external_data": "never", "verify": False, "force": True}
     result = onnxsplit.split_to_folder(model, out, n_parts, **options)
     for planned, part in zip(result.plan.parts, with_inputs(result.files, feeds), strict=True):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             measured = fresh.submit(resident_peak, *part).result()
         if measured > 100e6:
-            ratios.append(f"{planned.memory / measured:.2f} of {measured / 1e6:.0f} MB")
-    return ", ".join(ratios)
+            ratios[part[0].stem] = planned.memory / measured
+    return ratios
 
 
-CASES: list[tuple[Callable[..., str], str, dict[str, Any]]] = [
+CASES: list[tuple[Callable[..., Figures], str, dict[str, Any]]] = [
     *((latency, name, {"n_parts": 4}) for name in ("resnet50", "minilm")),
     (latency, "minilm", {"n_parts": 4, "sliced": True}),
     (latency, "minilm-int8", {"n_parts": 8, "sliced": True}),
@@ -177,12 +181,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", metavar="DIR", type=Path)
     parser.add_argument("only", nargs="*", help="latency, throughput, evenness or memory")
+    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
         for measure, name, arguments in CASES:
             if measure.__name__ in options.only or not options.only:
-                found = measure(
-                    options.folder / name / "model.onnx", Path(scratch, "out"), **arguments
+                model, out = options.folder / name / "model.onnx", Path(scratch, "out")
+                repeats = [measure(model, out, **arguments) for _ in range(options.repeats)]
+                found = ", ".join(
+                    f"{key} {with_spread(each[key] for each in repeats if key in each)}"
+                    for key in repeats[0]
                 )
                 print(f"{measure.__name__} {name} {arguments}: {found}", flush=True)
 

@@ -17,6 +17,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from spread import with_spread
+
 LARGE = ["decoder", "embedded", "branches", "encoders", "repeats", "deep"]
 REAL = ["minilm", "kokoro", "piper", "resnet50", "smollm2-kv", "smollm2-gqa"]
 
@@ -72,15 +74,16 @@ def measure(command: list[object], out: Path, limit: float) -> Run:
     return Run(seconds, usage.ru_maxrss * 1024 / 1e6, fault)
 
 
-def side_by_side(commands: list[list[object]], out: Path, repeats: int) -> list[Run]:
-    """Alternate the commands, and keep each one's median time and highest peak."""
+def side_by_side(commands: list[list[object]], out: Path, repeats: int) -> list[list[Run]]:
+    """Alternate the commands, and return each one's runs."""
     rounds = [[measure(command, out, 600) for command in commands] for _ in range(repeats)]
     if any(run.fault for runs in rounds for run in runs):
         sys.exit(f"one of these failed: {commands}")
-    return [
-        Run(statistics.median(r.seconds for r in runs), max(r.peak_megabytes for r in runs), "")
-        for runs in zip(*rounds, strict=True)
-    ]
+    return [list(runs) for runs in zip(*rounds, strict=True)]
+
+
+def ratio(runs: list[Run], baseline: list[Run]) -> str:
+    return with_spread(a.seconds / b.seconds for a, b in zip(runs, baseline, strict=True))
 
 
 def split_command(model: Path, out: Path, n_parts: int = 4) -> list[object]:
@@ -97,8 +100,9 @@ def compare(name: str, model: Path, scratch: Path, options: argparse.Namespace) 
     base, ours = side_by_side([baseline, split_command(model, out)], out, options.repeats)
     written = sum(path.stat().st_size for path in out.iterdir()) / 1e6
     row = (
-        f"{name:<12} {'cp' if len(files) > 1 else 'round trip':<10} {base.seconds:6.2f} s"
-        f" {ours.seconds / base.seconds:6.2f}x {ours.peak_megabytes:5.0f} MB {written:6.0f} MB"
+        f"{name:<12} {'cp' if len(files) > 1 else 'round trip':<10} "
+        f" {statistics.median(run.seconds for run in base):6.2f} s {ratio(ours, base)}"
+        f" {max(run.peak_megabytes for run in ours):5.0f} MB {written:6.0f} MB"
     )
     manifest = shutil.copy(out / "manifest.json", scratch)
     quarter = f"{sum(path.stat().st_size for path in files) // 4_000_000 + 1}MB"
@@ -107,8 +111,10 @@ def compare(name: str, model: Path, scratch: Path, options: argparse.Namespace) 
         *([sys.executable, "-c", code, model, out, manifest] for code in (EXTRACT_MODEL, ONNX_IR)),
     ]
     for command in peers if options.peer_limit else ():
-        peer = measure(command, out, options.peer_limit)
-        row += f" {peer.fault or f'{peer.seconds / ours.seconds:.2f}x':>10}"
+        runs = [measure(command, out, options.peer_limit)]
+        while len(runs) < options.repeats and not runs[-1].fault:
+            runs.append(measure(command, out, options.peer_limit))
+        row += f" {runs[-1].fault or ratio(runs, ours):>18}"
     return row
 
 
@@ -119,11 +125,11 @@ def scaling(folder: Path, scratch: Path, options: argparse.Namespace) -> None:
         subprocess.run(build, check=True, cwd=Path(__file__).parent.parent)
         commands = [split_command(place / "deep.onnx", out) for place in (scratch, folder)]
         tenth, whole = side_by_side(commands, out, options.repeats)
-        print(f"deep over a tenth of it: {whole.seconds / tenth.seconds:.2f}x")
+        print(f"deep over a tenth of it: {ratio(whole, tenth)}")
     if "decoder" in options.names:
         commands = [split_command(folder / "decoder.onnx", out, count) for count in (4, 64)]
         few, many = side_by_side(commands, out, options.repeats)
-        print(f"decoder, -n 64 over -n 4: {many.seconds / few.seconds:.2f}x")
+        print(f"decoder, -n 64 over -n 4: {ratio(many, few)}")
         peak = anonymous_peak([sys.executable, "-m", "onnxsplit", "verify", "-q", out])
         print(f"decoder, verify: {peak:.0f} MB of anonymous memory")
 

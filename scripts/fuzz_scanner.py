@@ -3,7 +3,7 @@
 
     python -m scripts.fuzz_scanner -max_total_time=120 -timeout=10
 
-Keep what it finds as a case in tests/test_wire.py.
+Keep what it finds as a case in tests/model/test_wire.py.
 """
 
 import sys
@@ -15,7 +15,7 @@ import atheris
 with atheris.instrument_imports(include=["onnxsplit"]):
     from onnxsplit.model import read, scan  # noqa: F401
 
-from tests.test_wire import agrees_or_refuses, payloads_everywhere
+from tests.model.test_wire import agrees_or_refuses, payloads_everywhere
 
 
 def main() -> None:

@@ -1,47 +1,90 @@
 """Imports point one way, and the public surface changes only on purpose."""
 
 import ast
-from pathlib import Path
+import re
 
 import networkx as nx
 
 import onnxsplit
 
-PACKAGE = Path(onnxsplit.__file__).parent
-UNKNOWN_TO = {
-    "model": {"graph", "rewrite", "probe", "plan", "parts", "runtime", "devices"},
-    "graph": {"rewrite", "probe", "plan", "parts", "runtime", "devices"},
-    "rewrite": {"probe", "plan", "parts", "runtime", "devices"},
-    "probe": {"plan", "parts", "runtime"},
-    "plan": {"rewrite", "probe", "parts", "runtime", "devices"},
-    "parts": {"plan", "runtime"},
-    "runtime": {"model", "graph", "rewrite", "plan"},
-    "report": {"model", "graph", "parts", "runtime"},
+from .support import ROOT
+
+PACKAGE = ROOT / "onnxsplit"
+LOOSE = ["errors", "limits", "progress", "units", "arguments"]
+FOLDERS = [
+    *("ort", "folder", "runtime", "model", "graph", "balance", "cuts", "probe", "rewrite"),
+    *("parts", "plan", "verify", "export", "report", "api"),
+]
+ORDER = [*LOOSE, *FOLDERS, "__init__", "cli", "__main__"]
+"""From the bottom up. A module imports only from its own place and those before it."""
+
+MODULES = {
+    path.relative_to(PACKAGE).with_suffix("").parts: ast.parse(path.read_bytes())
+    for path in PACKAGE.rglob("*.py")
 }
 
 
+def imported_by(module, node):
+    """Yield the package's modules that a statement imports, however it spells them."""
+    if isinstance(node, ast.Import):
+        paths = [alias.name.split(".") for alias in node.names]
+    elif isinstance(node, ast.ImportFrom):
+        base = ["onnxsplit", *module[: -node.level]] if node.level else []
+        base += node.module.split(".") if node.module else []
+        paths = [[*base, alias.name] for alias in node.names]
+    else:
+        return
+    for package, *path in paths:
+        if package == "onnxsplit":
+            candidates = (path, path[:-1], [*path, "__init__"], [*path[:-1], "__init__"])
+            yield next(tuple(each) for each in candidates if tuple(each) in MODULES)
+
+
 def imports():
-    graph = nx.DiGraph()
-    for path in PACKAGE.rglob("*.py"):
-        module = path.relative_to(PACKAGE).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.ImportFrom) and node.level and node.module:
-                graph.add_edge(module, (*module[: -node.level], *node.module.split(".")))
-    return graph
+    return {
+        (module, target, node)
+        for module, tree in MODULES.items()
+        for node in ast.walk(tree)
+        for target in imported_by(module, node)
+    }
 
 
-def test_imports_point_one_way():
-    graph = imports()
-    assert len(graph) > 50 and nx.is_directed_acyclic_graph(graph)
-    assert not [(a, b) for a, b in graph.edges if b[0] in UNKNOWN_TO.get(a[0], ())]
+def test_every_module_has_a_place_and_imports_only_from_below():
+    assert {module[0] for module in MODULES} == set(ORDER) and len(imports()) > 500
+    assert not {(a, b) for a, b, _ in imports() if ORDER.index(b[0]) > ORDER.index(a[0])}
+
+
+def test_no_imports_form_a_cycle():
+    for_types_alone = {
+        statement
+        for tree in MODULES.values()
+        for node in tree.body
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+        for statement in node.body
+    }
+    graph = nx.DiGraph((a, b) for a, b, node in imports() if node not in for_types_alone)
+    assert nx.is_directed_acyclic_graph(graph)
+
+
+def test_the_map_and_the_tests_follow_the_folders():
+    page = (ROOT / "docs/architecture.rst").read_text()
+    assert re.findall(r"^``(\w+)/`` +[A-Z]", page, re.MULTILINE) == ["cli", *reversed(FOLDERS)]
+    assert all(any((ROOT / "tests" / name).glob("test_*.py")) for name in [*FOLDERS, "cli"])
+
+
+def test_every_module_and_class_says_what_it_is():
+    for module, tree in MODULES.items():
+        assert ast.get_docstring(tree) or module == ("__main__",), module
+        for node in ast.walk(tree):
+            assert not isinstance(node, ast.ClassDef) or ast.get_docstring(node), node.name
 
 
 def test_sessions_are_made_in_one_place():
     makers = {p.name for p in PACKAGE.rglob("*.py") if ".InferenceSession(" in p.read_text()}
-    assert makers == {"devices.py", "runner.py"}  # the runner is copied out, to stand alone
+    assert makers == {"sessions.py", "runner.py"}  # the runner is copied out, to stand alone
 
 
 def test_every_public_name_is_there_and_documented():
-    manual = (Path(__file__).parent.parent / "docs/python.rst").read_text()
+    manual = (ROOT / "docs/python.rst").read_text()
     for name in onnxsplit.__all__:
         assert getattr(onnxsplit, name).__doc__ and f"``{name}" in manual

@@ -1,7 +1,9 @@
 """The manual's markup is sound, its links lead somewhere, and its examples run."""
 
+import doctest
 import re
 import shlex
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from docutils import core, nodes
 from onnxsplit import demo_model
 from onnxsplit.cli.main import main
 
-from .support import ROOT, saved
+from .support import ROOT, assert_same, feeds_of, run_model, saved
 
 README = ROOT / "README.rst"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.rst"))]
@@ -60,3 +62,19 @@ def test_every_option_is_in_the_manual(command, capsys):
     manual = (ROOT / "docs/command-line.rst").read_text(encoding="utf-8")
     options = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
     assert options and not {option for option in options if option not in manual}
+
+
+def test_the_manuals_own_loop_runs_parts(awkward, cli):
+    path, example = awkward("unet_skips"), {}
+    cli(path, "-n", 3, "-o", "out")
+    exec(blocks(ROOT / "docs/manifest.rst", "python")[0], example)
+    assert_same(run_model(path, feeds_of(path)), example["run_parts"]("out", feeds_of(path)), 1e-5)
+
+
+def test_the_examples_in_docstrings_run():
+    files = [path for path in (ROOT / "onnxsplit").rglob("*.py") if ">>> " in path.read_text()]
+    assert files
+    for path in files:
+        module = import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+        failed, attempted = doctest.testmod(module)
+        assert attempted and not failed

@@ -1,6 +1,5 @@
 """What each command does: a library call, then its result. Each returns an exit status."""
 
-import json
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import asdict
@@ -10,38 +9,26 @@ from typing import Any
 import onnxsplit
 
 from ..errors import InputError
-from ..feeds import load_feeds
-from ..parts.manifest import open_folder
-from ..report.table import plan_table
-from ..report.text import columns, printable, printable_lines
-from ..runtime.verdict import Verification
+from ..folder.manifest import open_folder
+from ..ort.feeds import load_feeds
+from ..report.text import columns, printable
 from ..units import format_seconds, plural
 from .console import warn
-from .status import DIFFERENT, DONE, NOT_CHECKED
-
-_PLANNING = ("strategy", "balance", "speeds", "max_size", "max_memory", "profile")
-_REWRITING = ("slice", "dedupe", "strip", "relay", "external_data", "providers")
+from .results import show, show_export, show_split, verdict_json, verification_status
+from .status import DONE
 
 
 def split(options: Namespace) -> int:
-    asked = options.verify or (options.providers and options.balance != "time")
-    if asked and (options.dry_run or options.verify is False):
-        flag = "--dry-run" if options.dry_run else "--no-verify"
-        raise InputError(f"{flag} verifies nothing. Leave out --verify and --providers, or {flag}.")
-    _check_writable(options.report, options.model, options.inputs, options.profile)
-    request = {name: getattr(options, name) for name in (*_PLANNING, *_REWRITING)}
-    request |= {"n_parts": options.n_parts, "cut_points": options.cut, **_workload(options)}
+    arguments = split_arguments(options)
     if options.dry_run:
-        _show_split(options, onnxsplit.plan_split(options.model, **request), [], None)
+        show_split(options, onnxsplit.plan_split(options.model, **arguments), [], None)
         return DONE
     folder = options.output or Path(f"{options.model.stem}.parts")
     result = onnxsplit.split_to_folder(
-        options.model, folder, force=options.force, verify=options.verify is not False, **request
+        options.model, folder, force=options.force, verify=options.verify is not False, **arguments
     )
-    _show_split(options, result.plan, result.files, result.verification)
-    if result.verification is None:
-        return DONE
-    return _status(result.verification, options, insisted=bool(options.verify))
+    show_split(options, result.plan, result.files, result.verification)
+    return verification_status(result.verification, options, insisted=bool(options.verify))
 
 
 def demo(options: Namespace) -> int:
@@ -60,7 +47,7 @@ def demo(options: Namespace) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     model.write_bytes(encoded)
     result = onnxsplit.split_to_folder(model, folder, n_parts=4, force=force)
-    _show_split(options, result.plan, result.files, result.verification)
+    show_split(options, result.plan, result.files, result.verification)
     return DONE
 
 
@@ -69,7 +56,7 @@ def inspect(options: Namespace) -> int:
     found = onnxsplit.inspect_model(options.model, balance=options.balance, **_workload(options))
     if options.report:
         options.report.write_text(found.to_html(), encoding="utf-8")
-    _show(options, found.to_text(every_cut=options.verbose), found.to_dict())
+    show(options, found.to_text(every_cut=options.verbose), found.to_dict())
     return DONE
 
 
@@ -77,24 +64,22 @@ def verify(options: Namespace) -> int:
     verification = onnxsplit.verify_folder(
         options.folder, options.model, providers=options.providers, **_workload(options)
     )
-    _show(options, str(verification), _verdict(verification))
+    show(options, str(verification), verdict_json(verification))
     if options.quiet and verification.failed:
         warn(str(verification))
-    return _status(verification, options, insisted=True)
+    return verification_status(verification, options, insisted=True)
 
 
 def export(options: Namespace) -> int:
     folders = onnxsplit.export_folder(
         options.folder, options.output, options.gpus, force=options.force
     )
-    runner = printable(str(options.output / "run.py"))
-    written = "\n".join(f"Wrote {printable(str(folder))}" for folder in folders)
-    _show(options, f"{written}\nRun it with: python {runner} INPUTS.npz OUTPUTS.npz")
+    show_export(options, folders)
     return DONE
 
 
 def run(options: Namespace) -> int:
-    from ..parts.runner import save
+    from ..export.runner import save
 
     folder, manifest = open_folder(options.folder)
     _check_writable(options.output, options.inputs, *(folder / name for name in manifest.files))
@@ -104,7 +89,7 @@ def run(options: Namespace) -> int:
     save(
         options.output, {p.name: value for p, value in zip(manifest.outputs, outputs, strict=True)}
     )
-    _show(options, f"Wrote {plural(len(outputs), 'output')} to {printable(str(options.output))}")
+    show(options, f"Wrote {plural(len(outputs), 'output')} to {printable(str(options.output))}")
     return DONE
 
 
@@ -122,8 +107,8 @@ def bench(options: Namespace) -> int:
         rows.append(["ratio", *(f"{ratio:.2f}x" for ratio in ratios)])
     else:
         rows.append(["model", "not run", "not run"])
-    busy = [["stage", "busy"], *([str(k), f"{share:.0%}"] for k, share in enumerate(found.busy))]
-    _show(options, "\n".join([*columns(rows, "<>>"), "", *columns(busy, ">>")]), asdict(found))
+    busy = [["stage", "busy"], *([str(k), f"{time:.0%}"] for k, time in enumerate(found.busy))]
+    show(options, "\n".join([*columns(rows, "<>>"), "", *columns(busy, ">>")]), asdict(found))
     return DONE
 
 
@@ -131,7 +116,7 @@ def merge(options: Namespace) -> int:
     files = onnxsplit.merge_folder(
         options.folder, options.output, external_data=options.external_data, force=options.force
     )
-    _show(options, "\n".join(f"Wrote {printable(str(path))}" for path in files))
+    show(options, "\n".join(f"Wrote {printable(str(path))}" for path in files))
     return DONE
 
 
@@ -139,6 +124,19 @@ COMMANDS: dict[str, Callable[[Namespace], int]] = {
     command.__name__: command
     for command in (split, demo, inspect, verify, export, run, bench, merge)
 }
+
+
+def split_arguments(options: Namespace) -> dict[str, Any]:
+    """Check a split's flags against each other, and return them as `plan_split` takes them."""
+    asked = options.verify or (options.providers and options.balance != "time")
+    if asked and (options.dry_run or options.verify is False):
+        flag = "--dry-run" if options.dry_run else "--no-verify"
+        raise InputError(f"{flag} verifies nothing. Leave out --verify and --providers, or {flag}.")
+    _check_writable(options.report, options.model, options.inputs, options.profile)
+    names = ["n_parts", "strategy", "balance", "speeds", "max_size", "max_memory", "profile"]
+    names += ["slice", "dedupe", "strip", "relay", "external_data", "providers"]
+    same = {name: getattr(options, name) for name in names}
+    return same | {"cut_points": options.cut, **_workload(options)}
 
 
 def _workload(options: Namespace) -> dict[str, Any]:
@@ -160,41 +158,3 @@ def _check_writable(path: Path | None, *sources: Path | None) -> None:
     is_source = any(source and source.resolve() == path.resolve() for source in sources)
     if is_source or (path.exists() and path.suffix not in (".html", ".htm", ".npz")):
         raise InputError(f"writing {str(path)!r} would destroy it. Name another file.")
-
-
-def _status(verification: Verification, options: Namespace, insisted: bool) -> int:
-    if verification.failed:
-        return DIFFERENT
-    skipped = [check for check in verification.checks if check.status == "not run"]
-    if skipped and (options.providers or (insisted and not verification.passed)):
-        warn(f"error: the {skipped[0].name} check could not run: {skipped[0].detail}")
-        return NOT_CHECKED
-    return DONE
-
-
-def _verdict(verification: Verification) -> dict[str, Any]:
-    return {"passed": verification.passed, "failed": verification.failed, **asdict(verification)}
-
-
-def _show_split(
-    options: Namespace, plan: "onnxsplit.Plan", files: list[Path], verification: Verification | None
-) -> None:
-    skipped = f"NOT VERIFIED: {'--no-verify' if files else '--dry-run'} was given."
-    verdict = skipped if verification is None else str(verification)
-    if options.report:
-        options.report.write_text(plan.to_html(verdict), encoding="utf-8")
-    written = f"Wrote {printable(str(files[-1].parent))}" if files else "Nothing was written."
-    content = plan.to_dict() | {
-        "files": list(map(str, files)),
-        "verification": None if verification is None else _verdict(verification),
-    }
-    _show(options, f"{plan_table(plan, options.verbose)}\n\n{written}\n{verdict}", content)
-    if options.quiet and verification is not None and not verification.passed:
-        warn(verdict)
-
-
-def _show(options: Namespace, text: str, content: object = None) -> None:
-    if getattr(options, "json", False):
-        print(json.dumps(content, indent=1))
-    elif not options.quiet:
-        print(printable_lines(text))

@@ -18,6 +18,8 @@ def warn(text: str) -> None:
 
 
 class Console(Observer):
+    """An observer that shows progress on stderr."""
+
     def __init__(self, quiet: bool, verbose: bool, timed: bool) -> None:
         self._bars = sys.stderr.isatty() and not quiet
         self._verbose, self._timed = verbose and not quiet, timed

@@ -5,8 +5,11 @@ import gc
 import io
 import os
 import sys
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from functools import partial
 
+from ..arguments import on_command_line
 from ..errors import OnnxSplitError, VerificationError
 from ..progress import observing
 from .console import Console, warn
@@ -18,15 +21,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         arguments = sys.argv[1:] or ["--help"]
         _prepare_process()
-    try:
-        name, options = parse(arguments)
-        from .commands import COMMANDS
+    return exit_status(partial(_parse_and_run, arguments))
 
-        console = Console(options.quiet, options.verbose, options.timings)
-        with observing(console):
-            status = COMMANDS[name](options)
-        if options.timings:
-            warn(console.timings())
+
+def run_command(command: Callable[[Namespace], int], options: Namespace) -> int:
+    """Run a command, with its progress on the console."""
+    console = Console(options.quiet, options.verbose, options.timings)
+    with observing(console):
+        status = command(options)
+    if options.timings:
+        warn(console.timings())
+    return status
+
+
+def exit_status(work: Callable[[], int]) -> int:
+    """Return the status that `work` gives, or that of its error."""
+    try:
+        with on_command_line():
+            status = work()
         sys.stdout.flush()
         return status
     except OnnxSplitError as error:
@@ -47,6 +59,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         warn("interrupted")
         return INTERRUPTED
+
+
+def _parse_and_run(arguments: Sequence[str]) -> int:
+    name, options = parse(arguments)
+    from .commands import COMMANDS
+
+    return run_command(COMMANDS[name], options)
 
 
 def _prepare_process() -> None:

@@ -16,6 +16,8 @@ that cannot be met; 3 a check that was asked for by name could not run"""
 
 
 class _Parser(ArgumentParser):
+    """A parser with the common flags, whose errors are raised rather than printed."""
+
     def __init__(self, name: str, description: str, epilog: str = _EXIT_STATUS) -> None:
         # An abbreviation that works today would break when a later option shares it.
         super().__init__(

@@ -1,1 +1,1 @@
-"""Data flow, order, boundary types, articulation points and partitions."""
+"""A model's data flow, types and shapes."""

@@ -18,6 +18,8 @@ _ATTENTION_SLOTS = {  # (input, output) places of the key and of the value
 
 
 class Cache(NamedTuple):
+    """A key-value cache, by the names of its input and its output."""
+
     past: str
     present: str
     axis: int | None

@@ -34,7 +34,7 @@ class Flow:
         self.ops = [node.op_type for node in self.nodes]
         self.reads: list[Sequence[str]] = []
         self.writes: list[Sequence[str]] = []
-        self.wrappers: set[int] = set()
+        self.control_flow: set[int] = set()
         """Nodes that hold subgraphs."""
         self._list_values()
         self.producer = self._index_producers()
@@ -98,9 +98,9 @@ class Flow:
         for index, node in enumerate(self.nodes):
             reads: Sequence[str] = node.input[:]
             writes = node.output[:]
-            may_wrap = self.ops[index] in _CONTROL_FLOW or (foreign and node.domain)
-            if may_wrap and any(True for _ in subgraphs(node)):
-                self.wrappers.add(index)
+            may_nest = self.ops[index] in _CONTROL_FLOW or (foreign and node.domain)
+            if may_nest and any(True for _ in subgraphs(node)):
+                self.control_flow.add(index)
                 reads = names_read(node)
             elif "" in reads or (len(reads) > 1 and len(set(reads)) < len(reads)):
                 reads = [name for name in dict.fromkeys(reads) if name]

@@ -14,10 +14,10 @@ from onnx import (
 )
 
 from ..model import wire
-from ..model.lists import is_hollow_list, loaded
+from ..model.lists import list_has_marker, loaded
 from ..model.model import FunctionId, Weight, copy_of, standard, weight_type
 from ..model.read import is_unloaded
-from ..model.store import is_hollow
+from ..model.store import has_markers
 from ..model.walk import all_nodes, all_subgraphs
 from .flow import Flow
 from .value_type import ValueType, forget_sizes, value_type
@@ -28,6 +28,8 @@ _BATCH_BYTES = 1 << 18
 
 
 class Inference:
+    """onnx's shape inference, set up for one model."""
+
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
         self.symbols = {
@@ -57,7 +59,7 @@ class Inference:
         size, nodes, last = 0, flow.model.nodes, flow.order[-1:]
         for index in flow.order:
             encoded = nodes[index].encoded
-            if index in flow.wrappers or nodes[index].size != len(encoded):  # it has payloads
+            if index in flow.control_flow or nodes[index].size != len(encoded):  # it has payloads
                 encoded = self.sketch(index).SerializeToString()
             batch[index] = encoded
             size += len(encoded)
@@ -110,11 +112,11 @@ class Inference:
         flow = self._flow
         if item := flow.weights.get(name):
             dense = isinstance(item.proto, TensorProto) and not is_unloaded(item.proto)
-            if dense and not is_hollow(item.encoded) and name not in flow.overridable:
+            if dense and not has_markers(item.encoded) and name not in flow.overridable:
                 return item.proto  # type: ignore[return-value]
         elif (node := flow.producer.get(name)) is not None and flow.ops[node] == "Constant":
-            hollow = is_hollow(flow.model.nodes[node].encoded)
-            return None if hollow else _constant_tensor(flow.nodes[node], name)
+            marked = has_markers(flow.model.nodes[node].encoded)
+            return None if marked else _constant_tensor(flow.nodes[node], name)
         return None
 
     def sketch(self, index: int) -> NodeProto:
@@ -134,7 +136,7 @@ class Inference:
             for value in (*graph.input, *graph.output, *graph.value_info):
                 forget_sizes(value.type)
         for node in all_nodes(nodes):
-            if any(map(is_hollow_list, node.attribute)):
+            if any(map(list_has_marker, node.attribute)):
                 self._even_lists(node)
 
     def _even_lists(self, node: NodeProto) -> None:
@@ -143,7 +145,7 @@ class Inference:
         for attribute in node.attribute:
             if mapper or attribute.name.startswith(("nodes_", "target_", "class_", "leaf_")):
                 del attribute.ints[1:], attribute.floats[1:], attribute.strings[1:]
-            elif is_hollow_list(attribute):
+            elif list_has_marker(attribute):
                 attribute.CopyFrom(loaded(attribute, self._flow.model.store))
 
     def _infer(

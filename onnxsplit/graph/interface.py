@@ -3,7 +3,7 @@
 from onnx import ValueInfoProto
 
 from ..model.model import Model, weight_name
-from ..ports import Port
+from ..ort.ports import Port
 from .value_type import type_text
 
 

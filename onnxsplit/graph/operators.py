@@ -78,7 +78,7 @@ class Functions:
         return (call for call in map(called_id, all_nodes(nodes)) if call in self.items)
 
     def _count(self, nodes: Iterable[NodeProto], callers: tuple[FunctionId, ...]) -> int:
-        """Count nodes as a runtime would expand them, studying each function on the way."""
+        """Count nodes as onnxruntime would expand them, studying each function on the way."""
         total = 0
         for call in map(called_id, all_nodes(nodes)):
             if call in self.items and call not in self._expanded:

@@ -32,6 +32,8 @@ def estimate_shapes(
 
 
 class _Estimator:
+    """Walks a model's nodes, following shapes and the small values that make them."""
+
     def __init__(
         self,
         flow: Flow,
@@ -92,7 +94,7 @@ class _Estimator:
     def _output_shapes(self, index: int) -> list[Shape]:
         """Layers repeat, so inference is asked once for each operator and set of operands."""
         flow, node = self._flow, self._flow.nodes[index]
-        if index in flow.wrappers or flow.model.nodes[index].size > 1 << 14:
+        if index in flow.control_flow or flow.model.nodes[index].size > 1 << 14:
             return self._infer(index)
         operands = [
             (self._shapes.get(name), None if value is None else value.tobytes())

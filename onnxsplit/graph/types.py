@@ -10,8 +10,8 @@ from .inference import Inference
 from .operators import ML, SHAPE_READERS, is_standard
 from .value_type import ValueType, value_type
 
-AskRuntime = Callable[[Sequence[str]], Mapping[str, ValueType]]
-"""Gives the types that a runtime finds for some values, or none if it cannot load the model."""
+AskOnnxruntime = Callable[[Sequence[str]], Mapping[str, ValueType]]
+"""Gives the types that onnxruntime finds for some values, or none if it cannot load the model."""
 
 _SHAPE_OPERANDS = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0, "Squeeze": 1, "Unsqueeze": 1}
 _ML_RANKS = {
@@ -24,12 +24,14 @@ _ML_RANKS = {
 }
 
 
-def infer_types(flow: Flow, inference: Inference, ask_runtime: AskRuntime) -> dict[str, ValueType]:
+def infer_types(
+    flow: Flow, inference: Inference, ask_onnxruntime: AskOnnxruntime
+) -> dict[str, ValueType]:
     """Return the type of every value that has a known one."""
     types = inference.whole_model()
     all_typed = types.keys() >= flow.producer.keys()
     if not (all_typed and all(typed.ranked for typed in set(types.values()))):
-        _GapFiller(flow, inference, types, ask_runtime).fill()
+        _GapFiller(flow, inference, types, ask_onnxruntime).fill()
     for name in [name for name in types if not isinstance(name, str)]:
         del types[name]  # a name that is not UTF-8 cannot be declared, so it cannot cross a cut
     return types
@@ -43,12 +45,12 @@ class _GapFiller:
     """
 
     def __init__(
-        self, flow: Flow, inference: Inference, types: dict[str, ValueType], ask: AskRuntime
+        self, flow: Flow, inference: Inference, types: dict[str, ValueType], ask: AskOnnxruntime
     ) -> None:
         self._flow, self._inference, self._types, self._ask = flow, inference, types, ask
         graph = flow.model.header.graph
         self._declared = {value.name: value.type for value in (*graph.value_info, *graph.output)}
-        self._from_runtime: Mapping[str, ValueType] | None = None
+        self._from_onnxruntime: Mapping[str, ValueType] | None = None
         self._varying = {name for name in flow.inputs if not self._ranked(name)}
         """Values whose rank depends on the feeds."""
 
@@ -65,7 +67,7 @@ class _GapFiller:
         node = self._inference.sketch(index)
         inferred = self._infer(node, flow.reads[index])
         varying = not self._varying.isdisjoint(flow.reads[index]) or self._varies(node)
-        foreign = not is_standard(node.domain, node.op_type) or index in flow.wrappers
+        foreign = not is_standard(node.domain, node.op_type) or index in flow.control_flow
         for name in flow.writes[index]:
             if self._ranked(name):
                 continue
@@ -73,7 +75,7 @@ class _GapFiller:
             if not (best and best.ranked):
                 best = _better(best, self._from_file(name))
             if best is None or (foreign and not best.ranked and not varying):
-                best = _better(best, self._runtime_type(name))
+                best = _better(best, self._onnxruntime_type(name))
             if best and varying and not (name in inferred and inferred[name].ranked):
                 best = best._replace(dims=None)
                 self._varying.add(name)
@@ -148,11 +150,11 @@ class _GapFiller:
     def _from_file(self, name: str) -> ValueType | None:
         return _rank_of(self._declared[name]) if name in self._declared else None
 
-    def _runtime_type(self, name: str) -> ValueType | None:
-        if self._from_runtime is None:
+    def _onnxruntime_type(self, name: str) -> ValueType | None:
+        if self._from_onnxruntime is None:
             wanted = [n for n in self._flow.producer if not self._ranked(n) and isinstance(n, str)]
-            self._from_runtime = self._ask(wanted)
-        return self._from_runtime.get(name)
+            self._from_onnxruntime = self._ask(wanted)
+        return self._from_onnxruntime.get(name)
 
 
 def _by_ml_rule(

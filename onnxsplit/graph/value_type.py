@@ -9,6 +9,8 @@ Dim = int | str | None
 
 
 class ValueType(NamedTuple):
+    """An element type with its dimensions, or a container's whole type."""
+
     element: int
     """The element type of a tensor; 0 for a sequence, map or optional."""
     dims: tuple[Dim, ...] | None

@@ -2,15 +2,15 @@
 
 from onnx import AttributeProto
 
-from .store import Store, is_hollow
+from .store import Store, has_markers
 
 
-def is_hollow_list(attribute: AttributeProto) -> bool:
+def list_has_marker(attribute: AttributeProto) -> bool:
     listed = attribute.ints or attribute.floats or attribute.strings
-    return bool(listed) and is_hollow(attribute.SerializeToString())
+    return bool(listed) and has_markers(attribute.SerializeToString())
 
 
 def loaded(attribute: AttributeProto, store: Store) -> AttributeProto:
     """Return a list attribute with all of its elements."""
-    content = store.content_of(attribute) if is_hollow_list(attribute) else None
+    content = store.content_of(attribute) if list_has_marker(attribute) else None
     return AttributeProto.FromString(content.payload.whole()) if content else attribute

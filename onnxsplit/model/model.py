@@ -28,6 +28,8 @@ class Item(Generic[M]):
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """An ONNX model whose large payloads wait in a store."""
+
     header: ModelProto
     """Everything but the graph's nodes and weights, and the functions."""
     nodes: Sequence[Item[NodeProto]]

@@ -53,6 +53,8 @@ class Payload(ABC):
 
 
 class InMemory(Payload):
+    """Bytes that are already in memory."""
+
     def __init__(self, data: bytes | memoryview) -> None:
         self._data = memoryview(data)
         self.size = len(data)
@@ -66,6 +68,8 @@ class InMemory(Payload):
 
 @dataclass(frozen=True)
 class FileRange(Payload):
+    """A stretch of a file."""
+
     path: Path
     offset: int
     size: int

@@ -12,6 +12,7 @@ from onnx import GraphProto, ModelProto, TensorProto
 
 from ..errors import InputError, InputTypeError
 from ..limits import too_deep
+from ..progress import phase
 from . import wire
 from .diagnose import not_a_model
 from .external import DataFiles
@@ -27,7 +28,7 @@ ModelSource = ModelProto | str | os.PathLike[str]
 _ITEM_FIELDS = ("node", "initializer", "sparse_initializer")
 
 
-class _Hollowed:
+class _Scanned:
     """The encoded pieces of a model, gathered field by field."""
 
     def __init__(self) -> None:
@@ -61,11 +62,10 @@ class _Hollowed:
 
 
 def read_model(source: ModelSource) -> Model:
-    if isinstance(source, ModelProto):
-        return _from_proto(source)
-    if isinstance(source, str | os.PathLike):
-        return _from_file(Path(source))
-    raise InputTypeError(f"a model is a ModelProto or a path, not {type(source).__name__}.")
+    if not isinstance(source, ModelProto | str | os.PathLike):
+        raise InputTypeError(f"a model is a ModelProto or a path, not {type(source).__name__}.")
+    with phase("read"):
+        return _from_proto(source) if isinstance(source, ModelProto) else _from_file(Path(source))
 
 
 def _from_file(path: Path) -> Model:
@@ -92,18 +92,18 @@ def _from_file(path: Path) -> Model:
 
 
 def _scan(source: FileRange, files: DataFiles) -> Model:
-    found = _Hollowed()
+    found = _Scanned()
     scanner = Scanner(source, found.store, files)
     reader, kinds = scanner.reader, wire.CHILDREN[Kind.GRAPH]
     lists = {tag: found.items[kind] for tag, kind in kinds.items()}
     for tag, start, body, end in reader.fields(0, source.size):
         if tag == wire.FUNCTION:
-            found.items[Kind.FUNCTION].append(scanner.hollow(Kind.FUNCTION, body, end))
+            found.items[Kind.FUNCTION].append(scanner.scan(Kind.FUNCTION, body, end))
         elif tag == wire.GRAPH:
             rest = []
             for inner, first, inner_body, last in reader.fields(body, end):
                 if inner in kinds:
-                    lists[inner].append(scanner.hollow(kinds[inner], inner_body, last))
+                    lists[inner].append(scanner.scan(kinds[inner], inner_body, last))
                 else:
                     rest.append(reader.take(first, last))
             found.header.append(wire.field(wire.GRAPH, b"".join(rest)))
@@ -116,13 +116,13 @@ def _from_proto(proto: ModelProto) -> Model:
     """Encode item by item, since the whole may be past protobuf's limit of 2 GiB."""
     if fault := _missing_from(proto):
         raise InputError(f"the ModelProto is not a model: {fault}. Load one with onnx.load.")
-    found = _Hollowed()
+    found = _Scanned()
     header = ModelProto(**_fields_of(proto, but=("graph", "functions")))
     header.graph.CopyFrom(GraphProto(**_fields_of(proto.graph, but=_ITEM_FIELDS)))
     found.header.append(header.SerializeToString())
     graph = proto.graph
     for message in (*graph.node, *graph.initializer, *graph.sparse_initializer, *proto.functions):
-        found.items[wire.kind_of(message)].append(_hollow(message, found.store))
+        found.items[wire.kind_of(message)].append(_scan_message(message, found.store))
     model = found.model()
     for weight in model.weights:
         if is_unloaded(weight.proto):
@@ -132,13 +132,13 @@ def _from_proto(proto: ModelProto) -> Model:
 
 def make_item(proto: Copied, store: Store) -> Item[Copied]:
     """Wrap a new or edited message just as if it had been read from a file."""
-    encoded = _hollow(proto, store)
+    encoded = _scan_message(proto, store)
     return Item(type(proto).FromString(encoded), encoded, store.full_size(encoded))
 
 
-def _hollow(message: Message, store: Store) -> bytes:
+def _scan_message(message: Message, store: Store) -> bytes:
     source = InMemory(message.SerializeToString())
-    return Scanner(source, store, None).hollow(wire.kind_of(message), 0, source.size)
+    return Scanner(source, store, None).scan(wire.kind_of(message), 0, source.size)
 
 
 def is_unloaded(weight: Message) -> bool:

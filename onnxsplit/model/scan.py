@@ -39,14 +39,14 @@ _CONTINUES = bytes(byte >> 7 for byte in range(256))
 
 
 class Scanner:
-    """Hollows the messages of one source, moving their payloads to a store."""
+    """Reads the messages of one source, and leaves a marker for each payload."""
 
     def __init__(self, source: Payload, store: Store, files: DataFiles | None) -> None:
         self.reader = wire.Reader(source)
         self._source, self._store, self._files = source, store, files
         self._counts = dict.fromkeys(Kind, 0)
 
-    def hollow(self, kind: Kind, start: int, stop: int, depth: int = 0) -> bytes:
+    def scan(self, kind: Kind, start: int, stop: int, depth: int = 0) -> bytes:
         """Return the message between two offsets, with a marker for each payload."""
         self._counts[kind] += 1
         if self._counts[kind] > MAX_NODES:
@@ -70,7 +70,7 @@ class Scanner:
                 if tag in seen and tag in _SINGULAR.get(kind, ()):
                     raise WireError(f"the field at byte {first:,} is given twice")
                 seen.add(tag)
-                pieces.append(wire.field(tag, self.hollow(child, body, end, depth)))
+                pieces.append(wire.field(tag, self.scan(child, body, end, depth)))
             elif kind is Kind.ATTRIBUTE and tag >> 3 in _LIST_NUMBERS and not seen:
                 return self._list_attribute(start, stop, (tag, first, body, end))
             else:
@@ -137,15 +137,15 @@ class Scanner:
 
 @cache
 def _attribute_without_strings() -> Any:
-    """Make a twin of AttributeProto that skips `strings`, which is ten times as fast."""
+    """Make a variant of AttributeProto that skips `strings`, which is ten times as fast."""
     file = descriptor_pb2.FileDescriptorProto(
         name="onnxsplit.proto",
         package="onnxsplit",
         dependency=[AttributeProto.DESCRIPTOR.file.name],
     )
-    twin = file.message_type.add()
-    AttributeProto.DESCRIPTOR.CopyToProto(twin)
-    twin.field.remove(next(field for field in twin.field if field.name == "strings"))
+    variant = file.message_type.add()
+    AttributeProto.DESCRIPTOR.CopyToProto(variant)
+    variant.field.remove(next(field for field in variant.field if field.name == "strings"))
     pool = descriptor_pool.Default()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName(f"onnxsplit.{twin.name}"))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(f"onnxsplit.{variant.name}"))

@@ -57,7 +57,7 @@ class Store(dict[bytes, Content]):
         return len(encoded) + sum(gained)
 
 
-def is_hollow(encoded: bytes) -> bool:
+def has_markers(encoded: bytes) -> bool:
     return _PREFIX in encoded
 
 

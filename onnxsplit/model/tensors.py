@@ -51,7 +51,7 @@ def to_array(tensor: TensorProto, store: Store) -> NDArray[np.generic]:
 def from_payload(
     name: str, element_type: int, dims: Iterable[int], data: Payload, store: Store
 ) -> TensorProto:
-    """Make a tensor as the scanner would have left it: hollow if its data is large."""
+    """Make a tensor as the scanner would have left it: with a marker if its data is large."""
     tensor = TensorProto(name=name, data_type=element_type, dims=dims)
     tensor.MergeFromString(data_field(data, store))
     return tensor

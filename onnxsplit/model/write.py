@@ -9,13 +9,15 @@ from typing import Literal
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
+from ..arguments import option
 from ..errors import InfeasibleError
 from ..limits import MAX_MESSAGE_BYTES
+from ..ort.sessions import InMemoryModel
 from ..units import format_size
 from . import wire
 from .model import Item, Model, copy_of
 from .payload import FileRange, InMemory, Joined, Payload
-from .store import MARKER, Store, is_hollow
+from .store import MARKER, Store, has_markers
 from .tensors import LARGE, raw_bytes
 from .wire import Kind
 
@@ -59,15 +61,15 @@ def encode_files(model: Model, name: str, external_data: ExternalData) -> Encode
     if main.size > MAX_MESSAGE_BYTES:
         raise InfeasibleError(
             f"{name!r} would be {format_size(main.size)}, and an .onnx file holds at most 2 GiB. "
-            + ("Ask for more parts." if external else "Pass --external-data auto.")
+            + ("Ask for more parts." if external else f"Pass {option('external_data', 'auto')}.")
         )
     return EncodedModel({name: main, f"{name}.data": Joined(*data)} if data else {name: main})
 
 
-def encode_mapped(model: Model) -> tuple[bytes, Path | None]:
+def encode_mapped(model: Model) -> InMemoryModel:
     """Encode a model whose weights point into the files that hold them now, under one folder."""
     if model.path is None:
-        return _encode(model, None).whole(), None
+        return InMemoryModel(_encode(model, None).whole(), None)
     files = [model.path.resolve(), *model.data_files]
     folder = Path(os.path.commonpath([path.parent for path in files]))
 
@@ -76,7 +78,7 @@ def encode_mapped(model: Model) -> tuple[bytes, Path | None]:
             return payload.path.relative_to(folder).as_posix(), payload.offset
         return None
 
-    return _encode(model, in_place).whole(), folder
+    return InMemoryModel(_encode(model, in_place).whole(), folder)
 
 
 def to_proto(model: Model) -> ModelProto:
@@ -104,10 +106,10 @@ def _encode(model: Model, place: Place | None) -> Payload:
     pieces: list[bytes | Payload] = []
     for proto_type, items in groupby([*model.nodes, *model.weights], lambda i: type(i.proto)):
         kind = Kind(proto_type.__name__)
-        for hollow, run in groupby([item.encoded for item in items], is_hollow):
-            if not hollow:
+        for marked, run in groupby([item.encoded for item in items], has_markers):
+            if not marked:
                 pieces.append(wire.repeated(_GRAPH_TAGS[kind], run))
-            for encoded in run if hollow else ():
+            for encoded in run if marked else ():
                 pieces += _field(_GRAPH_TAGS[kind], kind, encoded, model.store, place)
     graph = Joined(*pieces, model.header.graph.SerializeToString())
     pieces = [header.SerializeToString(), wire.head(wire.GRAPH, graph.size), graph]
@@ -120,7 +122,7 @@ def _field(
     tag: int, kind: Kind, encoded: bytes, store: Store, place: Place | None = None
 ) -> list[bytes | Payload]:
     """Return a message as the field `tag`, with each marker replaced by what it stands for."""
-    if not is_hollow(encoded):
+    if not has_markers(encoded):
         return [wire.field(tag, encoded)]
     if kind is Kind.SPARSE:
         place = None  # onnx.checker reads the indices, and so refuses external ones

@@ -1,1 +1,1 @@
-"""Building, writing, merging and exporting parts, and their manifest."""
+"""The writer: building, describing, reading back and merging parts."""

@@ -1,26 +1,29 @@
-"""Making each share of a model a model of its own."""
+"""Making each part of a partition a model of its own."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from onnx import GraphProto, ModelProto, ValueInfoProto
 
-from ..graph.analysis import Analysis
+from ..cuts.analysis import Analysis
+from ..cuts.partition import Partition
+from ..graph.contents import PartContents
 from ..graph.inference import type_of_weight
-from ..graph.partition import Share
 from ..graph.value_type import ValueType, value_type
 from ..model.model import Model, copy_of, weight_name
 
 
 @dataclass(frozen=True)
 class Part:
+    """A part as a model of its own."""
+
     model: Model
     nodes: list[int]
     weights: list[int]
     """Like `nodes`, the index of each in the whole model."""
 
 
-def build_parts(analysis: Analysis, shares: Sequence[Share]) -> list[Part]:
+def build_parts(partition: Partition) -> list[Part]:
+    analysis = partition.schedule.analysis
     model, flow = analysis.model, analysis.flow
     node_ranks = {model.nodes[node]: rank for rank, node in enumerate(flow.order)}
     weight_places = {item: index for index, item in enumerate(model.weights)}
@@ -30,12 +33,14 @@ def build_parts(analysis: Analysis, shares: Sequence[Share]) -> list[Part]:
     for field in ("input", "output", "value_info", "quantization_annotation"):
         blank.graph.ClearField(field)
     parts = []
-    for share in shares:
-        ranks = sorted(node_ranks[item] for item in share.items if item in node_ranks)
+    for contents in partition.contents:
+        ranks = sorted(node_ranks[item] for item in contents.items if item in node_ranks)
         nodes = [flow.order[rank] for rank in ranks]
-        weights = sorted(weight_places[item] for item in share.items if item in weight_places)
+        weights = sorted(weight_places[item] for item in contents.items if item in weight_places)
         held = [weight_name(model.weights[index].proto) for index in weights]
-        header = _header(analysis, blank, share, held, is_last=share is shares[-1])
+        header = _header(
+            analysis, blank, contents, held, is_last=contents is partition.contents[-1]
+        )
         if hints or model.header.graph.quantization_annotation:
             inner = [*held, *(name for node in nodes for name in flow.writes[node])]
             _annotate(analysis, header.graph, inner, hints)
@@ -44,14 +49,14 @@ def build_parts(analysis: Analysis, shares: Sequence[Share]) -> list[Part]:
             header=header,
             nodes=[model.nodes[node] for node in nodes],
             weights=[model.weights[index] for index in weights],
-            functions=[item for item in model.functions if item in share.items],
+            functions=[item for item in model.functions if item in contents.items],
         )
         parts.append(Part(part, nodes, weights))
     return parts
 
 
 def _header(
-    analysis: Analysis, blank: ModelProto, share: Share, weights: list[str], is_last: bool
+    analysis: Analysis, blank: ModelProto, contents: PartContents, weights: list[str], is_last: bool
 ) -> ModelProto:
     flow, types = analysis.flow, analysis.types
     header = copy_of(blank)
@@ -64,10 +69,10 @@ def _header(
     listed = [name for name in weights if name in flow.declared_inputs or header.ir_version < 4]
     if flow.model.header.ir_version < 4 and not flow.weights.keys() & flow.declared_inputs.keys():
         listed = []  # the model does without, and so may its parts
-    header.graph.input.extend(map(declare, dict.fromkeys([*share.inputs, *listed])))
-    for name in share.outputs:
+    header.graph.input.extend(map(declare, dict.fromkeys([*contents.inputs, *listed])))
+    for name in contents.outputs:
         returned = flow.declared_outputs.get(name)
-        passes = name in share.inputs and not is_last
+        passes = name in contents.inputs and not is_last
         header.graph.output.append(declare(name) if returned is None or passes else returned)
     return header
 

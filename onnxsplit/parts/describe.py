@@ -4,24 +4,25 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from ..graph.analysis import Analysis
+from ..cuts.partition import Partition
+from ..errors import InputError
+from ..folder.manifest import (
+    CacheEntry,
+    Manifest,
+    PartEntry,
+    PartInput,
+    RewriteEntry,
+    TypeEntry,
+    to_ranges,
+)
 from ..graph.caches import Cache
 from ..graph.flow import Flow
 from ..graph.interface import input_ports, output_ports, port_of
 from ..graph.operators import SHAPE_READERS
 from ..model.write import EncodedModel, ExternalData, encode_files
-from ..rewrite.apply import Applied
-from ..rewrite.request import Rewrite
+from ..rewrite.apply import REWRITERS
+from ..rewrite.request import Applied, Rewrite
 from .build import Part
-from .manifest import (
-    CacheEntry,
-    Inlet,
-    Manifest,
-    PartEntry,
-    RewriteEntry,
-    TypeEntry,
-    to_ranges,
-)
 
 
 def encode_parts(parts: Sequence[Part], external_data: ExternalData) -> list[EncodedModel]:
@@ -33,20 +34,20 @@ def encode_parts(parts: Sequence[Part], external_data: ExternalData) -> list[Enc
 
 
 def describe(
-    analysis: Analysis,
+    partition: Partition,
     parts: Sequence[Part],
     encoded: Sequence[EncodedModel],
     rewrites: Sequence[Applied],
-    relay: bool,
 ) -> Manifest:
+    analysis = partition.schedule.analysis
     model, flow = analysis.model, analysis.flow
     emitter: dict[str, int] = {}
     entries = []
     for index, (part, files) in enumerate(zip(parts, encoded, strict=True)):
         outputs, held = output_ports(part.model), set(part.nodes)
         passed_on = {port.name for port in outputs}
-        inlets = [
-            Inlet(
+        ports = [
+            PartInput(
                 **asdict(port),
                 from_part=emitter.get(port.name),
                 shape_only=port.name not in passed_on and _only_measured(flow, port.name, held),
@@ -54,11 +55,11 @@ def describe(
             for port in input_ports(part.model)
         ]
         ranges = to_ranges(part.nodes), to_ranges(part.weights)
-        entries.append(PartEntry(list(files.files), files.size, inlets, outputs, *ranges))
+        entries.append(PartEntry(list(files.files), files.size, ports, outputs, *ranges))
         emitter |= dict.fromkeys(passed_on, index)
     return Manifest(
         source=os.path.abspath(model.path) if model.path else None,
-        relay=relay,
+        relay=partition.schedule.relay,
         inputs=input_ports(model),
         outputs=output_ports(model),
         caches=[CacheEntry(c.past, c.present, _empty_shape(flow, c)) for c in analysis.caches],
@@ -69,8 +70,13 @@ def describe(
 
 
 def request_of(entry: RewriteEntry) -> Rewrite:
+    if entry.kind not in REWRITERS:
+        raise InputError(
+            f"the manifest lists the rewrite {entry.kind!r}, which this onnxsplit does not know. "
+            "Upgrade onnxsplit."
+        )
     types = {t.name: (t.element, None if t.shape is None else tuple(t.shape)) for t in entry.types}
-    return Rewrite(entry.kind, entry.target, tuple(entry.cuts), types)  # type: ignore[arg-type]
+    return Rewrite(entry.kind, entry.target, tuple(entry.cuts), types)
 
 
 def _entry(applied: Applied) -> RewriteEntry:
@@ -79,7 +85,9 @@ def _entry(applied: Applied) -> RewriteEntry:
         TypeEntry(name, element, None if dims is None else list(dims))
         for name, (element, dims) in request.types.items()
     ]
-    return RewriteEntry(request.kind, applied.summary, request.target, list(request.cuts), types)
+    return RewriteEntry(
+        request.kind, applied.summary, request.target, list(request.divide_at), types
+    )
 
 
 def _only_measured(flow: Flow, name: str, nodes: set[int]) -> bool:

@@ -1,53 +1,18 @@
 """Joining parts back into one model."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
 
 from onnx import NodeProto, ValueInfoProto
 
-from ..arguments import check_choice
-from ..errors import InputError
+from ..folder.manifest import Manifest
 from ..graph.flow import Flow
 from ..model.model import Item, Model, Weight, copy_of, function_id, weight_name
 from ..model.store import Store
-from ..model.stream import write_files
-from ..model.write import ExternalData, encode_files
-from .audit import read_part
-from .manifest import FolderPath, Manifest, open_folder
-from .publish import staged_files
+from .read import read_part
 
 
-def merge_folder(
-    folder: FolderPath,
-    output: str | os.PathLike[str],
-    *,
-    external_data: ExternalData = "auto",
-    force: bool = False,
-) -> list[Path]:
-    """Write the parts in `folder` as the one model `output`, and return its files.
-
-    Nodes and weights return to their first order, and each is stored once.
-    """
-    check_choice("external_data", external_data, get_args(ExternalData))
-    folder, manifest = open_folder(folder)
-    path = Path(output)
-    encoded = encode_files(_merged(folder, manifest), path.name, external_data)
-    targets = [path.with_name(name) for name in encoded.files]
-    sources = {(folder / name).resolve() for name in manifest.files}
-    for target in targets:
-        if target.resolve() in sources or target.is_dir():
-            what = "a folder" if target.is_dir() else "one of the parts"
-            raise InputError(f"{str(target)!r} is {what}. Name another file with -o.")
-        if os.path.lexists(target) and not force:
-            raise InputError(f"{str(target)!r} exists. Pass --force, or name another file with -o.")
-    with staged_files(targets, encoded.size) as staging:
-        write_files(staging, encoded.files)
-    return targets
-
-
-def _merged(folder: Path, manifest: Manifest) -> Model:
+def merge_parts(folder: Path, manifest: Manifest) -> Model:
     nodes: dict[int, Item[NodeProto]] = {}
     weights: dict[int, Item[Weight]] = {}
     parts, store = [], Store()

@@ -1,1 +1,1 @@
-"""Costs, the balancer and the choice of cuts."""
+"""From a goal to the chosen cuts, with the rewrite loop and the timing loop."""

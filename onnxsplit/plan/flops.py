@@ -4,7 +4,7 @@ import math
 
 from onnx import NodeProto
 
-from ..graph.analysis import Analysis
+from ..cuts.analysis import Analysis
 from ..graph.shapes import Shape
 from ..model.walk import attribute
 
@@ -21,7 +21,7 @@ _COUNTED = {*_MATMULS, *_KERNEL_PLACES, *_GATES, *_PAST_PLACES, "ConvTranspose",
 
 
 def estimate_flops(analysis: Analysis) -> list[float]:
-    """Return a cost for each node. Constants cost nothing, since runtimes fold them."""
+    """Return a cost for each node. Constants cost nothing, since onnxruntime folds them."""
     flow, shapes, sizes = analysis.flow, analysis.shapes, analysis.sizes
     costs, calls = [0.0] * len(flow.nodes), bool(flow.functions.items)
     for step in flow.steps:
@@ -32,11 +32,13 @@ def estimate_flops(analysis: Analysis) -> list[float]:
             node = flow.nodes[step]
             operands = [shapes.get(name, ()) for name in node.input[:]]
             costs[step] = 2.0 * _multiply_adds(node, operands, shapes.get(writes[0], ()))
-        elif step in flow.wrappers or (calls and flow.functions.called_by(flow.nodes[step])):
+        elif step in flow.control_flow or (calls and flow.functions.called_by(flow.nodes[step])):
             # Unopened, it is taken to apply each of its weights once to each token or pixel.
             data = [n for n in (*flow.reads[step], *writes) if n not in flow.constants]
             costs[step] = (
-                _positions([shapes.get(n, ()) for n in data]) * analysis.luggage.weight[step] / 2
+                _positions([shapes.get(n, ()) for n in data])
+                * analysis.step_constants.step_sizes[step]
+                / 2
             )
         if not costs[step]:
             for name in (*writes, *(writes if op in _PICKERS else flow.reads[step])):

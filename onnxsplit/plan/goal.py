@@ -1,31 +1,41 @@
 """What the caller asks of a plan, checked once."""
 
 import math
+import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Literal, get_args
+from pathlib import Path
+from typing import Any, Literal, get_args
 
-from ..arguments import check_choice, listed, whole_number
+from ..arguments import check_choice, listed, option, whole_number
 from ..errors import InputError, InputTypeError
+from ..model.write import ExternalData
 from ..units import parse_size, plural
 
 Strategy = Literal["auto", "single", "best"]
 Balance = Literal["size", "flops", "time"]
 CutPoints = Iterable[str | Iterable[str]]
-Size = int | str
+Size = float | str
 
 
 @dataclass(frozen=True)
 class Goal:
+    """The caller's options for planning, as `make_goal` has checked them."""
+
     n_parts: int | None = None
-    cuts: tuple[tuple[str, ...], ...] | None = None
+    named_cuts: tuple[tuple[str, ...], ...] | None = None
     strategy: Strategy = "auto"
     balance: Balance = "size"
     speeds: tuple[float, ...] = ()
     max_size: int | None = None
     max_memory: tuple[int, ...] = ()
+    profile: Path | None = None
+    slice: bool = False
+    dedupe: bool = False
+    strip: bool = False
     relay: bool = False
+    external_data: ExternalData = "auto"
 
     @property
     def is_plain(self) -> bool:
@@ -42,42 +52,71 @@ class Goal:
 def make_goal(
     n_parts: int | None,
     cut_points: CutPoints | None,
+    *,
     strategy: Strategy = "auto",
     balance: Balance = "size",
     speeds: Iterable[float] | None = None,
     max_size: Size | None = None,
     max_memory: Size | Iterable[Size] | None = None,
+    profile: str | os.PathLike[str] | None = None,
+    slice: bool = False,
+    dedupe: bool = False,
+    strip: bool = False,
     relay: bool = False,
+    external_data: ExternalData = "auto",
 ) -> Goal:
-    if n_parts is not None and cut_points is not None:
-        raise InputError("give either a number of parts (-n) or cut points (--cut), not both.")
     check_choice("strategy", strategy, get_args(Strategy))
     check_choice("balance", balance, get_args(Balance))
-    cuts = None if cut_points is None else _cuts(cut_points)
-    paces = () if speeds is None else _speeds(speeds)
-    memory = [max_memory] if isinstance(max_memory, Size) else listed("max_memory", max_memory)
+    check_choice("external_data", external_data, get_args(ExternalData))
+    if profile is not None and balance != "time":
+        raise InputError(f"a profile holds times. Add {option('balance', 'time')}.")
+    one_cap = isinstance(max_memory, str | Real)
+    caps: list[Any] = [max_memory] if one_cap else listed("max_memory", max_memory)
+    goal = Goal(
+        n_parts=None if n_parts is None else whole_number("the number of parts", n_parts),
+        named_cuts=None if cut_points is None else _named_cuts(cut_points),
+        strategy=strategy,
+        balance=balance,
+        speeds=() if speeds is None else _speeds(speeds),
+        max_size=None if max_size is None else parse_size(max_size),
+        max_memory=tuple(map(parse_size, caps)),
+        profile=None if profile is None else Path(profile),
+        slice=bool(slice),
+        dedupe=bool(dedupe),
+        strip=bool(strip),
+        relay=bool(relay),
+        external_data=external_data,
+    )
+    return replace(goal, n_parts=_count_parts(goal))
+
+
+def _count_parts(goal: Goal) -> int | None:
+    """Return the number of parts that the options agree on, or None if caps are to decide it."""
+    by_number, by_name = (
+        f"a number of parts ({option('n_parts')})",
+        f"cut points ({option('cut_points')})",
+    )
+    if goal.n_parts is not None and goal.named_cuts is not None:
+        raise InputError(f"give either {by_number} or {by_name}, not both.")
     counts = {
-        "-n": None if n_parts is None else whole_number("the number of parts", n_parts),
-        "--cut": None if cuts is None else len(cuts) + 1,
-        "--speeds": len(paces) or None,
-        "--max-memory": len(memory) if len(memory) > 1 else None,
+        "n_parts": goal.n_parts,
+        "cut_points": None if goal.named_cuts is None else len(goal.named_cuts) + 1,
+        "speeds": len(goal.speeds) or None,
+        "max_memory": len(goal.max_memory) if len(goal.max_memory) > 1 else None,
     }
-    given = {option: count for option, count in counts.items() if count is not None}
-    caps = tuple(map(parse_size, memory))
+    given = {name: count for name, count in counts.items() if count is not None}
     if len(set(given.values())) > 1:
-        asked = ", but ".join(f"{o} asks for {plural(c, 'part')}" for o, c in given.items())
-        raise InputError(f"{asked}. Give one figure for each part.")
-    if not given and max_size is None and not memory:
+        asked = (f"{option(name)} asks for {plural(n, 'part')}" for name, n in given.items())
+        raise InputError(f"{', but '.join(asked)}. Give one figure for each part.")
+    if not (given or goal.max_size or goal.max_memory):
         raise InputError(
-            "say how to split: give a number of parts (-n, n_parts), cut points (--cut, "
-            "cut_points), --max-size or --max-memory."
+            f"say how to split: give {by_number}, {by_name}, {option('max_size')} or "
+            f"{option('max_memory')}."
         )
-    size = None if max_size is None else parse_size(max_size)
-    count = next(iter(given.values()), None)
-    return Goal(count, cuts, strategy, balance, paces, size, caps, bool(relay))
+    return next(iter(given.values()), None)
 
 
-def _cuts(cut_points: object) -> tuple[tuple[str, ...], ...]:
+def _named_cuts(cut_points: object) -> tuple[tuple[str, ...], ...]:
     cuts = tuple(
         (cut,) if isinstance(cut, str) else tuple(listed("a cut point that is no name", cut))
         for cut in listed("cut_points", cut_points)

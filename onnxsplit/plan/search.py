@@ -1,176 +1,148 @@
-"""Choosing cuts: which positions to offer the balancer, in which orders, and which plan to keep."""
+"""Which positions to offer the balancer, in which schedules, and which of its answers to keep."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import islice, pairwise
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from ..graph.analysis import Analysis
-from ..graph.order import candidate_orders
-from .balance import SLACK, Limit, balance, fewest_parts, heaviest
+from ..balance.balancer import SLACK, Limit, best_positions, fewest_parts, max_load_of
+from ..balance.load import Load, Positions, Run
+from ..cuts.partition import Partition
+from ..cuts.preferences import meets_preferences, penalties_at, widening, with_both_ends
+from ..cuts.schedule import Mask, Schedule, Schedules
 from .bound import lower_bound
 from .goal import Goal
-from .line import Line, Mask
-from .load import Load, Positions
 
 TOLERANCE = 1.15
 """How much heavier a plan may be, to keep to articulation points or to preferred positions."""
 
-_ONE_ORDER_FROM = 20_000  # steps
+Costs = Sequence[float] | None
+"""Each node's cost, or None where the balance is by size."""
+
 _FEW_TENSORS = 8
 
 
+class _Found(NamedTuple):
+    """A partition, with the figures by which it is judged."""
+
+    partition: Partition
+    max_load: float
+    penalty: int
+    preferred: bool
+
+
 @dataclass(frozen=True)
-class Choice:
-    line: Line
-    cuts: list[int]
-    """Positions, both ends included."""
-    weight: float
-    """That of the heaviest part, over its speed."""
-    toll: int = 0
-
-    @property
-    def groups(self) -> list[Sequence[int]]:
-        return [self.line.order[start:stop] for start, stop in pairwise(self.cuts)]
-
-
-@dataclass
 class Search:
-    """The lines of one model, kept so that several goals and costs can be tried on them."""
+    """The search of a model's schedules for the partition that best meets a goal."""
 
-    analysis: Analysis
-    relay: bool = False
-    oversized: dict[Line, list[tuple[int, int]]] = field(default_factory=dict)
-    """Runs whose files turned out larger than the cap."""
+    schedules: Schedules
+    goal: Goal
+    oversized: Mapping[Schedule, Sequence[Run]] = field(default_factory=dict)
+    """Runs whose files are known to be larger than the cap."""
 
-    @cached_property
-    def _pending(self) -> Iterator[Sequence[int]]:
-        analysis = self.analysis
-        orders = candidate_orders(analysis.flow, analysis.trunk, analysis.sizes)
-        return islice(orders, 1 if len(analysis.flow.steps) >= _ONE_ORDER_FROM else None)
+    def excluding(self, schedule: Schedule, runs: Sequence[Run]) -> "Search":
+        known = self.oversized.get(schedule, ())
+        return replace(self, oversized={**self.oversized, schedule: [*known, *runs]})
 
-    @cached_property
-    def _lines(self) -> list[Line]:
-        return [Line(self.analysis, next(self._pending), self.relay)]
-
-    @property
-    def first_line(self) -> Line:
-        return self._lines[0]
-
-    def lines(self) -> Iterator[Line]:
-        yield from self._lines[:]
-        for order in self._pending:
-            self._lines.append(Line(self.analysis, order, self.relay))
-            yield self._lines[-1]
-
-    def choose(self, goal: Goal, n_parts: int, costs: Sequence[float] | None) -> Choice | None:
-        """Return the plan that the goal's strategy asks for. With no `costs`, balance by size."""
-        bound = lower_bound(self.analysis, goal.speeds_for(n_parts), costs).value
+    def best(self, n_parts: int, costs: Costs) -> Partition | None:
+        """Return the partition that the goal's strategy asks for, or None if none fits."""
+        bound = lower_bound(self.schedules.analysis, self.goal.speeds_for(n_parts), costs).value
         narrow = None
-        if goal.strategy == "auto" and goal.is_plain:
-            line = self.first_line
-            narrow = self._on(line, line.possible & line.articulate, goal, n_parts, costs, bound)
-            if narrow and narrow.weight <= TOLERANCE * bound and _is_clean(narrow):
-                return narrow
-        found = []
-        for line in self.lines():
-            if choice := self._on(line, offered(line, goal), goal, n_parts, costs, bound):
-                found.append(choice)
-                narrow_enough = line.crossing_count[choice.cuts].max() <= _FEW_TENSORS
-                if choice.weight <= SLACK * bound and narrow_enough and _is_clean(choice):
-                    break
-        if not found:
-            return None
-        least = min(choice.weight for choice in found)
-        found = [c for c in found if c.weight <= TOLERANCE * least and _is_clean(c)] or found
-        if (
-            narrow
-            and narrow.weight <= TOLERANCE * least
-            and _is_clean(narrow) >= _is_clean(found[0])
-        ):
-            return narrow
-        least = min(choice.weight for choice in found)
-        return min((c for c in found if c.weight <= SLACK * least), key=lambda c: c.toll)
+        if self.goal.strategy == "auto" and self.goal.is_plain:
+            first = self.schedules.first
+            allowed = first.possible & first.at_articulation_point
+            narrow = self._balance(first, allowed, n_parts, costs, bound)
+        if narrow and narrow.preferred and narrow.max_load <= TOLERANCE * bound:
+            return narrow.partition
+        wide = self._balance_each(n_parts, costs, bound)
+        return _pick(narrow, wide).partition if wide else None
 
-    def fewest_parts(self, goal: Goal) -> int | None:
+    def fewest_parts(self) -> int | None:
         """Return the least number of parts that respects the goal's caps."""
         counts = []
-        for line in self.lines():
-            points = points_of(offered(line, goal))
-            counts.append(fewest_parts(self.limits(line, points, goal, len(points) - 1)))
+        for schedule in self.schedules:
+            positions = with_both_ends(self.offered(schedule))
+            counts.append(fewest_parts(self.limits(schedule, positions, len(positions) - 1)))
         return min(filter(None, counts), default=None)
 
-    def limits(self, line: Line, points: Positions, goal: Goal, n_parts: int) -> list[Limit]:
-        limits = []
+    def most_parts(self) -> int:
+        if not self.schedules.analysis.flow.steps:
+            return 1
+        return 1 + max(int(self.offered(schedule).sum()) for schedule in self.schedules)
+
+    def offered(self, schedule: Schedule) -> Mask:
+        """Return the positions that the goal's strategy allows."""
+        if self.goal.strategy == "single":
+            return np.asarray(schedule.possible & (schedule.crossing_count == 1))
+        return schedule.possible
+
+    def limits(self, schedule: Schedule, positions: Positions, n_parts: int) -> list[Limit]:
+        """Return the goal's caps, on the segments between some positions."""
+        goal, limits = self.goal, []
         if goal.max_size:
-            limits.append(Limit(line.file_size.merged(points), [goal.max_size] * n_parts))
+            oversized = [_segments_of(run, positions) for run in self.oversized.get(schedule, ())]
+            caps = [goal.max_size] * n_parts
+            limits.append(Limit(schedule.file_size.merged(positions), caps, oversized))
         if goal.max_memory:
-            limits.append(Limit(line.memory.merged(points), goal.memory_for(n_parts)))
-        if runs := self.oversized.get(line):
-            limits.append(Limit(Load.forbidding(len(line), runs).merged(points), [0] * n_parts))
+            limits.append(Limit(schedule.memory.merged(positions), goal.memory_for(n_parts)))
         return limits
 
-    def _on(
-        self,
-        line: Line,
-        allowed: Mask,
-        goal: Goal,
-        n_parts: int,
-        costs: Sequence[float] | None,
-        bound: float,
-    ) -> Choice | None:
-        """Balance one line, giving up its preferred positions only for a much lighter plan."""
-        load = line.size if costs is None else line.cost(costs)
-        speeds, found = goal.speeds_for(n_parts), []
-        for points in _tiers(line, allowed):
-            if len(points) <= n_parts:
-                continue
-            tolls = tolls_at(line, points)
-            limits = self.limits(line, points, goal, n_parts)
-            if chosen := balance(load.merged(points), speeds, limits, tolls):
-                cuts = points[chosen].tolist()
-                toll = sum(tolls[index] for index in chosen)
-                found.append(Choice(line, cuts, heaviest(load, speeds, cuts), toll))
-                if found[-1].weight <= TOLERANCE * bound:
+    def _balance_each(self, n_parts: int, costs: Costs, bound: float) -> list[_Found]:
+        """Balance one schedule after another, until one leaves nothing to gain."""
+        results = []
+        for schedule in self.schedules:
+            if found := self._balance(schedule, self.offered(schedule), n_parts, costs, bound):
+                results.append(found)
+                widest = schedule.crossing_count[found.partition.positions].max()
+                if found.preferred and found.max_load <= SLACK * bound and widest <= _FEW_TENSORS:
                     break
-        least = min((choice.weight for choice in found), default=0)
-        return next((choice for choice in found if choice.weight <= TOLERANCE * least), None)
+        return results
+
+    def _balance(
+        self, schedule: Schedule, allowed: Mask, n_parts: int, costs: Costs, bound: float
+    ) -> _Found | None:
+        """Balance one schedule, giving up preferred positions only for a much lighter plan."""
+        load, speeds, results = load_of(schedule, costs), self.goal.speeds_for(n_parts), []
+        for positions in widening(schedule, allowed):
+            if len(positions) <= n_parts:
+                continue
+            penalties = penalties_at(schedule, positions)
+            limits = self.limits(schedule, positions, n_parts)
+            if chosen := best_positions(load.merged(positions), speeds, limits, penalties):
+                partition = Partition(schedule, positions[chosen].tolist())
+                max_load = max_load_of(load, speeds, partition.positions)
+                penalty = sum(penalties[index] for index in chosen)
+                results.append(_Found(partition, max_load, penalty, meets_preferences(partition)))
+                if max_load <= TOLERANCE * bound:
+                    break
+        return _near_the_lightest(results, TOLERANCE)[0] if results else None
 
 
-def offered(line: Line, goal: Goal) -> Mask:
-    return line.possible & (line.crossing_count == 1 if goal.strategy == "single" else True)
+def load_of(schedule: Schedule, costs: Costs) -> Load:
+    return schedule.size if costs is None else schedule.cost(costs)
 
 
-def points_of(allowed: Mask) -> Positions:
-    return np.concatenate([[0], np.flatnonzero(allowed), [len(allowed) - 1]])
+def _pick(narrow: _Found | None, wide: Sequence[_Found]) -> _Found:
+    """Of the plans that are light enough, preferred positions win, and then articulation points."""
+    preferred = [found for found in _near_the_lightest(wide, TOLERANCE) if found.preferred]
+    finalists = preferred or wide
+    light_enough = TOLERANCE * min(found.max_load for found in wide)
+    if (
+        narrow
+        and narrow.max_load <= light_enough
+        and (narrow.preferred or not finalists[0].preferred)
+    ):
+        return narrow
+    return min(_near_the_lightest(finalists, SLACK), key=lambda found: found.penalty)
 
 
-def _preferences(line: Line) -> list[Mask]:
-    """What a position should be, the least important first."""
-    return [line.unfused, line.portable, line.outside_caches]
+def _near_the_lightest(results: Sequence[_Found], factor: float) -> list[_Found]:
+    least = min(found.max_load for found in results)
+    return [found for found in results if found.max_load <= factor * least]
 
 
-def _is_clean(choice: Choice) -> bool:
-    return all(mask[choice.cuts[1:-1]].all() for mask in _preferences(choice.line))
-
-
-def _tiers(line: Line, allowed: Mask) -> Iterator[Positions]:
-    """Yield ever larger sets of positions, as one preference after another is given up."""
-    preferences, count = _preferences(line), -1
-    for dropped in range(len(preferences) + 1):
-        points = points_of(np.logical_and.reduce([allowed, *preferences[dropped:]]))
-        if len(points) > count:
-            count = len(points)
-            yield points
-
-
-def tolls_at(line: Line, points: Positions) -> list[int]:
-    """Rank positions by broken preferences, then by crossing bytes, then by crossing tensors."""
-    broken = sum((~mask[points]) << rank for rank, mask in enumerate(_preferences(line)))
-    columns = (np.asarray(broken), line.crossing_bytes[points], line.crossing_count[points])
-    return [
-        (faults << 128) + (int(size) << 32) + int(count)
-        for faults, size, count in zip(*(column.tolist() for column in columns), strict=True)
-    ]
+def _segments_of(run: Run, positions: Positions) -> Run:
+    """Return the shortest run of segments that contains a run of steps."""
+    return bisect_right(positions, run[0]) - 1, bisect_left(positions, run[1])

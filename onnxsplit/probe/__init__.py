@@ -1,1 +1,1 @@
-"""Learning by running a model: sample inputs, seeding, runtime types, profiles."""
+"""Learning by running a model: sample inputs, onnxruntime's types, profiles."""

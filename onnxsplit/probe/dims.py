@@ -26,7 +26,7 @@ class Scale(NamedTuple):
 
 
 PLANNING = Scale(1, 32, 32, 224, 16000)
-TRIALS = (
+SAMPLE_SCALES = (
     Scale(2, 8, 8, 64, 4000),
     Scale(1, 8, 8, 64, 4000),
     Scale(1, 1, 8, 224, 16000),
@@ -51,6 +51,8 @@ def past_length(caches: Sequence[Cache], shapes: Mapping[str, Shape]) -> int:
 
 
 class _Sizer:
+    """Chooses the shapes of a model's inputs, one dimension at a time."""
+
     def __init__(self, flow: Flow, dims: Mapping[str, int], scale: Scale) -> None:
         self._flow, self._scale = flow, scale
         self._declared: dict[str, list[Dim]] = {}

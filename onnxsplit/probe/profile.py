@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..devices import Device, InMemoryModel
 from ..errors import InputError
 from ..graph.flow import Flow
 from ..model.model import copy_of
 from ..model.read import make_item
 from ..model.write import encode_mapped
+from ..ort.devices import Device
+from ..ort.sessions import InMemoryModel
 
 _FORMAT = "onnxsplit-profile"
 _PREFIX = "onnxsplit_step_"
@@ -27,7 +28,7 @@ def profile_nodes(flow: Flow, trace: Callable[[InMemoryModel, Path], Path]) -> l
         node = copy_of(flow.nodes[step])
         node.name = f"{_PREFIX}{step}"
         nodes[step] = make_item(node, flow.model.store)
-    named = InMemoryModel(*encode_mapped(replace(flow.model, nodes=nodes)))
+    named = encode_mapped(replace(flow.model, nodes=nodes))
     with tempfile.TemporaryDirectory() as scratch:
         events = json.loads(trace(named, Path(scratch)).read_bytes())
     microseconds = defaultdict(list)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, TypeProto, helper
 
+from ..arguments import option
 from ..errors import InfeasibleError
 from ..graph.caches import find_caches
 from ..graph.flow import Flow
@@ -52,7 +53,8 @@ def _check_size(size: int) -> None:
     if size > MAX_SAMPLE_BYTES:
         raise InfeasibleError(
             f"a sample of the model's inputs would take {format_size(size)}, and the limit for "
-            "generated inputs is 1 GiB. Pass --inputs, or smaller sizes with --dim."
+            f"generated inputs is 1 GiB. Pass {option('inputs')}, or smaller sizes with "
+            f"{option('dims')}."
         )
 
 
@@ -64,6 +66,8 @@ def _with_rank(shape: Shape, rank: int) -> Shape:
 
 
 class _Maker:
+    """Makes seeded values for inputs of known shapes."""
+
     def __init__(self, flow: Flow, shapes: Mapping[str, Shape]) -> None:
         self._flow, self._shapes = flow, shapes
         self._past = past_length(find_caches(flow), shapes)

@@ -1,1 +1,1 @@
-"""Tables and pictures of a plan."""
+"""Plans and inspections as people and programs read them: numbers, tables and pictures."""

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
-from ..plan.summary import Summary
 from ..units import format_flops, format_seconds, format_size, plural
 from .text import columns, printable, shortened, wrapped
+
+if TYPE_CHECKING:
+    from .plan import Plan
 
 _MOST_LISTED, _NAMES_WIDTH = 6, 74
 
 
-def plan_table(plan: Summary, every_tensor: bool = False) -> str:
+def plan_table(plan: "Plan", every_tensor: bool = False) -> str:
     rows = part_rows(plan)
     lines = [headline(plan), "", *columns(rows, ">" * len(rows[0])), ""]
     if plan.boundaries:
@@ -27,14 +30,14 @@ def plan_table(plan: Summary, every_tensor: bool = False) -> str:
     return "\n".join([*lines, *(line for remark in remarks(plan) for line in wrapped(remark))])
 
 
-def headline(plan: Summary) -> str:
+def headline(plan: "Plan") -> str:
     parts = plural(len(plan.parts), "part")
     return (
         f"{printable(plan.model)}: {format_size(plan.size)} in {parts}, balanced by {plan.balance}"
     )
 
 
-def part_rows(plan: Summary) -> list[list[str]]:
+def part_rows(plan: "Plan") -> list[list[str]]:
     """Return a heading, then a row for each part."""
     size, cost = (sum(getattr(part, key) for part in plan.parts) or 1 for key in ("size", "cost"))
     rows = [["part", "nodes", "size", "share", "memory", "cost", "share", "speed"]]
@@ -54,7 +57,7 @@ def part_rows(plan: Summary) -> list[list[str]]:
     return rows if any(part.speed != 1 for part in plan.parts) else [row[:-1] for row in rows]
 
 
-def remarks(plan: Summary) -> list[str]:
+def remarks(plan: "Plan") -> list[str]:
     amount = load_format(plan)
     per_speed = " over its speed" if any(part.speed != 1 for part in plan.parts) else ""
     cause = f"held up by {plan.held_by}" if plan.held_by else "which is an even share"
@@ -69,11 +72,11 @@ def remarks(plan: Summary) -> list[str]:
     ]
 
 
-def cost_format(plan: Summary) -> Callable[[float], str]:
+def cost_format(plan: "Plan") -> Callable[[float], str]:
     return format_seconds if plan.balance == "time" else format_flops
 
 
-def load_format(plan: Summary) -> Callable[[float], str]:
+def load_format(plan: "Plan") -> Callable[[float], str]:
     return format_size if plan.balance == "size" else cost_format(plan)
 
 

@@ -6,7 +6,7 @@ import networkx as nx
 from onnx import GraphProto, NodeProto, ValueInfoProto
 
 from ..graph.flow import Flow
-from ..graph.luggage import Luggage, is_small, item_name
+from ..graph.step_constants import StepConstants, is_small, item_name
 from ..model.model import Model, Weight, copy_of, weight_name
 from ..model.read import make_item
 from ..model.scan import LONG_LIST
@@ -67,13 +67,13 @@ def joint_order(branches: list[Branch]) -> list[tuple[list[Member], bool]]:
     users: list[dict[str, list[Member]]] = [{}, {}]
     heavy = set()
     for side, branch in enumerate(branches):
-        flow, luggage = branch.flow, Luggage(branch.flow)
+        flow, step_constants = branch.flow, StepConstants(branch.flow)
         own = set(map(weight_name, branch.own_weights))
         for place, step in enumerate(flow.steps):
             graph.add_node((side, step))
             progress[side, step] = place / len(flow.steps), side
             graph.add_edges_from(((side, source), (side, step)) for source in flow.sources[step])
-            for item in luggage.of.get(step, ()):
+            for item in step_constants.needed_by.get(step, ()):
                 if not is_small(item):
                     heavy.add((side, step))
                     if item_name(item) not in own:

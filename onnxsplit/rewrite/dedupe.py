@@ -8,15 +8,25 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 from ..graph.flow import Flow
 from ..model.model import Item, Model, copy_of
 from ..model.read import is_unloaded, make_item
-from ..model.store import is_hollow
+from ..model.store import has_markers
 from ..model.walk import all_subgraphs, constant_tensor, rename
+from .duplicates import DuplicateFinder
 from .editor import Editor, rebuilt
-from .twins import Twins
+from .rewriter import Shrinker, Workspace
 
 
-def dedupe(model: Model, twins: Twins) -> Model:
-    flow = Flow(_hoist_twins(model, twins))
-    aliases = _equal_constants(flow, twins)
+class Dedupe(Shrinker):
+    """Stores byte-identical weights once."""
+
+    kind = "dedupe"
+
+    def shrink(self, workspace: Workspace) -> Model:
+        return _dedupe(workspace.model(), workspace.duplicates)
+
+
+def _dedupe(model: Model, duplicates: DuplicateFinder) -> Model:
+    flow = Flow(_hoist_duplicates(model, duplicates))
+    aliases = _equal_constants(flow, duplicates)
     merged = set(aliases.values())
     computed: dict[Hashable, NodeProto] = {}
     kept: dict[int, Item[NodeProto]] = {}
@@ -58,20 +68,20 @@ def _top_level(flow: Flow) -> dict[str, TensorProto]:
     return {n: t for n, t in tensors.items() if n not in flow.overridable and not is_unloaded(t)}
 
 
-def _equal_constants(flow: Flow, twins: Twins) -> dict[str, str]:
+def _equal_constants(flow: Flow, duplicates: DuplicateFinder) -> dict[str, str]:
     tensors = _top_level(flow)
     firsts: dict[Hashable, str] = {}
     aliases = {}
-    for name, key in zip(tensors, twins.classes(list(tensors.values())), strict=True):
+    for name, key in zip(tensors, duplicates.classes(list(tensors.values())), strict=True):
         if firsts.setdefault(key, name) != name and name not in flow.declared_outputs:
             aliases[name] = firsts[key]
     return aliases
 
 
-def _hoist_twins(model: Model, twins: Twins) -> Model:
-    """Move the large tensors of subgraphs to the top, where they have a twin to be merged with."""
-    wrappers = [item for item in model.nodes if is_hollow(item.encoded)]
-    copies = {item: copy_of(item.proto) for item in wrappers if item.proto.op_type != "Constant"}
+def _hoist_duplicates(model: Model, duplicates: DuplicateFinder) -> Model:
+    """Move a subgraph's large tensors to the top, if they have a duplicate to merge with."""
+    holders = [item for item in model.nodes if has_markers(item.encoded)]
+    copies = {item: copy_of(item.proto) for item in holders if item.proto.op_type != "Constant"}
     nested = [
         (item, graph, name, tensor)
         for item, node in copies.items()
@@ -80,7 +90,9 @@ def _hoist_twins(model: Model, twins: Twins) -> Model:
     ]
     if not nested:
         return model
-    keys = twins.classes([*(tensor for *_, tensor in nested), *_top_level(Flow(model)).values()])
+    keys = duplicates.classes(
+        [*(tensor for *_, tensor in nested), *_top_level(Flow(model)).values()]
+    )
     counts, editor, changed = Counter(keys), Editor(model), {}
     for (item, graph, name, tensor), key in zip(nested, keys, strict=False):
         if counts[key] > 1:
@@ -97,7 +109,7 @@ def _large_tensors(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:
     inputs = {value.name for value in graph.input}
     named = [(tensor.name, tensor) for tensor in graph.initializer if tensor.name not in inputs]
     named += [(n.output[0], tensor) for n in graph.node if (tensor := constant_tensor(n))]
-    return ((name, t) for name, t in named if is_hollow(t.SerializeToString()))
+    return ((name, t) for name, t in named if has_markers(t.SerializeToString()))
 
 
 def _read_from_outside(graph: GraphProto, name: str, outer: str) -> None:

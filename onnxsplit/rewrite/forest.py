@@ -6,14 +6,18 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
+from ..cuts.analysis import Analysis
+from ..graph.flow import Flow
 from ..graph.operators import ML
 from ..model.model import Item
 from ..model.walk import attribute
+from ..units import plural
 from .editor import Editor
-from .request import Indivisible, Rewrite
+from .request import Applied, Indivisible, Rewrite
+from .rewriter import Divider, Workspace, grain_for, target_of
 from .trees import Array, Trees
 
-FORESTS = ("TreeEnsembleRegressor", "TreeEnsembleClassifier", "TreeEnsemble")
+_FORESTS = ("TreeEnsembleRegressor", "TreeEnsembleClassifier", "TreeEnsemble")
 
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 _TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
@@ -46,10 +50,47 @@ class _Tail:
         return self.add("ReduceMax", matrix, np.array([1], np.int64))
 
 
-def divide_forest(editor: Editor, item: Item[NodeProto], request: Rewrite) -> list[str]:
+class SliceForest(Divider):
+    """Divides a tree ensemble by trees."""
+
+    kind = "forest"
+
+    def handles(self, flow: Flow, step: int) -> bool:
+        return flow.ops[step] in _FORESTS
+
+    def looks_divisible(self, analysis: Analysis, step: int) -> bool:
+        try:
+            _finishing_steps(Editor(analysis.model), analysis.flow.nodes[step])
+        except Indivisible:
+            return False
+        return True
+
+    def finest(self, analysis: Analysis, step: int, pieces: int) -> Rewrite:
+        item, editor = analysis.model.nodes[step], Editor(analysis.model)
+        count, target = Trees(item.proto, editor.store).count, target_of(analysis.flow, step)
+        if count < 2:
+            raise Indivisible("it has only one tree")
+        grain = grain_for(count, pieces)
+        _divide(editor, item, Rewrite(self.kind, target, (grain,)))  # to learn if that can be done
+        return Rewrite(self.kind, target, tuple(range(grain, count, grain)))
+
+    def apply(self, workspace: Workspace, request: Rewrite) -> Applied:
+        editor = workspace.editor()
+        item = editor.producers[request.target]
+        pieces = tuple(_divide(editor, item, request))
+        summary = (
+            f"sliced {item.proto.op_type} {request.target!r} into {plural(len(pieces), 'piece')}"
+        )
+        # Threads change the order in which a forest adds its votes, and so how ties fall.
+        return Applied(
+            request, summary, pieces, exact=False, interchangeable=True, needs_one_thread=True
+        )
+
+
+def _divide(editor: Editor, item: Item[NodeProto], request: Rewrite) -> list[str]:
     """Return each piece's output."""
     node, trees = item.proto, Trees(item.proto, editor.store)
-    aggregate, transform = finishing_steps(editor, node)
+    aggregate, transform = _finishing_steps(editor, node)
     arrays = trees.arrays
     base = arrays.get("base_values", arrays.get("base_values_as_tensor", np.zeros(0)))
     labels = arrays.get("classlabels_int64s", arrays.get("classlabels_strings"))
@@ -63,7 +104,7 @@ def divide_forest(editor: Editor, item: Item[NodeProto], request: Rewrite) -> li
 
     tail, pieces, scores = _Tail(editor, request.target), [], ""
     op_type = "TreeEnsemble" if node.op_type == "TreeEnsemble" else "TreeEnsembleRegressor"
-    for start, stop in pairwise([0, *request.cuts, trees.count]):
+    for start, stop in pairwise([0, *request.divide_at, trees.count]):
         pieces.append(tail.add(op_type, node.input[0], domain=ML, n_targets=columns))
         tail.nodes[-1].attribute.extend(trees.attributes(start, stop))
         # A running sum, so that one tensor crosses a cut and each piece brings its own Add.
@@ -83,7 +124,7 @@ def divide_forest(editor: Editor, item: Item[NodeProto], request: Rewrite) -> li
     return pieces
 
 
-def finishing_steps(editor: Editor, node: NodeProto) -> tuple[str, str]:
+def _finishing_steps(editor: Editor, node: NodeProto) -> tuple[str, str]:
     """Return a forest's aggregate and transform, if they can be applied afterwards."""
     aggregate = _choice(attribute(node, "aggregate_function", b"SUM"), _AGGREGATES)
     transform = _choice(attribute(node, "post_transform", b"NONE"), _TRANSFORMS)

@@ -4,15 +4,38 @@ from collections.abc import Mapping
 
 from onnx import AttributeProto, FunctionProto, NodeProto
 
+from ..cuts.analysis import Analysis
+from ..graph.flow import Flow
 from ..model.lists import loaded
 from ..model.model import Item, called_id, copy_of, function_id, standard
 from ..model.store import Store
 from ..model.walk import all_nodes, rename
 from .editor import Editor
-from .request import Indivisible
+from .request import Applied, Indivisible, Rewrite
+from .rewriter import Divider, Workspace, target_of
 
 
-def callee(editor: Editor, call: NodeProto) -> FunctionProto:
+class Inline(Divider):
+    """Opens a call of a local function."""
+
+    kind = "inline"
+    opens_wrappers = True
+
+    def handles(self, flow: Flow, step: int) -> bool:
+        return called_id(flow.nodes[step]) in flow.functions.items
+
+    def finest(self, analysis: Analysis, step: int, pieces: int) -> Rewrite:
+        _callee(Editor(analysis.model), analysis.flow.nodes[step])
+        return Rewrite(self.kind, target_of(analysis.flow, step))
+
+    def apply(self, workspace: Workspace, request: Rewrite) -> Applied:
+        editor, target = workspace.editor(), request.target
+        item = editor.producers[target]
+        summary = f"inlined the call of {item.proto.op_type!r} at {target!r}"
+        return Applied(request, summary, tuple(_inline(editor, item, target)))
+
+
+def _callee(editor: Editor, call: NodeProto) -> FunctionProto:
     functions = (item.proto for item in editor.model.functions)
     function = next((f for f in functions if function_id(f) == called_id(call)), None)
     if function is None:
@@ -23,10 +46,10 @@ def callee(editor: Editor, call: NodeProto) -> FunctionProto:
     return function
 
 
-def inline(editor: Editor, item: Item[NodeProto], target: str) -> list[str]:
+def _inline(editor: Editor, item: Item[NodeProto], target: str) -> list[str]:
     """Inline one level, and return a value that each new node defines."""
     call = item.proto
-    function = callee(editor, call)
+    function = _callee(editor, call)
     body = [copy_of(node) for node in function.node]
     given = {
         attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)

@@ -14,20 +14,42 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from ..graph.analysis import Analysis
+from ..cuts.analysis import Analysis
 from ..graph.flow import Flow
 from ..graph.value_type import ValueType, forget_sizes
 from ..model.model import Item, copy_of
 from ..model.walk import rename
+from ..units import plural
 from .branches import SIDES, Branch, Member, branches_of, joint_order
 from .editor import Editor
-from .request import Indivisible, Rewrite, Shaped
+from .request import Applied, Indivisible, Rewrite, Shaped
+from .rewriter import Divider, Workspace, target_of
 
 _SMALL_PLACEHOLDER = 64  # elements
 
 
-def finest_opening(editor: Editor, target: str, outer: Analysis) -> Rewrite:
-    """Ask for one cut between each two weights: the narrowest whose values all have types."""
+class OpenIf(Divider):
+    """Opens an If."""
+
+    kind = "open"
+    opens_wrappers = True
+
+    def handles(self, flow: Flow, step: int) -> bool:
+        return flow.ops[step] == "If"
+
+    def finest(self, analysis: Analysis, step: int, pieces: int) -> Rewrite:
+        return _finest_opening(Editor(analysis.model), target_of(analysis.flow, step), analysis)
+
+    def apply(self, workspace: Workspace, request: Rewrite) -> Applied:
+        editor = workspace.editor()
+        pieces, typed = _open_if(editor, editor.producers[request.target], request)
+        request = replace(request, types={name: request.types[name] for name in typed})
+        summary = f"opened If {request.target!r} into {plural(len(pieces), 'piece')}"
+        return Applied(request, summary, tuple(pieces), final=True)
+
+
+def _finest_opening(editor: Editor, target: str, outer: Analysis) -> Rewrite:
+    """Divide once between each two weights, at the narrowest place whose values all have types."""
     branches = branches_of(editor, editor.producers[target].proto, target)
     groups = joint_order(branches)
     place = {member: index for index, (members, _) in enumerate(groups) for member in members}
@@ -40,28 +62,30 @@ def finest_opening(editor: Editor, target: str, outer: Analysis) -> Rewrite:
         width[first + 1 : last + 1] += (1 if typed and typed.ranked else 100) if usable else np.inf
     weighty = [index for index, (_, heavy) in enumerate(groups) if heavy]
     narrowest = [a + 1 + int(width[a + 1 : b + 1].argmin()) for a, b in pairwise(weighty)]
-    cuts = tuple(cut for cut in narrowest if width[cut] < np.inf)
+    divide_at = tuple(point for point in narrowest if width[point] < np.inf)
     if not narrowest:
         raise Indivisible("its branches have one weight, or use theirs in different orders")
-    if not cuts:
+    if not divide_at:
         raise Indivisible("its branches have no place between weights where all types are known")
     shaped = {
         name: (types[name].element, _plain_dims(types[name]))
         for name in spans
         if name in types and types[name].element
     }
-    return Rewrite("open", target, cuts, shaped)
+    return Rewrite(OpenIf.kind, target, divide_at, shaped)
 
 
-def open_if(editor: Editor, item: Item[NodeProto], request: Rewrite) -> tuple[list[str], list[str]]:
+def _open_if(
+    editor: Editor, item: Item[NodeProto], request: Rewrite
+) -> tuple[list[str], list[str]]:
     """Return an output of each piece, and the values whose types were needed."""
     branches = branches_of(editor, item.proto, request.target)
     piece_of = {
-        member: bisect_right(request.cuts, index)
+        member: bisect_right(request.divide_at, index)
         for index, (members, _) in enumerate(joint_order(branches))
         for member in members
     }
-    spans, last = _spans(branches, piece_of), len(request.cuts)
+    spans, last = _spans(branches, piece_of), len(request.divide_at)
     result_pieces = _result_places(branches, piece_of, last)
     for weight in (weight for branch in branches for weight in branch.own_weights):
         editor.add_weight(weight)

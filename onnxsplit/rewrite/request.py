@@ -1,23 +1,53 @@
-"""A rewrite, stated so fully that repeating it on the same model gives the same bytes."""
+"""What is asked of a rewrite, and what it did."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 
-Kind = Literal["strip", "dedupe", "inline", "open", "slice", "forest"]
 Shaped = tuple[int, tuple[int | None, ...] | None]
 """An element type, and the dimensions if the rank is known."""
 
 
 @dataclass(frozen=True)
 class Rewrite:
-    kind: Kind
+    """A request, stated so fully that repeating it on the same model gives the same bytes."""
+
+    kind: str
     target: str = ""
     """The first output of the node to rewrite."""
-    cuts: tuple[int, ...] = ()
-    """Where to divide it: in nodes for `open`, channels for `slice` and trees for `forest`."""
+    divide_at: tuple[int, ...] = ()
+    """Where the node's pieces meet, in the kind's own unit: nodes, channels or trees."""
     types: Mapping[str, Shaped] = field(default_factory=dict)
     """The inferred types that the rewrite depends on."""
+
+
+@dataclass(frozen=True)
+class Applied:
+    """A rewrite that was carried out."""
+
+    request: Rewrite
+    summary: str
+    pieces: tuple[str, ...] = ()
+    """A value that each new piece defines."""
+    exact: bool = True
+    """Whether the results keep every bit."""
+    interchangeable: bool = False
+    """Whether the pieces are alike, and may run in any order."""
+    final: bool = False
+    """Whether opening the pieces again would gain nothing."""
+    needs_one_thread: bool = False
+    """Whether it equals the original only as that runs on one thread."""
+
+    def joined_within(self, parts: Sequence[int | None]) -> Rewrite:
+        """Given each piece's part, return the request that divides only between parts."""
+        points = self.request.divide_at
+        if self.interchangeable:  # only their number in each part matters
+            counts = [count for _, count in sorted(Counter(part or 0 for part in parts).items())]
+            needed = [points[total - 1] for total in accumulate(counts[:-1])]
+        else:
+            needed = [at for at, (a, b) in zip(points, pairwise(parts), strict=False) if a != b]
+        return replace(self.request, divide_at=tuple(needed))
 
 
 class Indivisible(Exception):

@@ -10,22 +10,29 @@ from itertools import pairwise
 
 from onnx import NodeProto, TensorProto
 
+from ..cuts.analysis import Analysis
+from ..graph.flow import Flow
 from ..graph.operators import MICROSOFT
 from ..model.model import Item, copy_of, standard
 from ..model.walk import attribute
-from .constants import ConstantSlicer
+from ..units import plural
+from .constant_slices import ConstantSlicer
 from .editor import Editor
-from .request import Indivisible, Rewrite
+from .request import Applied, Indivisible, Rewrite
+from .rewriter import Divider, Workspace, grain_for, target_of
 
 Take = Callable[[str, int, int], str]
 """Gives an operand's slice for the channels from a start to a stop."""
 
-EXACT_OPERATORS = ("Gather", "GatherBlockQuantized", "MatMulInteger", "ConvInteger")
+_EXACT_OPERATORS = ("Gather", "GatherBlockQuantized", "MatMulInteger", "ConvInteger")
 _NEGATIVE_AXES_FROM = 11
+_LARGEST_GRAIN = 1024
 
 
 @dataclass(frozen=True)
 class _Recipe:
+    """How one operator is divided."""
+
     channels: int
     axis: int
     """Of the result, along which the pieces are joined."""
@@ -34,11 +41,48 @@ class _Recipe:
     """Attributes that hold the number of channels."""
 
 
-def count_channels(editor: Editor, node: NodeProto) -> int:
-    return _recipe(ConstantSlicer(editor), node).channels
+class SliceOperator(Divider):
+    """Divides a product or a table by output channel."""
+
+    kind = "slice"
+
+    def handles(self, flow: Flow, step: int) -> bool:
+        return True
+
+    def looks_divisible(self, analysis: Analysis, step: int) -> bool:
+        slicer = ConstantSlicer(Editor(analysis.model))
+        try:
+            return _recipe(slicer, analysis.flow.nodes[step]).channels > 1
+        except Indivisible:
+            return False
+
+    def finest(self, analysis: Analysis, step: int, pieces: int) -> Rewrite:
+        item, editor = analysis.model.nodes[step], Editor(analysis.model)
+        target = target_of(analysis.flow, step)
+        typed = analysis.types.get(target)
+        rank = {target: (typed.element, (None,) * len(typed.dims))} if typed and typed.dims else {}
+        channels = _recipe(ConstantSlicer(editor), item.proto).channels
+        grain, fault = grain_for(channels, pieces), Indivisible("it has only one channel")
+        while grain < channels:  # find a grain that the weight's packing and blocks allow
+            try:
+                _divide(editor, item, Rewrite(self.kind, target, (grain,), rank))
+                return Rewrite(self.kind, target, tuple(range(grain, channels, grain)), rank)
+            except Indivisible as error:
+                if grain >= _LARGEST_GRAIN:
+                    raise
+                fault, grain = error, 2 * grain
+        raise fault
+
+    def apply(self, workspace: Workspace, request: Rewrite) -> Applied:
+        editor = workspace.editor()
+        item = editor.producers[request.target]
+        op_type, pieces = item.proto.op_type, tuple(_divide(editor, item, request))
+        summary = f"sliced {op_type} {request.target!r} into {plural(len(pieces), 'piece')}"
+        exact = op_type in _EXACT_OPERATORS
+        return Applied(request, summary, pieces, exact=exact, interchangeable=True)
 
 
-def slice_operator(editor: Editor, item: Item[NodeProto], request: Rewrite) -> list[str]:
+def _divide(editor: Editor, item: Item[NodeProto], request: Rewrite) -> list[str]:
     """Return each piece's output."""
     slicer, original = ConstantSlicer(editor), item.proto
     recipe = _recipe(slicer, original)
@@ -49,7 +93,7 @@ def slice_operator(editor: Editor, item: Item[NodeProto], request: Rewrite) -> l
             raise Indivisible("its result has no known rank, which Concat needs in this opset")
         axis += len(dims)
     pieces = []
-    for start, stop in pairwise([0, *request.cuts, recipe.channels]):
+    for start, stop in pairwise([0, *request.divide_at, recipe.channels]):
         node = copy_of(original)
         node.output[0] = editor.fresh(f"{request.target}/channels_{start}_{stop}")
         node.name = editor.fresh(f"{node.output[0]}/{node.op_type}")

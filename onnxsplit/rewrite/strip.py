@@ -11,13 +11,23 @@ from ..model.model import Copied, Item, Model, copy_of, weight_name
 from ..model.read import make_item
 from ..model.walk import names_read, subgraphs
 from .editor import rebuilt
+from .rewriter import Shrinker, Workspace
 
 T = TypeVar("T")
 
 _STATISTICS = ("nodes_hitrates", "nodes_hitrates_as_tensor")
 
 
-def strip(model: Model) -> Model:
+class Strip(Shrinker):
+    """Drops what inference never reads."""
+
+    kind = "strip"
+
+    def shrink(self, workspace: Workspace) -> Model:
+        return _strip(workspace.model())
+
+
+def _strip(model: Model) -> Model:
     """Drop dead nodes, unused weights and functions, tree hit rates, and all remarks but the
     model's own metadata, which applications read."""
     flow = Flow(model)

@@ -15,6 +15,8 @@ Array = NDArray[Any]
 
 
 class Trees:
+    """The attributes of one tree ensemble, as arrays."""
+
     def __init__(self, node: NodeProto, store: Store) -> None:
         self.arrays: dict[str, Array] = {}
         self._tensors = set()

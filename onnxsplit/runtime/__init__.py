@@ -1,1 +1,1 @@
-"""Verification and pipelines, from a manifest."""
+"""Pipelines, from a manifest."""

@@ -7,9 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..devices import Device, Settings
 from ..errors import OnnxSplitError
-from .stage import Stage, shape_of
+from ..ort.devices import Device
+from ..ort.sessions import Settings
+from ..ort.stage import Stage, shape_of
 
 _GLANCE = 1 << 20
 
@@ -21,6 +22,8 @@ class Token(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """What the driver learns of a call: an error, or the outputs' shapes and tokens."""
+
     error: OnnxSplitError | None = None
     shapes: Mapping[str, tuple[int, ...]] = {}
     tokens: Mapping[str, Token] = {}
@@ -36,6 +39,8 @@ def fingerprint(path: Path) -> tuple[int, int, str] | None:
 
 
 class StageActor:
+    """Holds one stage, and the values that stay with it, in a Ray worker."""
+
     def __init__(self) -> None:
         self._inbox: tempfile.TemporaryDirectory[str] | None = None
         self._held: dict[Token, Any] = {}

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ..devices import Libraries
 from ..errors import InputError, RunError
-from ..feeds import Feeds
-from ..parts.manifest import FolderPath
-from ..ports import Port
+from ..folder.manifest import FolderPath
+from ..ort.feeds import Feeds
+from ..ort.ports import Port
+from ..ort.sessions import Libraries
 from .chain import Chain
-from .lanes import QUEUE_LENGTH, Lanes
 from .placement import Devices, open_chain
+from .queues import QUEUE_LENGTH, StageQueues
 from .sequence import CachedSequence
 
 
@@ -38,7 +38,7 @@ class Pipeline:
         ray: str | None = None,
     ) -> None:
         self._chain = open_chain(folder, devices, threads, custom_ops, ray)
-        self._lanes = Lanes(self._chain)
+        self._queues = StageQueues(self._chain)
         self._closed = False
 
     def get_inputs(self) -> list[Port]:
@@ -59,7 +59,7 @@ class Pipeline:
         try:
             # The caller is free to refill its arrays as soon as this returns.
             own = {name: v.copy() if isinstance(v, np.ndarray) else v for name, v in feeds.items()}
-            return self._lanes.submit(self._open_chain().request(None, own))
+            return self._queues.submit(self._open_chain().request(None, own))
         except InputError as error:
             refused: Future[list[Any]] = Future()
             refused.set_exception(error)
@@ -77,7 +77,7 @@ class Pipeline:
             while pending:
                 yield _take_first(pending)
         finally:
-            self._lanes.abandon(pending)
+            self._queues.abandon(pending)
 
     @contextmanager
     def sequence(self) -> Iterator[CachedSequence]:
@@ -91,7 +91,7 @@ class Pipeline:
     def close(self) -> None:
         """Finish the requests under way, then release the threads and the sessions."""
         self._closed = True
-        self._lanes.drain()
+        self._queues.drain()
         for stage in self._chain.stages:
             stage.close()
 
@@ -100,7 +100,7 @@ class Pipeline:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._closed = True
-        self._lanes.drain(cancel=error is not None)
+        self._queues.drain(cancel=error is not None)
         self.close()
 
     def _open_chain(self) -> Chain:

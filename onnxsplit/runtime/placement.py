@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from ..arguments import listed, whole_number
-from ..devices import DeviceSpec, Libraries, Settings, library_paths, parse_device, require
+from ..arguments import listed, option, whole_number
 from ..errors import InputError
-from ..parts.manifest import FolderPath, Manifest, open_folder, part_path
+from ..folder.manifest import FolderPath, Manifest, open_folder, part_path
+from ..ort.devices import DeviceSpec, parse_device, require
+from ..ort.sessions import Libraries, Settings, library_paths
+from ..ort.stage import AnyStage, Stage
 from ..units import plural
 from .chain import Chain
-from .stage import AnyStage, Stage
 
 Devices = DeviceSpec | Sequence[DeviceSpec]
 
@@ -23,7 +24,7 @@ def open_chain(
 ) -> Chain:
     folder, manifest = open_folder(location)
     specs = one_for_each_part(manifest, devices)
-    threads = None if threads is None else whole_number("threads", threads)
+    threads = None if threads is None else whole_number(option("threads"), threads)
     settings = Settings(threads=threads, custom_ops=library_paths(custom_ops))
     if ray is not None:
         from .remote import open_remote_stages

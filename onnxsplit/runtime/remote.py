@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ..devices import Device, DeviceSpec, Settings, parse_device
 from ..errors import DeviceError, InputError, RunError
-from ..parts.manifest import Manifest, PartEntry, part_path
+from ..folder.manifest import Manifest, PartEntry, part_path
+from ..ort.devices import Device, DeviceSpec, parse_device
+from ..ort.sessions import Settings
+from ..ort.stage import AnyStage, Blank, Values, shape_of
 from .actor import Outcome, StageActor, Token, fingerprint
-from .stage import AnyStage, Blank, Values, shape_of
 
 try:
     import ray
@@ -37,6 +38,8 @@ class _Elsewhere:
 
 
 class RemoteStage:
+    """The driver's handle on a stage that runs in a Ray actor."""
+
     def __init__(self, entry: PartEntry, demands: Mapping[str, float]) -> None:
         self._entry, self._demands = entry, dict(demands)
         self._outputs = [port.name for port in entry.outputs]

@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from ..feeds import Feeds
-from ..parts.manifest import CacheEntry, Manifest
-from ..ports import element_of, numpy_type
+from ..folder.manifest import CacheEntry, Manifest
+from ..ort.feeds import Feeds
+from ..ort.ports import element_of, numpy_type
+from ..ort.stage import Values, shape_of
 from .chain import Chain
-from .stage import Values, shape_of
 
 
 class CachedSequence:
+    """One sequence's caches, from step to step."""
+
     def __init__(self, chain: Callable[[], Chain]) -> None:
         self._chain = chain
         self._caches: Values = {}

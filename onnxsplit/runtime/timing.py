@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..feeds import Feeds
+from ..ort.feeds import Feeds
 from .chain import Chain
-from .lanes import QUEUE_LENGTH, Lanes
+from .queues import QUEUE_LENGTH, StageQueues
 
 _LEAST_RUNS = 5
 
@@ -20,7 +20,7 @@ class Benchmark:
     latency: float
     throughput: float
     busy: tuple[float, ...]
-    """Each stage's share of the time, while requests overlap."""
+    """The fraction of the time that each stage works, while requests overlap."""
     model_latency: float | None
     model_throughput: float | None
 
@@ -58,12 +58,12 @@ def benchmark(
 
 def _overlapped(chain: Chain, feeds: Feeds, seconds: float) -> tuple[float, tuple[float, ...]]:
     """Measure from the moment that the pipeline is full."""
-    lanes, window = Lanes(chain), len(chain.stages) + QUEUE_LENGTH
-    pending = deque(lanes.submit(chain.request(None, feeds)) for _ in range(window))
+    queues, window = StageQueues(chain), len(chain.stages) + QUEUE_LENGTH
+    pending = deque(queues.submit(chain.request(None, feeds)) for _ in range(window))
 
     def turn() -> float:
         pending.popleft().result()
-        pending.append(lanes.submit(chain.request(None, feeds)))
+        pending.append(queues.submit(chain.request(None, feeds)))
         return time.perf_counter()
 
     try:
@@ -73,5 +73,5 @@ def _overlapped(chain: Chain, feeds: Feeds, seconds: float) -> tuple[float, tupl
             now, done = turn(), done + 1
         worked = [after - start for after, start in zip(chain.busy, before, strict=True)]
     finally:
-        lanes.abandon(pending)
+        queues.abandon(pending)
     return done / (now - began), tuple(min(each / (now - began), 1.0) for each in worked)

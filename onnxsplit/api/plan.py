@@ -1,0 +1,78 @@
+"""`plan_split`."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+from ..graph.interface import input_ports
+from ..model.read import ModelSource, read_model
+from ..model.write import ExternalData
+from ..ort.feeds import FeedSource
+from ..ort.sessions import Libraries
+from ..plan.goal import Balance, CutPoints, Size, Strategy, make_goal
+from ..plan.planner import choose_plan
+from ..probe.workload import Providers, Workload
+from ..report.plan import Plan
+from ..report.summary import summarise
+
+
+def plan_split(
+    model: ModelSource,
+    n_parts: int | None = None,
+    cut_points: CutPoints | None = None,
+    *,
+    strategy: Strategy = "auto",
+    balance: Balance = "size",
+    speeds: Iterable[float] | None = None,
+    max_size: Size | None = None,
+    max_memory: Size | Iterable[Size] | None = None,
+    profile: str | os.PathLike[str] | None = None,
+    slice: bool = False,
+    dedupe: bool = False,
+    strip: bool = False,
+    relay: bool = False,
+    external_data: ExternalData = "auto",
+    inputs: FeedSource | None = None,
+    dims: Mapping[str, int] | None = None,
+    providers: Providers | None = None,
+    custom_ops: Libraries | None = None,
+) -> Plan:
+    """Choose cuts for a model, a path or a ModelProto, and write nothing.
+
+    Args:
+        n_parts: The number of parts. Give this, `cut_points`, `speeds` or a cap.
+        cut_points: For each cut, a tensor's name or a list of names.
+        strategy: `single` for one tensor per boundary, `best` for the best balance, or `auto` for
+            articulation points where they come within 15% of that.
+        balance: What to even out: `size`, `flops` or measured `time`.
+        speeds: Each device's relative speed.
+        max_size: The most that a part's files may take: `"2GB"`, or a number of bytes.
+        max_memory: The most estimated memory for a part: one size, or one for each device.
+        profile: A file of node times to use or, if it does not exist, to save.
+        slice: Divide operators that are too heavy for one part.
+        dedupe: Store byte-identical weights once in each part.
+        strip: Drop what inference never reads.
+        relay: Have each part read only what the one before it emits.
+        external_data: Whether weights go in a data file: `auto`, `always` or `never`.
+        inputs: Feeds for estimates, timing and verification: a dict of arrays, or a path.
+        dims: Instead of `inputs`, sizes for named dimensions.
+        providers: Where to verify. Times are measured on the first.
+        custom_ops: Libraries of custom operators.
+    """
+    source = read_model(model)
+    goal = make_goal(
+        n_parts,
+        cut_points,
+        strategy=strategy,
+        balance=balance,
+        speeds=speeds,
+        max_size=max_size,
+        max_memory=max_memory,
+        profile=profile,
+        slice=slice,
+        dedupe=dedupe,
+        strip=strip,
+        relay=relay,
+        external_data=external_data,
+    )
+    workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops)
+    return summarise(choose_plan(workload.analyse(source), goal, workload))

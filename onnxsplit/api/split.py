@@ -1,0 +1,113 @@
+"""`split_to_folder`: from a model to a verified parts folder, top to bottom."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..arguments import option
+from ..errors import InputError, VerificationError
+from ..folder.manifest import FolderPath
+from ..folder.publish import Destination
+from ..graph.interface import input_ports
+from ..model.read import ModelSource, is_unloaded, read_model
+from ..model.stream import write_files
+from ..model.write import ExternalData
+from ..ort.feeds import FeedSource
+from ..ort.sessions import Libraries
+from ..parts.build import build_parts
+from ..parts.describe import describe, encode_parts
+from ..plan.goal import Balance, CutPoints, Size, Strategy, make_goal
+from ..plan.planner import choose_plan
+from ..probe.workload import Providers, Workload
+from ..progress import phase
+from ..report.plan import Plan
+from ..report.summary import summarise
+from ..verify.checker import verify_parts
+from ..verify.verdict import Verification
+
+
+@dataclass(frozen=True)
+class SplitResult:
+    """What `split_to_folder` planned, wrote and found."""
+
+    plan: Plan
+    files: list[Path]
+    """All that was written: each part's files, then the manifest."""
+    verification: Verification | None
+    """None if it was turned off."""
+
+
+def split_to_folder(
+    model: ModelSource,
+    folder: FolderPath,
+    n_parts: int | None = None,
+    cut_points: CutPoints | None = None,
+    *,
+    force: bool = False,
+    verify: bool = True,
+    strategy: Strategy = "auto",
+    balance: Balance = "size",
+    speeds: Iterable[float] | None = None,
+    max_size: Size | None = None,
+    max_memory: Size | Iterable[Size] | None = None,
+    profile: str | os.PathLike[str] | None = None,
+    slice: bool = False,
+    dedupe: bool = False,
+    strip: bool = False,
+    relay: bool = False,
+    external_data: ExternalData = "auto",
+    inputs: FeedSource | None = None,
+    dims: Mapping[str, int] | None = None,
+    providers: Providers | None = None,
+    custom_ops: Libraries | None = None,
+) -> SplitResult:
+    """Split a model of any size into `folder`, with the options of `plan_split`.
+
+    The folder appears whole or not at all. Parts that fail verification raise VerificationError,
+    and are not kept. `force` replaces an earlier output.
+    """
+    source = read_model(model)
+    if unloaded := [item.proto for item in source.weights if is_unloaded(item.proto)]:
+        raise InputError(
+            f"{len(unloaded)} weights of the ModelProto are in external data that was not loaded. "
+            "Pass the model's path instead."
+        )
+    sources = [source.path, *source.data_files] if source.path else []
+    destination = Destination(Path(folder), "folder", force, sources)
+    goal = make_goal(
+        n_parts,
+        cut_points,
+        strategy=strategy,
+        balance=balance,
+        speeds=speeds,
+        max_size=max_size,
+        max_memory=max_memory,
+        profile=profile,
+        slice=slice,
+        dedupe=dedupe,
+        strip=strip,
+        relay=relay,
+        external_data=external_data,
+    )
+    workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops)
+    original = workload.analyse(source)
+    chosen = choose_plan(original, goal, workload)
+    with phase("build parts"):
+        parts = build_parts(chosen.partition)
+        encoded = encode_parts(parts, goal.external_data)
+        manifest = describe(chosen.partition, parts, encoded, chosen.rewrites)
+    plan, verification = summarise(chosen), None
+    with destination.staged(manifest.files, sum(part.size for part in encoded)) as staging:
+        write_files(staging, {name: data for part in encoded for name, data in part.files.items()})
+        manifest.write(staging)
+        if verify:
+            verification = verify_parts(
+                staging, manifest, original.flow, chosen.analysis.model, chosen.rewrites, workload
+            )
+            if verification.failed:
+                raise VerificationError(
+                    "the parts differ from the model, so they were not kept. To write them "
+                    f"anyway, pass {option('verify', False)}.\n{verification}"
+                )
+    return SplitResult(plan, [Path(folder, name) for name in manifest.files], verification)

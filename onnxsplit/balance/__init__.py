@@ -1,0 +1,1 @@
+"""The balancer, which sees numbers only."""

@@ -1,0 +1,213 @@
+"""The balancer: divide a row of segments into runs so that the heaviest is as light as can be.
+
+It sees numbers only: costs that runs can share, unequal devices, and limits on other costs.
+"""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .load import Floats, Load, Run
+
+SLACK = 1.02
+"""A plan may be this much heavier than the best, if less crosses its cuts."""
+
+_ROUNDING = 1e-12
+
+Reachable = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The most that each part may cost."""
+
+    load: Load
+    caps: Sequence[float]
+    forbidden: Sequence[Run] = ()
+    """Runs that no part may contain, whatever they cost."""
+
+    def allows(self, part: int, start: int, stop: int) -> bool:
+        if self.forbidden and stop >= self._forbidden_stops[start]:
+            return False
+        return self.load.between(start, stop) <= self.caps[part]
+
+    def allows_alone(self, part: int) -> Reachable:
+        """Tell, for each segment, whether a part may hold just that."""
+        allowed = self.load.alone <= self.caps[part]
+        allowed[[start for start, stop in self.forbidden if stop == start + 1]] = False
+        return allowed
+
+    @cached_property
+    def _forbidden_stops(self) -> Floats:
+        """For each start, the first stop at which a part would contain a forbidden run."""
+        stops = np.full(len(self.load) + 1, np.inf)
+        for start, stop in self.forbidden:
+            stops[: start + 1] = np.minimum(stops[: start + 1], stop)
+        return stops
+
+
+def best_positions(
+    load: Load, speeds: Sequence[float], limits: Sequence[Limit], penalties: Sequence[int]
+) -> list[int] | None:
+    """Return the positions `[0, ..., len(load)]` of one part per speed, or None if none fit.
+
+    A part weighs its load over its speed. Among the plans within `SLACK` of the lightest, the one
+    whose cuts have the least `penalties` wins.
+
+    >>> best_positions(Load.of([4, 1, 1, 2]), [1, 1], [], [0] * 5)
+    [0, 1, 4]
+    """
+    best = least_max_load(load, speeds, limits)
+    if best is None:
+        return None
+    if (levelled := _levelled(load, speeds)) is not None:
+        # One segment decides the heaviest part, so the rest would be free to be lopsided.
+        limits = [*limits, _at_most(load, speeds, best * SLACK)]
+        load, best = levelled, least_max_load(levelled, speeds, limits) or 0.0
+    tight, loose = (
+        _least_penalty(load, speeds, [*limits, _at_most(load, speeds, max_load)], penalties)
+        for max_load in (best, best * SLACK)
+    )
+    return min(tight, loose, key=lambda positions: sum(penalties[cut] for cut in positions))
+
+
+def least_max_load(load: Load, speeds: Sequence[float], limits: Sequence[Limit]) -> float | None:
+    """Bisect for the least load, over its speed, that the heaviest part can have, if any fits."""
+
+    def within(max_load: float) -> float | None:
+        positions = any_plan([*limits, _at_most(load, speeds, max_load)])
+        return None if positions is None else max_load_of(load, speeds, positions)
+
+    low, best, step = 0.0, within(np.inf), 2 * _noise(load) / min(speeds)
+    # Each round first asks whether anything beats the best, so the result is exact.
+    while best and (better := within(best - step)) is not None:
+        best = within(middle := (low + better) / 2)
+        if best is None:
+            low, best = middle, better
+    return best
+
+
+def max_load_of(load: Load, speeds: Sequence[float], positions: Sequence[int]) -> float:
+    runs = zip(pairwise(positions), speeds, strict=True)
+    return max(load.between(*run) / speed for run, speed in runs)
+
+
+def any_plan(limits: Sequence[Limit]) -> list[int] | None:
+    """Return positions that respect the limits, or None if there are none."""
+    reachable = list(_reach(limits))
+    positions = [len(limits[0].load)]
+    if not reachable[-1][positions[0]]:
+        return None
+    for starts in reversed(reachable[:-1]):
+        positions.append(positions[-1] - 1 - int(starts[: positions[-1]][::-1].argmax()))
+    return positions[::-1]
+
+
+def fewest_parts(limits: Sequence[Limit]) -> int | None:
+    """Return the least number of parts, from the first caps on, that holds every segment."""
+    for parts, reachable in enumerate(_reach(limits)):
+        if reachable[-1]:
+            return parts
+        if not reachable.any():
+            break
+    return None
+
+
+def _reach(limits: Sequence[Limit]) -> Iterator[Reachable]:
+    """Yield, for no part, one part and so on, the positions at which those parts can end.
+
+    Taking the longest run each time would be wrong: it may leave a small device a large segment.
+    """
+    size = len(limits[0].load)
+    reachable = np.zeros(size + 1, bool)
+    reachable[0] = True
+    yield reachable
+    for part in range(len(limits[0].caps)):
+        starts, reachable = reachable, np.zeros(size + 1, bool)
+        reachable[1:] = starts[:-1]
+        for limit in limits:
+            reachable[1:] &= limit.allows_alone(part)
+        # Any other end is best reached from the last start before it.
+        for start in np.flatnonzero(reachable[1:] & ~starts[1:]).tolist():
+            reachable[start + 1 : _last_stop(limits, part, start) + 1] = True
+        yield reachable
+
+
+def _fits(limits: Sequence[Limit], part: int, start: int, stop: int) -> bool:
+    return all(limit.allows(part, start, stop) for limit in limits)
+
+
+def _last_stop(limits: Sequence[Limit], part: int, start: int) -> int:
+    stops = range(start + 1, len(limits[0].load) + 1)
+    return start + bisect_left(stops, True, key=lambda stop: not _fits(limits, part, start, stop))
+
+
+def _first_start(limits: Sequence[Limit], part: int, stop: int) -> int:
+    return bisect_left(range(stop), True, key=lambda start: _fits(limits, part, start, stop))
+
+
+def _noise(load: Load) -> float:
+    return _ROUNDING * load.ceiling
+
+
+def _at_most(load: Load, speeds: Sequence[float], max_load: float) -> Limit:
+    return Limit(load, [max_load * speed + _noise(load) for speed in speeds])
+
+
+def _levelled(load: Load, speeds: Sequence[float]) -> Load | None:
+    """If some segments outweigh a fair part, return a load in which each counts as one."""
+    descending = np.sort(load.alone)[::-1][: len(speeds)]
+    left = load.alone.sum() - np.cumsum(descending) + descending
+    fair = left / (len(speeds) - np.arange(len(descending)))
+    ordinary = descending <= fair * SLACK
+    if len(set(speeds)) > 1 or len(speeds) < 3 or ordinary[0] or not ordinary.any():
+        return None
+    return Load.of(np.minimum(load.alone, fair[ordinary.argmax()]))
+
+
+def _least_penalty(
+    load: Load, speeds: Sequence[float], limits: Sequence[Limit], penalties: Sequence[int]
+) -> list[int]:
+    """Find the cheapest cuts by dynamic programming; between equals, the most even ones."""
+    windows = _windows(limits)
+    ideals = (load.totals[-1] * np.cumsum(speeds) / sum(speeds)).tolist()
+    prices = {0: (0, 0.0)}
+    choices: list[dict[int, int]] = []
+    for part, stops in enumerate(windows[1:]):
+        starts, before, prices = deque(prices), prices, {}
+        rising: deque[int] = deque()  # the starts worth keeping, cheapest first
+        choices.append({})
+        for stop in stops:
+            while starts and starts[0] < stop:
+                while rising and before[rising[-1]] >= before[starts[0]]:
+                    rising.pop()
+                rising.append(starts.popleft())
+            while rising and not _fits(limits, part, rising[0], stop):
+                rising.popleft()
+            if rising:
+                penalty, uneven = before[rising[0]]
+                prices[stop] = (
+                    penalty + penalties[stop],
+                    uneven + abs(load.totals[stop] - ideals[part]),
+                )
+                choices[-1][stop] = rising[0]
+    positions = [len(load)]
+    for chosen in reversed(choices):
+        positions.append(chosen[positions[-1]])
+    return positions[::-1]
+
+
+def _windows(limits: Sequence[Limit]) -> list[list[int]]:
+    """Return, for each cut, positions that include all those of the plans that fit."""
+    reachable = list(_reach(limits))
+    windows = [[len(limits[0].load)]]
+    for part in reversed(range(len(reachable) - 1)):
+        first = _first_start(limits, part, windows[-1][0])
+        windows.append((first + np.flatnonzero(reachable[part][first : windows[-1][-1]])).tolist())
+    return windows[::-1]

@@ -1,0 +1,99 @@
+"""What a run of neighbouring steps costs, in any unit."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Floats = NDArray[np.float64]
+Positions = NDArray[np.int64]
+Run = tuple[int, int]
+"""Neighbouring steps, by the positions at which they start and stop."""
+
+
+@dataclass(frozen=True)
+class Load:
+    """The sum of the steps' amounts, less what is paid twice, plus the highest of their peaks.
+
+    A run never costs more than a run that contains it. The balancer relies on that.
+    """
+
+    amounts: Floats
+    earlier: Positions
+    later: Positions
+    refunds: Floats
+    """Given back to a run that holds both `earlier` and `later`. Sorted by `later`."""
+    peaks: Floats | None = None
+
+    @classmethod
+    def of(
+        cls,
+        amounts: ArrayLike,
+        shared: Iterable[tuple[float, Sequence[int]]] = (),
+        peaks: ArrayLike | None = None,
+    ) -> "Load":
+        """Each `shared` amount is charged once to any run that holds one of its steps."""
+        own = np.array(amounts, np.float64)
+        pairs = []
+        for amount, steps in shared:
+            for step in steps:
+                own[step] += amount
+            pairs += [(*pair, amount) for pair in pairwise(sorted(steps))]
+        highest = None if peaks is None else np.array(peaks, np.float64)
+        return cls(own, *_columns(pairs), highest)
+
+    def __len__(self) -> int:
+        return len(self.amounts)
+
+    @cached_property
+    def totals(self) -> list[float]:
+        return [0.0, *np.cumsum(self.amounts).tolist()]
+
+    @cached_property
+    def ceiling(self) -> float:
+        """No run costs more, even before its refunds."""
+        return self.totals[-1] + (0.0 if self.peaks is None else float(self.peaks.max()))
+
+    def between(self, start: int, stop: int) -> float:
+        cost = self.totals[stop] - self.totals[start]
+        if len(self.refunds):
+            first, last = self.later.searchsorted((start, stop))
+            cost -= float(self.refunds[first:last] @ (self.earlier[first:last] >= start))
+        if self.peaks is not None:
+            cost += float(self.peaks[start:stop].max())
+        return cost
+
+    @cached_property
+    def alone(self) -> Floats:
+        """What each step costs as a run of its own."""
+        within = self.earlier == self.later
+        cost = np.diff(self.totals) - np.bincount(
+            self.later[within], self.refunds[within], len(self)
+        )
+        return cost if self.peaks is None else cost + self.peaks
+
+    def merged(self, positions: Positions) -> "Load":
+        """Make one step of those between neighbouring `positions`, which include both ends."""
+        earlier, later = (
+            positions.searchsorted(s, "right") - 1 for s in (self.earlier, self.later)
+        )
+        within = earlier == later
+        amounts = np.add.reduceat(self.amounts, positions[:-1])
+        amounts -= np.bincount(later[within], self.refunds[within], len(amounts))
+        peaks = None if self.peaks is None else np.maximum.reduceat(self.peaks, positions[:-1])
+        return replace(
+            self,
+            amounts=amounts,
+            earlier=earlier[~within],
+            later=later[~within],
+            refunds=self.refunds[~within],
+            peaks=peaks,
+        )
+
+
+def _columns(pairs: Sequence[tuple[int, int, float]]) -> tuple[Positions, Positions, Floats]:
+    table = np.array(sorted(pairs, key=lambda pair: pair[1]), np.float64).reshape(-1, 3)
+    return table[:, 0].astype(np.int64), table[:, 1].astype(np.int64), table[:, 2].copy()

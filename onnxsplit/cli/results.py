@@ -1,0 +1,64 @@
+"""Showing what a command found, and the exit status that follows from it."""
+
+import json
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ..report.plan import Plan
+from ..report.table import plan_table
+from ..report.text import printable, printable_lines
+from ..verify.verdict import Verification
+from .console import warn
+from .status import DIFFERENT, DONE, NOT_CHECKED
+
+
+def show(options: Namespace, text: str, content: object = None) -> None:
+    if getattr(options, "json", False):
+        print(json.dumps(content, indent=1))
+    elif not options.quiet:
+        print(printable_lines(text))
+
+
+def show_split(
+    options: Namespace, plan: Plan, files: list[Path], verification: Verification | None
+) -> None:
+    dry_run = getattr(options, "dry_run", False)
+    skipped = f"NOT VERIFIED: {'--dry-run' if dry_run else '--no-verify'} was given."
+    verdict = skipped if verification is None else str(verification)
+    if options.report:
+        options.report.write_text(plan.to_html(verdict), encoding="utf-8")
+    written = f"Wrote {printable(str(files[-1].parent))}\n" if files else ""
+    written = "Nothing was written.\n" if dry_run else written
+    content = plan.to_dict() | {
+        "files": list(map(str, files)),
+        "verification": None if verification is None else verdict_json(verification),
+    }
+    show(options, f"{plan_table(plan, options.verbose)}\n\n{written}{verdict}", content)
+    if options.quiet and verification is not None and not verification.passed:
+        warn(verdict)
+
+
+def show_export(options: Namespace, folders: list[Path]) -> None:
+    runner = printable(str(folders[0].with_name("run.py")))
+    written = "\n".join(f"Wrote {printable(str(folder))}" for folder in folders)
+    show(options, f"{written}\nRun it with: python {runner} INPUTS.npz OUTPUTS.npz")
+
+
+def verdict_json(verification: Verification) -> dict[str, Any]:
+    return {"passed": verification.passed, "failed": verification.failed, **asdict(verification)}
+
+
+def verification_status(
+    verification: Verification | None, options: Namespace, insisted: bool
+) -> int:
+    if verification is None:
+        return DONE
+    if verification.failed:
+        return DIFFERENT
+    skipped = [check for check in verification.checks if check.status == "not run"]
+    if skipped and (options.providers or (insisted and not verification.passed)):
+        warn(f"error: the {skipped[0].name} check could not run: {skipped[0].detail}")
+        return NOT_CHECKED
+    return DONE

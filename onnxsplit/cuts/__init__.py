@@ -1,0 +1,1 @@
+"""Where a cut may fall: the trunk, articulation points, schedules and partitions."""

@@ -1,0 +1,77 @@
+"""Everything that is known of one model's graph, each fact worked out when first needed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+
+from ..graph.caches import Cache, find_caches
+from ..graph.flow import Flow
+from ..graph.inference import Inference
+from ..graph.shapes import Shape, estimate_shapes
+from ..graph.step_constants import StepConstants
+from ..graph.types import infer_types
+from ..graph.value_type import ValueType
+from ..model.model import Model
+from ..model.tensors import byte_size
+from ..progress import phase
+from .trunk import Trunk
+
+
+class Analysis:
+    """A model, with the facts about its graph that planning needs."""
+
+    def __init__(
+        self,
+        model: Model,
+        input_shapes: Callable[[Flow], Mapping[str, Shape]],
+        ort_types: Callable[[Model, Sequence[str]], Mapping[str, ValueType]],
+    ) -> None:
+        with phase("index"):
+            self.model, self.flow = model, Flow(model)
+        self._input_shapes, self._ort_types = input_shapes, ort_types
+
+    def of(self, model: Model) -> "Analysis":
+        """Analyse another model with the same means."""
+        return Analysis(model, self._input_shapes, self._ort_types)
+
+    @cached_property
+    def step_constants(self) -> StepConstants:
+        return StepConstants(self.flow)
+
+    @cached_property
+    def trunk(self) -> Trunk:
+        return Trunk(self.flow, self.step_constants)
+
+    @cached_property
+    def caches(self) -> list[Cache]:
+        return find_caches(self.flow)
+
+    @cached_property
+    def inference(self) -> Inference:
+        return Inference(self.flow)
+
+    @cached_property
+    def types(self) -> dict[str, ValueType]:
+        with phase("infer types"):
+            return infer_types(self.flow, self.inference, partial(self._ort_types, self.model))
+
+    @cached_property
+    def input_shapes(self) -> Mapping[str, Shape]:
+        return self._input_shapes(self.flow)
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        types = self.types
+        with phase("estimate shapes"):
+            return estimate_shapes(self.flow, self.inference, types, self.input_shapes)
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """Each value's bytes at the estimated shapes."""
+        known: dict[tuple[int, Shape], int] = {}
+        sizes = {}
+        for name, shape in self.shapes.items():
+            key = (self.types[name].element if name in self.types else 0), shape
+            if key not in known:
+                known[key] = min(byte_size(*key), 1 << 60)
+            sizes[name] = known[key]
+        return sizes

@@ -1,0 +1,215 @@
+"""A model's steps in one order, as the numbers that the balancer needs."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..balance.load import Floats, Load, Positions
+from ..graph.step_constants import is_small
+from ..graph.value_type import type_text
+from ..model.tensors import LARGE
+from ..ort.ports import numpy_lacks
+from .analysis import Analysis
+from .fusion import cache_groups, fused_pairs
+from .order import candidate_orders
+
+Mask = NDArray[np.bool_]
+
+_ONE_ORDER_FROM = 20_000  # steps
+
+
+class Schedule:
+    """One order of the steps. Position `p` is the cut before `order[p]`; both ends count too."""
+
+    def __init__(self, analysis: Analysis, order: Sequence[int], relay: bool = False) -> None:
+        self.analysis, self.order, self.relay = analysis, order, relay
+        flow = self._flow = analysis.flow
+        self.place = place = dict(zip(order, range(len(order)), strict=True))
+        self._made = {name: place[step] for step in order for name in flow.writes[step]}
+        self._last_read = {name: place[step] for step in order for name in flow.reads[step]}
+        made, last_read = self._made, self._last_read
+        if relay:
+            made = dict.fromkeys(flow.inputs, 0) | made
+            last_read = last_read | dict.fromkeys(flow.declared_outputs, len(order) - 1)
+        self._names = [name for name in made if name in last_read]
+        self._from = np.array([made[name] for name in self._names], np.int64) + 1
+        self._until = np.array([last_read[name] for name in self._names], np.int64) + 1
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    @cached_property
+    def crossing_bytes(self) -> Floats:
+        sizes = self.analysis.sizes
+        return self._alive([sizes.get(name, 0) for name in self._names])
+
+    @cached_property
+    def crossing_count(self) -> Floats:
+        return self._alive([1] * len(self._names))
+
+    @cached_property
+    def possible(self) -> Mask:
+        """Where every crossing value has a type, and both sides would have an output."""
+        live = np.array([step in self._flow.live for step in self.order] + [False])
+        after_a_live_step = np.cumsum(live) - live > 0
+        types = self.analysis.types
+        typed = self._alive([name not in types for name in self._names]) == 0
+        # onnxruntime refuses these operands as inputs unless their shape is declared.
+        shapeless = {
+            name
+            for step in self.order
+            if self._flow.ops[step] == "Resize"
+            for name in self._flow.nodes[step].input[2:]
+            if name in types and not types[name].ranked
+        }
+        if shapeless:
+            typed &= self._alive([name in shapeless for name in self._names]) == 0
+        return np.asarray(live & after_a_live_step & typed)
+
+    @cached_property
+    def portable(self) -> Mask:
+        """Where all that crosses has a known rank and a type that numpy can carry."""
+        types = self.analysis.types
+        odd = {
+            typed
+            for typed in set(types.values())
+            if not typed.ranked or numpy_lacks(type_text(typed.declare("").type))
+        }
+        crossing = [bool(odd) and types.get(name) in odd for name in self._names]
+        return np.asarray(self._alive(crossing) == 0)
+
+    @cached_property
+    def unfused(self) -> Mask:
+        pairs = [self.place[step] + 1 for pair in fused_pairs(self._flow) for step in pair]
+        return np.asarray(self._covered(pairs[::2], pairs[1::2]) == 0)
+
+    @cached_property
+    def outside_caches(self) -> Mask:
+        groups = cache_groups(self._flow, self.analysis.caches)
+        spans = [[self.place[step] + 1 for step in group] for group in groups]
+        return np.asarray(self._covered(list(map(min, spans)), list(map(max, spans))) == 0)
+
+    @cached_property
+    def articulation_spans(self) -> dict[str, range]:
+        """The positions at which each articulation point is all of the trunk that crosses."""
+        flow, trunk, place = self._flow, self.analysis.trunk, self.place
+        spans = {}
+        for name in trunk.articulation_points:
+            readers = (place[step] for step in flow.readers[name] if step in trunk.core)
+            spans[name] = range(self._made[name] + 1, min(readers) + 1)
+        return spans
+
+    @cached_property
+    def articulation_points(self) -> dict[str, list[int]]:
+        """Those at which a cut can fall, in order, each with its possible positions."""
+        possible = self.possible.tolist()
+        return {
+            name: positions
+            for name, span in self.articulation_spans.items()
+            if (positions := [position for position in span if possible[position]])
+        }
+
+    @cached_property
+    def at_articulation_point(self) -> Mask:
+        spans = self.articulation_spans.values()
+        return np.asarray(self._covered([s.start for s in spans], [s.stop for s in spans]) > 0)
+
+    def cost(self, by_node: Sequence[float]) -> Load:
+        return Load.of(np.array(by_node)[list(self.order)])
+
+    @cached_property
+    def size(self) -> Load:
+        """Bytes of nodes and weights. Small constants that several steps share are left out."""
+        return self._bytes_held(with_small=False)
+
+    @cached_property
+    def file_size(self) -> Load:
+        """All that a part's files hold but its header and declarations: never too much."""
+        return self._bytes_held(with_small=True, framing=2)
+
+    @cached_property
+    def memory(self) -> Load:
+        """Weights, the constants made from them, the model's inputs and outputs, and the peak
+        of the other live values."""
+        flow, sizes = self._flow, self.analysis.sizes
+        folded = [n for n in flow.constants - flow.weights.keys() if flow.reads[flow.producer[n]]]
+        held = [
+            (sizes[name], [self.place[s] for s in flow.readers.get(name, ()) if s in self.place])
+            for name in (*flow.inputs, *folded)
+            if sizes.get(name, 0) >= LARGE
+        ]
+        held += [
+            (sizes.get(n, 0), [self._made[n]]) for n in flow.declared_outputs if n in self._made
+        ]
+        inner = [name for name in self._made if name not in flow.declared_outputs]
+        live = self._covered(
+            [self._made[name] for name in inner],
+            [self._last_read.get(name, self._made[name]) + 1 for name in inner],
+            [sizes.get(name, 0) for name in inner],
+        )
+        return self._bytes_held(with_small=False, extra=held, peaks=live[:-1])
+
+    def _bytes_held(
+        self,
+        with_small: bool,
+        framing: int = 0,
+        extra: Iterable[tuple[float, Sequence[int]]] = (),
+        peaks: Floats | None = None,
+    ) -> Load:
+        step_constants, nodes, place = (
+            self.analysis.step_constants,
+            self._flow.model.nodes,
+            self.place,
+        )
+        users = dict(step_constants.users)
+        for item in step_constants.leftovers if self.order else ():
+            users[item] = list({*users.get(item, ()), self.order[-1]})
+        own = [nodes[step].size + framing for step in self.order]
+        shared = list(extra)
+        for item, steps in users.items():
+            if len(steps) == 1:
+                own[place[steps[0]]] += item.size + framing
+            elif with_small or not is_small(item):
+                shared.append((item.size + framing, [place[step] for step in steps]))
+        return Load.of(own, shared, peaks)
+
+    def _alive(self, amounts: Sequence[float]) -> Floats:
+        return self._covered(self._from, self._until, amounts)
+
+    def _covered(
+        self,
+        starts: Sequence[int] | Positions,
+        stops: Sequence[int] | Positions,
+        amounts: Sequence[float] | None = None,
+    ) -> Floats:
+        """Sum, at each position, the amounts of the half-open spans that include it."""
+        opened, closed = (
+            np.bincount(np.asarray(edges, np.int64), amounts, len(self) + 1)
+            for edges in (starts, stops)
+        )
+        return np.maximum(np.cumsum(opened - closed), 0).astype(np.float64)
+
+
+class Schedules:
+    """The schedules worth trying for one model, each made when it is first reached."""
+
+    def __init__(self, analysis: Analysis, relay: bool = False) -> None:
+        self.analysis, self.relay = analysis, relay
+        orders = candidate_orders(analysis.flow, analysis.trunk, analysis.sizes)
+        most = 1 if len(analysis.flow.steps) >= _ONE_ORDER_FROM else None
+        self._orders = islice(orders, most)
+        self._made: list[Schedule] = []
+
+    @property
+    def first(self) -> Schedule:
+        """The one nearest to the file's order."""
+        return next(iter(self))
+
+    def __iter__(self) -> Iterator[Schedule]:
+        yield from self._made[:]
+        for order in self._orders:
+            self._made.append(Schedule(self.analysis, order, self.relay))
+            yield self._made[-1]

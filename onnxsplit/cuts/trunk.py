@@ -1,0 +1,164 @@
+"""The trunk of a model, and the tensors at which it narrows to one.
+
+The trunk is the data flow without constants and side values. Side values are the masks, positions
+and shapes that bypass it: they come from Shape nodes, or from the inputs through a negligible
+fraction of the model's weights.
+"""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import networkx as nx
+
+from ..graph.flow import Flow
+from ..graph.operators import SHAPE_READERS
+from ..graph.step_constants import StepConstants, is_small
+
+NEGLIGIBLE = 0.01
+"""A fraction of the bytes of the model's weights."""
+
+Vertex = int | str
+_START, _END = -1, -2
+_HEAVY_NODE = 1024
+
+
+class Trunk:
+    """A model's main data flow, without constants and side values."""
+
+    def __init__(self, flow: Flow, step_constants: StepConstants) -> None:
+        self._flow = flow
+        live = flow.live
+        self._steps = [step for step in flow.steps if step in live]
+        self._feeders = [
+            [] if op in SHAPE_READERS else sources
+            for op, sources in zip(flow.ops, flow.sources, strict=True)
+        ]
+        self._size = _step_sizes(flow, step_constants)
+        self._negligible = NEGLIGIBLE * sum(self._size[step] for step in self._steps)
+        self.depth: dict[int, tuple[int, int]] = {}
+        """For each step, the bytes and the length of the heaviest path that ends there."""
+        self._measurements: set[int] = set()
+        """Steps that compute with shapes alone."""
+        main_path = self._measure_paths()
+        self.steps = self._without_side_values(main_path)
+        main = self._upstream(main_path[-1:], self.steps)
+        heads = self._other_heads(main)
+        self._ends = {*main_path[-1:], *heads}
+        self.core = main | self._upstream(heads, self.steps)
+        """The trunk's steps between its start and its end, without the twigs that hang off it."""
+
+    @cached_property
+    def articulation_points(self) -> list[str]:
+        """The tensors whose removal separates the trunk's start from its end, in order."""
+        graph: nx.Graph[Vertex] = nx.Graph()
+        vertex_of, edges = self._reduced_graph()
+        graph.add_edges_from(edges)
+        # Every vertex lies on a path from start to end, so each articulation point parts the two.
+        points, writes = set(nx.articulation_points(graph)), self._flow.writes
+        return [
+            name
+            for step, vertex in vertex_of.items()
+            if step not in self._ends
+            for name in writes[step]
+            if (name if len(writes[step]) > 1 else vertex) in points
+        ]
+
+    def _reduced_graph(self) -> tuple[dict[int, int], list[tuple[Vertex, Vertex]]]:
+        """Return each core step's vertex, and the edges.
+
+        A step with one output stands for that tensor, and a row of such steps with no fork or join
+        is one vertex, since all of them are articulation points or none is.
+        """
+        flow, core = self._flow, self.core
+        vertex_of: dict[int, int] = {}
+        edges: list[tuple[Vertex, Vertex]] = [(end, _END) for end in self._ends]
+        in_row = set()
+        for step in (step for step in self._steps if step in core):
+            feeders = [feeder for feeder in self._feeders[step] if feeder in core]
+            writes, vertex_of[step] = flow.writes[step], step
+            if (
+                len(feeders) == len(writes) == len(flow.readers.get(writes[0], ())) == 1
+                and step not in self._ends
+            ):
+                in_row.add(step)
+                if feeders[0] in in_row:
+                    vertex_of[step] = vertex_of[feeders[0]]
+                    continue
+            for feeder in feeders or [_START]:
+                if feeder == _START or len(flow.writes[feeder]) == 1:
+                    edges.append((vertex_of.get(feeder, _START), step))
+                    continue
+                for name in set(flow.writes[feeder]).intersection(flow.reads[step]):
+                    edges += [(feeder, name), (name, step)]
+        return vertex_of, edges
+
+    def _measure_paths(self) -> list[int]:
+        """Fill in `depth`, and return the heaviest path of all."""
+        depth, before = self.depth, {}
+        for step in self._steps:
+            heaviest = depth[step] = 0, 0
+            if self._only_measures(step):
+                self._measurements.add(step)
+                continue
+            for feeder in self._feeders[step]:
+                if depth[feeder] > heaviest:
+                    heaviest, before[step] = depth[feeder], feeder
+            depth[step] = heaviest[0] + self._size[step], heaviest[1] + 1
+        path = [max(depth, key=depth.__getitem__)] if depth else []
+        while path and path[-1] in before:
+            path.append(before[path[-1]])
+        return path[::-1]
+
+    def _only_measures(self, step: int) -> bool:
+        flow, feeders = self._flow, self._feeders[step]
+        if not feeders:
+            return flow.ops[step] in SHAPE_READERS
+        if self._size[step] or not self._measurements.issuperset(feeders):
+            return False
+        return flow.declared_inputs.keys().isdisjoint(set(flow.reads[step]) - flow.constants)
+
+    def _without_side_values(self, main_path: list[int]) -> set[int]:
+        """Light steps count only if they lead to the main path's first weight, or follow it."""
+        anchor = [step for step in main_path if self._size[step]][:1] or main_path[-1:]
+        trunk = set(anchor)
+        light = set()
+        for step, (size, _) in self.depth.items():
+            feeders = self._feeders[step]
+            if (size and size >= self._negligible) or not trunk.isdisjoint(feeders):
+                trunk.add(step)
+            elif step not in self._measurements:
+                light.add(step)
+        return trunk.union(main_path, self._upstream(anchor, light) if self._negligible else light)
+
+    def _other_heads(self, main: set[int]) -> set[int]:
+        """Return the end of each branch that leaves the main one and has weights of its own."""
+        own: dict[int, int] = {}
+        for step in sorted(self.steps - main, key=self.depth.__getitem__):
+            before = max((own.get(feeder, 0) for feeder in self._feeders[step]), default=0)
+            own[step] = before + self._size[step]
+        feeding = {feeder for step in own for feeder in self._feeders[step]}
+        return {step for step, size in own.items() if size >= self._negligible} - feeding
+
+    def _upstream(self, steps: Iterable[int], within: set[int]) -> set[int]:
+        pending = list(steps)
+        found = set(pending)
+        while pending:
+            for feeder in self._feeders[pending.pop()]:
+                if feeder in within and feeder not in found:
+                    found.add(feeder)
+                    pending.append(feeder)
+        return found
+
+
+def _step_sizes(flow: Flow, step_constants: StepConstants) -> list[int]:
+    """Return each step's bytes, less small constants and those that every node has."""
+    sizes = [0] * len(flow.nodes)
+    for item, steps in step_constants.users.items():
+        for step in () if is_small(item) else steps:
+            sizes[step] += item.size
+    for step, item in enumerate(flow.model.nodes):
+        if item.size >= _HEAVY_NODE:
+            node = item.proto
+            remarks = len(node.doc_string) + sum(len(entry.value) for entry in node.metadata_props)
+            sizes[step] += item.size - remarks if item.size - remarks >= _HEAVY_NODE else 0
+    return sizes

@@ -1,0 +1,86 @@
+"""Run exported parts with only onnxruntime and numpy: run.py INPUTS.npz OUTPUTS.npz [--cpu]
+
+Beside the gpu-N folders, this runs the whole model. Inside one, it runs that GPU's parts, and
+its output holds all that the next folder needs.
+"""
+
+import argparse
+import json
+import os
+import zipfile
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import numpy as np
+import onnxruntime
+
+
+class Chain:
+    """The sessions of the parts in or below a folder, in running order."""
+
+    def __init__(self, folder: Path, cpu: bool = False) -> None:
+        paths = sorted([*folder.glob("stages.json"), *folder.glob("gpu-*/stages.json")])
+        wirings = {path.parent: json.loads(path.read_bytes()) for path in paths}
+        stages = [(stage, home) for home, wiring in wirings.items() for stage in wiring["stages"]]
+        stages.sort(key=lambda pair: pair[0]["part"])
+        self.sessions = [(stage, _open(home, stage, cpu)) for stage, home in stages]
+        wiring = next(iter(wirings.values()))
+        ends_here = stages[-1][0]["part"] == wiring["parts"] - 1
+        self.outputs = wiring["model_outputs"] if ends_here else None
+
+    def run(self, feeds: dict[str, Any]) -> dict[str, Any]:
+        values = dict(feeds)
+        for stage, session in self.sessions:
+            names = [port["name"] for port in stage["outputs"]]
+            given = (port["name"] for port in stage["inputs"])
+            inputs = {name: values[name] for name in given if values.get(name) is not None}
+            # Keep an input that passes through: the output may only borrow its memory.
+            values |= dict(zip(names, session.run(names, inputs), strict=True)) | inputs
+        return {name: values[name] for name in self.outputs or values if name in values}
+
+
+def _open(home: Path, stage: dict[str, Any], cpu: bool) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    provider = (
+        ("CPUExecutionProvider", {}) if cpu else (stage["provider"], stage["provider_options"])
+    )
+    missing = f"{provider[0]} does not work here. Install onnxruntime-gpu, or pass --cpu."
+    if provider[0] not in onnxruntime.get_available_providers():
+        raise RuntimeError(missing)
+    if not cpu and hasattr(onnxruntime, "preload_dlls"):
+        onnxruntime.preload_dlls()
+    session = onnxruntime.InferenceSession(str(home / stage["file"]), options, [provider])
+    session.disable_fallback()
+    if provider[0] not in session.get_providers():  # onnxruntime falls back without a word
+        raise RuntimeError(missing)
+    return session
+
+
+def save(path: Path, values: dict[str, Any]) -> None:
+    """Write an .npz that needs no unpickling; what is no tensor is stored as JSON text."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, value in values.items():
+            if not isinstance(value, np.ndarray):
+                value = np.array(json.dumps(value, default=np.ndarray.tolist))
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, value.astype(str) if value.dtype == object else value)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("inputs", type=Path, help="an .npz with one array per input")
+    parser.add_argument("outputs", type=Path, help="the .npz to write")
+    parser.add_argument("--cpu", action="store_true", help="run on the CPU instead of the GPUs")
+    arguments = parser.parse_args()
+    try:
+        chain = Chain(Path(__file__).parent, arguments.cpu)
+        save(arguments.outputs, chain.run(dict(np.load(arguments.inputs))))
+    except Exception as error:
+        parser.exit(2, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The manifest, and files that appear whole or not at all."""

@@ -1,0 +1,211 @@
+"""`manifest.json`: what a parts folder holds and how its parts are wired. See docs/manifest.rst."""
+
+import json
+import os
+import types
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import Any, get_args, get_origin, get_type_hints
+
+from ..arguments import worded
+from ..errors import InputError, InputTypeError
+from ..ort.ports import Port
+
+NAME = "manifest.json"
+FORMAT, FORMAT_VERSION = "onnxsplit", 1
+FolderPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class PartInput(Port):
+    """An input of a part, and where it comes from."""
+
+    from_part: int | None = None
+    """The earlier part that emits it; None for an input of the model."""
+    shape_only: bool = False
+
+
+@dataclass(frozen=True)
+class PartEntry:
+    """One part: its files, its ports and its place in the model."""
+
+    files: list[str]
+    """The .onnx file, then its data file if it has one."""
+    size: int
+    inputs: list[PartInput]
+    outputs: list[Port]
+    nodes: str
+    weights: str
+    """Like `nodes`, their indices in the rewritten model, as ranges."""
+    device: str | None = None
+
+    @property
+    def shape_only_inputs(self) -> set[str]:
+        return {port.name for port in self.inputs if port.shape_only}
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    """A key-value cache: the input that it comes in by, and the output that extends it."""
+
+    input: str
+    output: str
+    empty_shape: list[int | None] | None
+    """Its shape before the first step, with None for the batch; None if that is unknown."""
+
+
+@dataclass(frozen=True)
+class TypeEntry:
+    """An inferred type that a rewrite was made with."""
+
+    name: str
+    element: int
+    shape: list[int | None] | None
+
+
+@dataclass(frozen=True)
+class RewriteEntry:
+    """A rewrite that was made before the model was cut."""
+
+    kind: str
+    summary: str
+    target: str
+    cuts: list[int]
+    types: list[TypeEntry]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """All that is needed to run, verify or merge a parts folder."""
+
+    source: str | None
+    relay: bool
+    inputs: list[Port]
+    outputs: list[Port]
+    caches: list[CacheEntry]
+    rewrites: list[RewriteEntry]
+    parts: list[PartEntry]
+    extra_files: list[str]
+    """Whatever else onnxsplit wrote in the folder."""
+
+    @property
+    def files(self) -> list[str]:
+        return [*(name for part in self.parts for name in part.files), *self.extra_files, NAME]
+
+    def write(self, folder: Path) -> None:
+        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        (folder / NAME).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+
+def open_folder(location: FolderPath) -> tuple[Path, Manifest]:
+    """Return a parts folder and its manifest, given the path of either."""
+    if not isinstance(location, str | os.PathLike):
+        raise InputTypeError(f"a parts folder is a path, not {type(location).__name__}.")
+    folder = Path(location).parent if Path(location).name == NAME else Path(location)
+    path = folder / NAME
+    if not path.is_file():
+        fault = f"has no {NAME}" if folder.is_dir() else "is not a folder"
+        writer = worded("split_to_folder", "onnxsplit MODEL -n N")
+        raise InputError(f"{str(folder)!r} {fault}. Give a folder that `{writer}` wrote.")
+    try:
+        content = json.loads(path.read_bytes())
+        if _parse(dict, content, NAME).get("format") != FORMAT:
+            raise ValueError("onnxsplit did not write it")
+        version = _parse(int, content.get("format_version"), "format_version")
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{str(path)!r} has format version {version}, and this onnxsplit reads up to "
+                f"{FORMAT_VERSION}: a newer one wrote it. Upgrade onnxsplit."
+            )
+        manifest: Manifest = _parse(Manifest, content, "the manifest")
+        _check_files(folder, manifest)
+        _check_wiring(manifest)
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{str(path)!r} is damaged: {error}. Restore it, or split the model again."
+        ) from error
+    return folder, manifest
+
+
+def part_path(folder: Path, entry: PartEntry) -> Path:
+    for name in entry.files:
+        if not (folder / name).is_file():
+            raise InputError(f"{name!r} is missing from {str(folder)!r}. Copy the whole folder.")
+    return folder / entry.files[0]
+
+
+def to_ranges(indices: list[int]) -> str:
+    """Spell [0, 1, 2, 7] as `0-2,7`."""
+    runs: list[list[int]] = []
+    for index in indices:
+        if runs and runs[-1][1] + 1 == index:
+            runs[-1][1] = index
+        else:
+            runs.append([index, index])
+    return ",".join(f"{first}-{last}" if last > first else str(first) for first, last in runs)
+
+
+def from_ranges(text: str) -> list[range]:
+    ends = [run.partition("-") for run in text.split(",") if run]
+    return [range(int(first), int(last or first) + 1) for first, _, last in ends]
+
+
+_hints = cache(get_type_hints)
+
+
+def _parse(expected: Any, value: Any, where: str) -> Any:
+    """Check JSON against a type hint, building the dataclasses that it names."""
+    if get_origin(expected) is types.UnionType:
+        options = get_args(expected)
+        fitting = (option for option in options if type(value) is (get_origin(option) or option))
+        return _parse(next(fitting, options[0]), value, where)
+    if type(value) is not (dict if is_dataclass(expected) else get_origin(expected) or expected):
+        raise ValueError(f"{where} is missing or has the wrong type")
+    if isinstance(expected, type) and is_dataclass(expected):
+        hints = _hints(expected)
+        return expected(
+            *(_parse(hints[f.name], value.get(f.name), repr(f.name)) for f in fields(expected))
+        )
+    if isinstance(value, list):
+        return [_parse(get_args(expected)[0], item, f"an entry of {where}") for item in value]
+    return value
+
+
+def _check_files(folder: Path, manifest: Manifest) -> None:
+    root = folder.resolve()
+    # In a model hub's cache, the manifest and the parts are all links into one folder of blobs.
+    roots = root, (folder / NAME).resolve().parent
+    for name in manifest.files:
+        relative = PurePosixPath(name)
+        plain = relative.parts and ".." not in relative.parts and not relative.is_absolute()
+        real = Path(os.path.realpath(root / name))
+        if not plain or "\\" in name or not any(map(real.is_relative_to, roots)):
+            raise ValueError(f"the file {name!r} lies outside its folder")
+
+
+def _check_wiring(manifest: Manifest) -> None:
+    emitted: dict[int | None, set[str]] = {None: {port.name for port in manifest.inputs}}
+    if not manifest.parts:
+        raise ValueError("it lists no parts")
+    for index, part in enumerate(manifest.parts):
+        from_ranges(f"{part.nodes},{part.weights}")
+        if not part.files:
+            raise ValueError(f"part {index} has no file")
+        for port in part.inputs:
+            if port.name not in emitted.get(port.from_part, ()):
+                raise ValueError(f"nothing before part {index} gives its input {port.name!r}")
+        emitted[index] = {port.name for port in part.outputs}
+    inputs = emitted.pop(None)
+    wanted = {port.name for port in manifest.outputs} | {c.output for c in manifest.caches}
+    missing = wanted.difference(*emitted.values()) | {c.input for c in manifest.caches} - inputs
+    if missing:
+        raise ValueError(f"nothing gives {min(missing)!r}")
+
+
+def source_of(folder: Path, manifest: Manifest) -> Path | None:
+    """Find the model where it was, or else beside the folder, if the two moved together."""
+    source = Path(manifest.source or "")
+    return next((p for p in (source, folder.absolute().parent / source.name) if p.is_file()), None)

@@ -1,0 +1,172 @@
+"""Making an output appear whole or not at all, and replacing only what onnxsplit wrote."""
+
+import ctypes
+import json
+import os
+import shutil
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ..arguments import option
+from ..errors import InputError
+from ..units import format_size
+from .manifest import NAME, open_folder
+
+_AT_CWD, _RENAME_EXCHANGE = -100, 2
+
+
+class Destination:
+    """A folder that is about to be written. Making one changes nothing on disk."""
+
+    def __init__(
+        self, folder: Path, named_by: str, force: bool, protected: Iterable[Path] = ()
+    ) -> None:
+        """`named_by` is the argument that gave the folder, for messages."""
+        self.shown, self.folder = repr(str(folder)), folder.resolve()
+        self._option, self._force = option(named_by), force
+        self._protected = {path.resolve() for path in protected}
+        if os.path.lexists(self.folder) and not self.folder.is_dir():
+            raise InputError(f"{self.shown} is a file. Name a folder with {self._option}.")
+        # The work folder must be on the same file system, for renames to be atomic.
+        beside = not self.folder.exists() or (
+            os.access(self.folder.parent, os.W_OK) and not os.path.ismount(self.folder)
+        )
+        home = self.folder.parent if beside else self.folder
+        self._work = home / _work_name(self.folder)
+        if not (self._work / "journal").exists():
+            self._replaceable()
+
+    @contextmanager
+    def staged(self, names: Collection[str], size: int) -> Iterator[Path]:
+        """Yield an empty folder for the files `names`, which replace the earlier ones."""
+        with _work_folder(self._work, self.shown) as work:
+            self._check_collisions(names, self._replaceable())
+            _check_space(work, size, self.shown)
+            yield work / "new"
+            self._commit(work, names)
+
+    def _replaceable(self) -> list[str]:
+        """Return the files of the earlier output, if they may be replaced."""
+        if not os.path.lexists(self.folder / NAME):
+            return []
+        if not self._force:
+            raise InputError(
+                f"{self.shown} already holds a {NAME}. Pass {option('force', True)} to "
+                f"replace an earlier output, or choose another folder with {self._option}."
+            )
+        try:
+            owned = open_folder(self.folder)[1].files
+        except InputError as error:
+            raise InputError(
+                f"cannot tell which files in {self.shown} onnxsplit wrote, so none is replaced. "
+                f"Remove the folder, or choose another with {self._option}. ({error})"
+            ) from error
+        for name in owned:
+            if (self.folder / name).resolve() in self._protected:
+                raise InputError(
+                    f"{name!r} in {self.shown} is being read, and would be replaced. "
+                    f"Choose another folder with {self._option}."
+                )
+        return [name for name in owned if os.path.isfile(self.folder / name)]
+
+    def _check_collisions(self, names: Collection[str], owned: Collection[str]) -> None:
+        for name in set(names).difference(owned):
+            if os.path.lexists(self.folder / name):
+                raise InputError(
+                    f"{self.shown} holds a {name!r} that no {NAME} lists, so it is not replaced. "
+                    f"Move it away, or choose another folder with {self._option}."
+                )
+
+    def _commit(self, work: Path, names: Collection[str]) -> None:
+        folder, new = self.folder, work / "new"
+        if not folder.exists():
+            new.rename(folder)
+            return
+        owned = self._replaceable()
+        ours = {parent for name in owned for parent in (Path(name), *Path(name).parents)}
+        only_ours = all(path.relative_to(folder) in ours for path in folder.rglob("*"))
+        if only_ours and not Path.cwd().is_relative_to(folder):
+            shutil.copymode(folder, new)
+            if _exchange(new, folder):
+                return
+        # The manifest leaves first and arrives last, so no reader ever sees a mixture.
+        moves = [(folder / name, work / "old" / name) for name in reversed(owned)]
+        _move_all(work, moves + [(new / name, folder / name) for name in names])
+        for emptied in {(folder / name).parent for name in owned} - {folder}:
+            with suppress(OSError):
+                emptied.rmdir()
+
+
+@contextmanager
+def staged_files(targets: Sequence[Path], size: int) -> Iterator[Path]:
+    """Yield an empty folder for some files, which take the targets' places at the end."""
+    main, shown = targets[0].absolute(), repr(str(targets[0]))
+    with _work_folder(main.with_name(_work_name(main)), shown) as work:
+        _check_space(work, size, shown)
+        yield work / "new"
+        paths = [target.absolute() for target in targets]
+        moves = [(path, work / "old" / path.name) for path in paths if os.path.lexists(path)]
+        _move_all(work, moves + [(work / "new" / path.name, path) for path in reversed(paths)])
+
+
+def _work_name(output: Path) -> str:
+    return f".{output.name[:50]}.onnxsplit-work"
+
+
+def _move_all(work: Path, moves: Sequence[tuple[Path, Path]]) -> None:
+    """Rename several files, with a journal by which the moves are undone if they are cut short."""
+    (work / "pending").write_text(json.dumps([list(map(str, move)) for move in moves]))
+    (work / "pending").rename(work / "journal")
+    for source, target in moves:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.rename(target)
+    (work / "journal").unlink()
+
+
+@contextmanager
+def _work_folder(work: Path, shown: str) -> Iterator[Path]:
+    """Hold a private folder. What a killed run left in it is undone first."""
+    work.mkdir(parents=True, exist_ok=True)
+    with (work / "lock").open("w") as lock:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError as error:
+                raise InputError(f"another onnxsplit is writing {shown}. Wait for it.") from error
+        _clear(work)
+        try:
+            (work / "new").mkdir()
+            yield work
+        finally:
+            _clear(work)
+            lock.close()
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def _check_space(folder: Path, size: int, shown: str) -> None:
+    if size > (free := shutil.disk_usage(folder).free):
+        raise InputError(
+            f"{shown} needs {format_size(size)}, and its disk has {format_size(free)} free. "
+            "Make room, or choose another place."
+        )
+
+
+def _clear(work: Path) -> None:
+    """Undo the moves of an unfinished commit, then empty the work folder."""
+    if (work / "journal").exists():
+        for source, target in reversed(json.loads((work / "journal").read_bytes())):
+            if not os.path.lexists(source) and os.path.lexists(target):
+                os.rename(target, source)
+        (work / "journal").unlink()
+    for name in ("new", "old"):
+        shutil.rmtree(work / name, ignore_errors=True)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step, where the system can."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    return bool(swap and not swap(_AT_CWD, bytes(first), _AT_CWD, bytes(second), _RENAME_EXCHANGE))

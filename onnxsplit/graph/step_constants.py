@@ -1,0 +1,101 @@
+"""What each step brings to its part: weights, the nodes that prepare them, and functions."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from onnx import NodeProto, SparseTensorProto, TensorProto
+
+from ..model.model import Item, weight_name
+from ..model.tensors import LARGE
+from ..model.walk import constant_tensor
+from .flow import Flow
+
+SMALL_ELEMENTS = 32
+
+
+class StepConstants:
+    """The constants and functions that each step needs. A part holds each of them once."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        self._behind: dict[str, list[Item[Any]]] = {}
+        self.needed_by: dict[int, list[Item[Any]]] = {}
+        """The items of each step that may have some."""
+        constants = flow.constants
+        for step in flow.steps:
+            if flow.functions.items or not constants.isdisjoint(flow.reads[step]):
+                read = [name for name in flow.reads[step] if name in constants]
+                self.needed_by[step] = self.behind(read, [step])
+        self.users: dict[Item[Any], list[int]] = defaultdict(list)
+        """The steps that need each item."""
+        for step, items in self.needed_by.items():
+            for item in items:
+                self.users[item].append(step)
+        self.leftovers = self._leftovers()
+        """Constants that the model returns, or that nothing reads: they go in the last part."""
+        held = self.users.keys() | self.leftovers
+        self.total_size = sum(i.size for i in held) + sum(
+            flow.model.nodes[s].size for s in flow.steps
+        )
+        """The bytes of all that some part holds, counted once."""
+        self.step_sizes = [item.size for item in flow.model.nodes]
+        """Each step's bytes, with all of its items."""
+        for step, items in self.needed_by.items():
+            self.step_sizes[step] += sum(item.size for item in items)
+
+    def items_of(self, steps: Iterable[int]) -> set[Item[Any]]:
+        """Return the nodes of some steps, with all that they need."""
+        nodes, needed_by = self._flow.model.nodes, self.needed_by
+        return {item for step in steps for item in (nodes[step], *needed_by.get(step, ()))}
+
+    def behind(self, constants: Iterable[str], callers: Iterable[int] = ()) -> list[Item[Any]]:
+        """Return the items that make the constants, and the functions of the calling nodes."""
+        flow = self._flow
+        items: list[Item[Any]] = []
+        for name in constants:
+            items += [flow.weights[name]] if name in flow.weights else self._computing(name)
+        for node in callers if flow.functions.items else ():
+            items += map(
+                flow.functions.items.__getitem__, flow.functions.called_by(flow.nodes[node])
+            )
+        return list(dict.fromkeys(items))
+
+    def _computing(self, name: str) -> list[Item[Any]]:
+        if name not in self._behind:
+            flow = self._flow
+            nodes = sorted(flow.ancestors([name]))
+            weights = [read for node in nodes for read in flow.reads[node] if read in flow.weights]
+            self._behind[name] = [flow.model.nodes[n] for n in nodes] + self.behind(weights, nodes)
+        return self._behind[name]
+
+    def _leftovers(self) -> list[Item[Any]]:
+        flow, steps = self._flow, set(self._flow.steps)
+        spare = [
+            node
+            for node, item in enumerate(flow.model.nodes)
+            if node not in steps and item not in self.users
+        ]
+        unread = [name for name, item in flow.weights.items() if item not in self.users]
+        ends = [name for node in spare for name in flow.writes[node] if name not in flow.readers]
+        silent = [node for node in spare if not flow.writes[node]]
+        read = [name for node in silent for name in flow.reads[node]]
+        returned = [name for name in flow.declared_outputs if name in flow.constants]
+        items = self.behind([*unread, *ends, *read, *returned], silent)
+        return items + [flow.model.nodes[node] for node in silent]
+
+
+def is_small(item: Item[Any]) -> bool:
+    """Small constants are copied freely: a plan is not charged for the copies."""
+    proto = constant_tensor(item.proto) if isinstance(item.proto, NodeProto) else item.proto
+    few = not isinstance(proto, TensorProto) or math.prod(proto.dims) < SMALL_ELEMENTS
+    return few and item.size < LARGE
+
+
+def item_name(item: Item[Any]) -> str:
+    """Return the value that a weight or node defines, or a function's name."""
+    if isinstance(item.proto, TensorProto | SparseTensorProto):
+        return str(weight_name(item.proto))  # protobuf gives bytes for a name that is not UTF-8
+    names = item.proto.output if isinstance(item.proto, NodeProto) else []
+    return str(next(filter(None, names), item.proto.name))

@@ -1,0 +1,1 @@
+"""Devices, sessions, feeds and ports: all that touches onnxruntime."""

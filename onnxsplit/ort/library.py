@@ -1,0 +1,37 @@
+"""The onnxruntime package: importing it, and reading its errors."""
+
+import os
+import re
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from ..errors import DeviceError
+
+INSTALL_FOR_CUDA = (
+    "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
+)
+
+
+@cache
+def import_ort() -> Any:
+    """Import onnxruntime, when it is first needed and without its telemetry."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        module = import_module("onnxruntime")
+        module.InferenceSession  # noqa: B018 - removing one of two overlapping builds guts it
+    except (ImportError, AttributeError) as error:
+        raise DeviceError(
+            f"onnxruntime is missing or damaged ({error}). Run `pip install --force-reinstall "
+            f"onnxruntime`, or for a GPU `{INSTALL_FOR_CUDA}`."
+        ) from error
+    return module
+
+
+def brief(error: BaseException) -> str:
+    """Return onnxruntime's message on one line, without its codes and C++ signatures."""
+    text = re.sub(
+        r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", str(error)
+    )
+    text = re.sub(r"\S+\.(?:cc|h):\d+ [^(]*\(.*?\)(?: const)?(?: \[with .*?\])? ", "", text)
+    return " ".join(text.split())[:400].rstrip(".")

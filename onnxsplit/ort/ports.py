@@ -1,0 +1,55 @@
+"""The inputs and outputs of models and parts, described without onnx."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+_NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+_NATIVE = {
+    *("bool", "float16", "float32", "float64", "complex64", "complex128", "object"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+}
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. `name`, `type` and `shape` read as on onnxruntime's NodeArg."""
+
+    name: str
+    type: str
+    shape: list[int | str | None] | None
+    """None where the rank is unknown, or the value is no tensor."""
+    optional: bool = False
+    """Whether the input may be left out."""
+
+
+def element_of(type_text: str) -> str | None:
+    """Return `float` for `tensor(float)`, and None for what is no tensor."""
+    return type_text[len("tensor(") : -1] if type_text.startswith("tensor(") else None
+
+
+def is_host_only(type_text: str) -> bool:
+    return element_of(type_text) in (None, "string")
+
+
+def is_native(element: str) -> bool:
+    """Tell whether numpy itself has an element type."""
+    return _NUMPY_NAMES.get(element, element) in _NATIVE
+
+
+def numpy_lacks(type_text: str) -> bool:
+    """Tell whether a value is a tensor that numpy cannot carry between sessions."""
+    element = element_of(type_text)
+    return element is not None and not is_native(element)
+
+
+def numpy_type(element: str) -> np.dtype[Any]:
+    if is_native(element):
+        return np.dtype(_NUMPY_NAMES.get(element, element))
+    from onnx import (  # slow to import, and needed only for the types that numpy lacks
+        TensorProto,
+        helper,
+    )
+
+    return helper.tensor_dtype_to_np_dtype(TensorProto.DataType.Value(element.upper()))

@@ -1,0 +1,116 @@
+"""The one place that creates onnxruntime sessions."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import DeviceError, InputError, RunError
+from .devices import (
+    CPU_PROVIDER,
+    CUDA_PROVIDER,
+    WEBGPU_PROVIDER,
+    Device,
+    install_advice,
+    require,
+    webgpu_devices,
+)
+from .library import brief, import_ort
+
+Libraries = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Session = Any
+"""An onnxruntime.InferenceSession; that package has no type hints."""
+_SHORT_SPINS_FROM = (1, 32)  # the oldest version on which the setting was seen to work
+_FATAL_ONLY = 4  # errors reach us as exceptions, so the log would only repeat them
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How a session is to be set up, on any device."""
+
+    exact: bool = False
+    """Run the nodes as written, in little memory: no fusions, prepacking, arena or TF32."""
+    threads: int | None = None
+    custom_ops: Sequence[str] = ()
+    profile_prefix: str | None = None
+
+
+@dataclass(frozen=True)
+class InMemoryModel:
+    """An encoded model, and the folder that its external data is relative to."""
+
+    encoded: bytes
+    data_folder: Path | None
+
+
+def library_paths(libraries: Libraries | None) -> tuple[str, ...]:
+    """Check that each custom operator library is there and loads."""
+    listed = [libraries] if isinstance(libraries, str | os.PathLike) else libraries or ()
+    paths = tuple(os.path.abspath(path) for path in listed)
+    for path in paths:
+        try:
+            import_ort().SessionOptions().register_custom_ops_library(path)
+        except Exception as error:
+            raise InputError(
+                f"cannot load the operator library {path!r}: {brief(error)}. "
+                "Give the path of a shared library that exports RegisterCustomOps."
+            ) from error
+    return paths
+
+
+def open_session(model: Path | InMemoryModel, device: Device, settings: Settings) -> Session:
+    """Open a session on the device that was asked for, or raise. It never falls back to CPU."""
+    require(device)
+    options = _session_options(settings)
+    providers: list[Any] | None = None
+    if device.provider == WEBGPU_PROVIDER and webgpu_devices():
+        options.add_provider_for_devices(webgpu_devices()[:1], dict(device.options))
+    else:
+        precise = {"use_tf32": "0"} if settings.exact and device.provider == CUDA_PROVIDER else {}
+        providers = [(device.provider, {**precise, **device.options})]
+    if device.provider != CPU_PROVIDER:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if isinstance(model, InMemoryModel) and model.data_folder:
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, str(model.data_folder))
+    source = model.encoded if isinstance(model, InMemoryModel) else str(model)
+    try:
+        with device.lock:
+            session = import_ort().InferenceSession(source, options, providers, enable_fallback=0)
+    except Exception as error:
+        raise RunError(brief(error)) from error
+    if device.provider not in session.get_providers():
+        raise DeviceError(f"onnxruntime could not start {device.name}. {install_advice(device)}")
+    return session
+
+
+def uses_device(session: Session, device: Device) -> bool:
+    """Tell whether any node runs on the device, as far as this onnxruntime can say."""
+    if device.provider == CPU_PROVIDER or not hasattr(
+        session, "get_provider_graph_assignment_info"
+    ):
+        return True
+    return any(s.ep_name == device.provider for s in session.get_provider_graph_assignment_info())
+
+
+def _session_options(settings: Settings) -> Any:
+    options = import_ort().SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = settings.threads or 0
+    # Threads that spin while another stage works halve a chain's speed, and threads that never
+    # spin wake late for every node. A short spin avoids both, where it can be had.
+    if tuple(map(int, import_ort().__version__.split(".")[:2])) >= _SHORT_SPINS_FROM:
+        options.add_session_config_entry("session.intra_op.spin_duration_us", "200")
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+    else:
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if settings.exact:
+        options.graph_optimization_level = import_ort().GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    if settings.profile_prefix:
+        options.enable_profiling, options.profile_file_prefix = True, settings.profile_prefix
+    for library in settings.custom_ops:
+        options.register_custom_ops_library(library)
+    return options

@@ -1,0 +1,180 @@
+"""A part running on a device."""
+
+import copy
+import ctypes
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ..errors import DeviceError, RunError
+from .devices import Device
+from .library import brief, import_ort
+from .ports import element_of, is_host_only, is_native, numpy_lacks, numpy_type
+from .sessions import InMemoryModel, Settings, open_session, uses_device
+
+Values = dict[str, Any]
+
+
+class Blank(NamedTuple):
+    """Stands for a tensor of which only the shape is read."""
+
+    shape: tuple[int, ...]
+
+
+class AnyStage(Protocol):
+    """What a chain needs of a stage, in this process or another."""
+
+    def run(self, inputs: Mapping[str, Any], stay: Collection[str] = ()) -> Values:
+        """Return all outputs. Those named in `stay` remain in the stage's memory."""
+
+    def fetch(self, value: Any) -> Any:
+        """Return an output as `InferenceSession.run` would."""
+
+    def shares_memory(self, other: "AnyStage") -> bool: ...
+
+    def close(self) -> None: ...
+
+
+class Stage:
+    """A part, or a whole model, in an onnxruntime session of this process."""
+
+    def __init__(
+        self,
+        model: Path | InMemoryModel,
+        label: str,
+        device: Device,
+        settings: Settings,
+        shape_only: Collection[str] = (),
+    ) -> None:
+        self.device, self._shape_only = device, shape_only
+        self._label = f"{label} on {device.name}"
+        try:
+            self._session = open_session(model, device, settings)
+        except RunError as error:
+            raise RunError(f"onnxruntime cannot load {self._label}: {error}") from error
+        inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
+        self._types = {port.name: port.type for port in (*inputs, *self._session.get_outputs())}
+        self._outputs = list({port.name: None for port in self._session.get_outputs()})
+        self._host_only = {name for name, text in self._types.items() if is_host_only(text)}
+
+    @property
+    def uses_device(self) -> bool:
+        return uses_device(self._session, self.device)
+
+    def run(self, inputs: Mapping[str, Any], stay: Collection[str] = ()) -> Values:
+        # onnxruntime would alias what passes straight through, without keeping it alive.
+        outputs = {name: inputs[name] for name in self._outputs if name in inputs}
+        names = [name for name in self._outputs if name not in outputs]
+        bindable = self._host_only.isdisjoint([*inputs, *names])
+        if not bindable and (lacking := [name for name in names if numpy_lacks(self._types[name])]):
+            raise DeviceError(
+                f"onnxruntime cannot return {lacking[0]!r}, a {self._types[lacking[0]]}, from "
+                f"{self._label}, which also reads or makes strings or containers. Cut elsewhere."
+            )
+        try:
+            with self.device.lock:
+                # An empty optional is given by leaving it out.
+                feeds = {
+                    n: self._feed(n, value) for n, value in inputs.items() if value is not None
+                }
+                if not names:
+                    return outputs
+                if bindable:
+                    results = self._run_bound(names, feeds, stay)
+                else:
+                    # A sequence may hold the very arrays that were fed, which will be dropped.
+                    results = copy.deepcopy(self._session.run(names, feeds))
+        except Exception as error:
+            raise RunError(f"{self._label} failed: {brief(error)}") from error
+        return outputs | dict(zip(names, results, strict=True))
+
+    def run_to_host(self, inputs: Mapping[str, Any]) -> Values:
+        """Return all outputs as `InferenceSession.run` would."""
+        return {name: self.fetch(value) for name, value in self.run(inputs).items()}
+
+    def fetch(self, value: Any) -> Any:
+        if not isinstance(value, import_ort().OrtValue):
+            return value
+        element = element_of(value.data_type()) or ""
+        with self.device.lock:
+            return value.numpy() if is_native(element) else _to_ml_dtypes(value)
+
+    def end_profiling(self) -> Path:
+        return Path(self._session.end_profiling())
+
+    def shares_memory(self, other: AnyStage) -> bool:
+        return isinstance(other, Stage) and other.device.memory == self.device.memory
+
+    def close(self) -> None:
+        with self.device.lock:
+            self._session = None
+
+    def _run_bound(self, names: list[str], feeds: Values, stay: Collection[str]) -> list[Any]:
+        binding = self._session.io_binding()  # a reused one would overwrite its last outputs
+        for name, value in feeds.items():
+            if isinstance(value, np.ndarray):  # bind_cpu_input refuses overridable weights
+                value = import_ort().OrtValue.ortvalue_from_numpy(
+                    np.require(value, requirements="C")
+                )
+            binding.bind_ortvalue_input(name, value)
+        for name in names:
+            place = (self.device.memory, self.device.index) if name in stay else ("cpu", 0)
+            binding.bind_output(name, *place)
+        self._session.run_with_iobinding(binding)
+        binding.clear_binding_inputs()  # the outputs keep the binding alive
+        return list(binding.get_outputs())
+
+    def _feed(self, name: str, value: Any) -> Any:
+        element = element_of(self._types[name])
+        if element is None:
+            return value
+        if name in self._shape_only and element != "string" and not self._holds(value):
+            return self._allocate(shape_of(value), element)
+        if isinstance(value, import_ort().OrtValue):
+            return value
+        if not isinstance(value, np.ndarray):
+            value = np.asarray(value, numpy_type(element))
+        return value if is_native(element) else _from_ml_dtypes(value, element)
+
+    def _holds(self, value: Any) -> bool:
+        """Tell whether a value is here already, so that feeding it copies nothing."""
+        if isinstance(value, import_ort().OrtValue) and value.device_name() != "cpu":
+            return self.device.memory == "webgpu" and value.device_name().lower() != "cuda"
+        return self.device.memory == "cpu" and not isinstance(value, Blank)
+
+    def _allocate(self, shape: tuple[int, ...], element: str) -> Any:
+        dtype, device = numpy_type(element), self.device
+        if not is_native(element):
+            return _from_ml_dtypes(np.zeros(shape, dtype), element)
+        if device.memory == "cpu" or 0 in shape:
+            return np.empty(shape, dtype)  # its pages are never touched
+        if device.memory == "webgpu":
+            return self._session.create_ortvalue_from_shape_and_type(shape, dtype, "webgpu")
+        return import_ort().OrtValue.ortvalue_from_shape_and_type(
+            shape, dtype, "cuda", device.index
+        )
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    shape = value.shape if hasattr(value, "shape") else np.shape(value)
+    return tuple(shape() if callable(shape) else shape)
+
+
+def _to_ml_dtypes(value: Any) -> Any:
+    """Convert bfloat16, float8 and the like, which onnxruntime's own `numpy` refuses."""
+    from onnx import TensorProto, numpy_helper
+
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    tensor = TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=data)
+    return numpy_helper.to_array(tensor)
+
+
+def _from_ml_dtypes(array: Any, element: str) -> Any:
+    from onnx import numpy_helper
+
+    tensor = numpy_helper.from_array(array.astype(numpy_type(element), casting="no"))
+    value = import_ort().OrtValue.ortvalue_from_shape_and_type(array.shape, tensor.data_type)
+    ctypes.memmove(value.data_ptr(), tensor.raw_data, value.tensor_size_in_bytes())
+    return value

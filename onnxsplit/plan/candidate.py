@@ -1,0 +1,103 @@
+"""One attempt at a plan."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ..balance.balancer import max_load_of
+from ..balance.load import Load
+from ..cuts.analysis import Analysis
+from ..cuts.partition import Partition
+from ..cuts.schedule import Schedules
+from ..errors import InfeasibleError
+from ..progress import phase
+from ..rewrite.apply import apply_rewrites
+from ..rewrite.duplicates import DuplicateFinder
+from ..rewrite.request import Applied, Rewrite
+from .choose import choose_partition
+from .flops import estimate_flops
+from .goal import Goal
+from .search import Costs, load_of
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model after some rewrites, with its best partition or the reason that none fits."""
+
+    schedules: Schedules
+    goal: Goal
+    costs: Costs
+    duplicates: DuplicateFinder
+    rewrites: tuple[Applied, ...] = ()
+    found: Partition | None = None
+    refusal: str = ""
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        analysis: Analysis,
+        goal: Goal,
+        duplicates: DuplicateFinder,
+        rewrites: Sequence[Applied] = (),
+    ) -> "Candidate":
+        # FLOPs also stand in for times, until the rewrites are settled.
+        costs = None if goal.balance == "size" else estimate_flops(analysis)
+        schedules = Schedules(analysis, goal.relay)
+        return cls(schedules, goal, costs, duplicates, tuple(rewrites))._partitioned()
+
+    def in_parts(self, n_parts: int) -> "Candidate":
+        return replace(self, goal=replace(self.goal, n_parts=n_parts))._partitioned()
+
+    def with_costs(self, costs: Costs) -> "Candidate":
+        return replace(self, costs=costs)._partitioned()
+
+    def rewritten(self, requests: Sequence[Rewrite]) -> "Candidate":
+        if not requests:
+            return self
+        analysis, applied = rewrite_analysis(self.analysis, requests, self.duplicates)
+        return Candidate.of(analysis, self.goal, self.duplicates, [*self.rewrites, *applied])
+
+    @property
+    def analysis(self) -> Analysis:
+        return self.schedules.analysis
+
+    @property
+    def partition(self) -> Partition:
+        if self.found is None:
+            raise InfeasibleError(self.refusal)
+        return self.found
+
+    @cached_property
+    def load(self) -> Load:
+        """What is balanced: bytes, FLOPs or seconds."""
+        return load_of(self.partition.schedule, self.costs)
+
+    @property
+    def speeds(self) -> Sequence[float]:
+        return self.goal.speeds_for(len(self.partition.runs))
+
+    @property
+    def max_load(self) -> float:
+        """The heaviest part's load over its speed; infinite if no partition fits."""
+        if self.found is None:
+            return math.inf
+        return max_load_of(self.load, self.speeds, self.found.positions)
+
+    def _partitioned(self) -> "Candidate":
+        try:
+            found = choose_partition(self.schedules, self.goal, self.costs)
+        except InfeasibleError as error:
+            return replace(self, found=None, refusal=str(error))
+        return replace(self, found=found, refusal="")
+
+
+def rewrite_analysis(
+    analysis: Analysis, requests: Sequence[Rewrite], duplicates: DuplicateFinder
+) -> tuple[Analysis, list[Applied]]:
+    if not requests:
+        return analysis, []
+    with phase("rewrite"):
+        model, applied = apply_rewrites(analysis.model, requests, duplicates)
+    return analysis.of(model), applied

@@ -1,0 +1,107 @@
+"""Choosing the partition of a model as it stands, with caps checked against the real files."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, chain
+
+from ..arguments import option
+from ..cuts.analysis import Analysis
+from ..cuts.named import cut_at
+from ..cuts.partition import Partition
+from ..cuts.schedule import Schedule, Schedules
+from ..errors import InfeasibleError
+from ..parts.build import build_parts
+from ..parts.describe import encode_parts
+from ..progress import phase
+from ..units import format_size, round_up_size
+from .goal import Goal
+from .refusal import refusal
+from .search import Costs, Search
+
+_EXACT_ROUNDS = 48
+
+
+def choose_partition(schedules: Schedules, goal: Goal, costs: Costs) -> Partition:
+    """Raise InfeasibleError, with the reason, if no partition meets the goal."""
+    with phase("choose cuts"):
+        search = Search(schedules, goal)
+        if goal.named_cuts is None and schedules.analysis.flow.steps:
+            return _searched(search, costs)
+        if goal.named_cuts is None and (goal.n_parts or 1) > 1:
+            raise refusal(search)
+        return _at_named_cuts(schedules, goal)
+
+
+def _searched(search: Search, costs: Costs) -> Partition:
+    """The balancer's sizes leave out each part's declarations, which depend on both its cuts.
+
+    So the runs that turn out too large are excluded, and the search is repeated. If that does not
+    settle, the cap is lowered by the most that was left out.
+    """
+    goal, overhead = search.goal, 0
+    for attempt in range(2 * _EXACT_ROUNDS):
+        n_parts = goal.n_parts or search.fewest_parts()
+        partition = search.best(n_parts, costs) if n_parts else None
+        if partition is None:
+            break
+        if goal.max_size is None:
+            return partition
+        sizes = dict(zip(partition.runs, _file_sizes(partition, goal), strict=True))
+        oversized = [run for run, size in sizes.items() if size > goal.max_size]
+        if not oversized:
+            return partition
+        search = search.excluding(partition.schedule, oversized)
+        estimate = partition.schedule.file_size
+        overhead = max(overhead, *(sizes[run] - int(estimate.between(*run)) for run in oversized))
+        if attempt >= _EXACT_ROUNDS:
+            search = replace(search, goal=replace(goal, max_size=max(goal.max_size - overhead, 1)))
+    if goal.max_size and not overhead:
+        overhead = _overhead(search.schedules.first, goal)
+    raise refusal(replace(search, goal=goal), overhead)
+
+
+def _file_sizes(partition: Partition, goal: Goal) -> list[int]:
+    return [files.size for files in encode_parts(build_parts(partition), goal.external_data)]
+
+
+def _overhead(schedule: Schedule, goal: Goal) -> int:
+    """Return an allowance for a part's declarations and padding: twice the whole model's."""
+    (size,) = _file_sizes(Partition(schedule, [0, len(schedule)]), goal)
+    return 2 * (size - int(schedule.file_size.between(0, len(schedule))))
+
+
+def _at_named_cuts(schedules: Schedules, goal: Goal) -> Partition:
+    analysis, order = schedules.analysis, schedules.first.order
+    groups, named = cut_at(analysis.flow, analysis.trunk, order, goal.named_cuts or ())
+    schedule = Schedule(analysis, list(chain(*groups)), goal.relay)
+    partition = Partition(schedule, [0, *accumulate(map(len, groups))], named)
+    for names, contents in zip(named, partition.contents, strict=False):
+        _check_boundary(analysis, goal, names[0], contents.boundary)
+    if goal.max_size:
+        _check_caps("max_size", _file_sizes(partition, goal), [goal.max_size] * len(groups))
+    if goal.max_memory:
+        needs = [schedule.memory.between(*run) for run in partition.runs]
+        _check_caps("max_memory", needs, goal.memory_for(len(groups)))
+    return partition
+
+
+def _check_boundary(analysis: Analysis, goal: Goal, cut: str, boundary: Sequence[str]) -> None:
+    if untyped := [name for name in boundary if name not in analysis.types]:
+        raise InfeasibleError(
+            f"cannot cut at {cut!r}: the type of {untyped[0]!r}, which crosses there, is unknown. "
+            f"Pass its operator's library with {option('custom_ops')}, or declare it in value_info."
+        )
+    if goal.strategy == "single" and len(boundary) > 1:
+        raise InfeasibleError(
+            f"cannot cut at {cut!r} with one tensor: {boundary[1]!r} crosses there too. "
+            f"Leave out {option('strategy', 'single')}."
+        )
+
+
+def _check_caps(name: str, needs: Sequence[float], caps: Sequence[int]) -> None:
+    for part, (need, cap) in enumerate(zip(needs, caps, strict=True)):
+        if need > cap:
+            raise InfeasibleError(
+                f"with these cuts, part {part} needs {format_size(need)}. "
+                f"Raise {option(name)} to {round_up_size(need)}, or move the cuts."
+            )

@@ -1,0 +1,180 @@
+"""Plan, rewrite, plan: dividing the nodes that hold a plan back.
+
+A node is first divided finely, and the result planned like any model. Then the pieces that fell in
+one part are joined again, so that no node ends in more pieces than the plan needs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..arguments import option
+from ..balance.balancer import SLACK
+from ..errors import InfeasibleError
+from ..limits import MAX_CALL_DEPTH
+from ..rewrite.apply import divider_of
+from ..rewrite.dedupe import Dedupe
+from ..rewrite.request import Indivisible, Rewrite
+from .bound import culprit
+from .candidate import Candidate
+from .search import TOLERANCE
+
+_HEAVY_WRAPPER = 0.5
+_HEAVY_OPERATORS = (0.5, 0.2, 0.08)
+"""Fractions of an even load, tried in turn until the plan is even."""
+_EVEN_ENOUGH = 1.05
+_GRAIN, _MOST_PIECES = 0.02, 128
+_WORTH_OPENING = 1.1
+_MOST_TRIED = 8
+
+Notes = dict[str, None]
+"""Sentences for the user, in order and each once."""
+
+
+def divide_heavy_nodes(candidate: Candidate) -> Candidate:
+    """Return the best candidate, with notes on what was left whole, or raise InfeasibleError."""
+    goal, best = candidate.goal, candidate
+    notes: Notes = {}
+    if goal.named_cuts is None and goal.n_parts != 1:
+        best = _open_wrappers(candidate, notes)
+        if goal.slice:
+            best = _slice_operators(best, notes)
+        else:
+            notes |= dict.fromkeys(_what_slicing_offers(best))
+    if not best.found:
+        raise InfeasibleError(" ".join([best.refusal, *list(notes)[:2]]))
+    return replace(best, notes=tuple(notes)) if notes and not _is_even(best, _EVEN_ENOUGH) else best
+
+
+def _open_wrappers(base: Candidate, notes: Notes) -> Candidate:
+    fine = _finely_opened(base, notes)
+    if fine is base:
+        return base
+    opened = _coarsened(base, fine)
+    if base.goal.dedupe and len(opened.rewrites) > len(base.rewrites):
+        opened = opened.rewritten([Rewrite(Dedupe.kind)])
+    return opened if not base.found or _improves(opened, base, _WORTH_OPENING) else base
+
+
+def _finely_opened(candidate: Candidate, notes: Notes) -> Candidate:
+    """Open heavy wrappers level by level, for as long as the plan is held back."""
+    for _ in range(MAX_CALL_DEPTH):
+        if _is_even(candidate, TOLERANCE):
+            break
+        final = {piece for each in candidate.rewrites if each.final for piece in each.pieces}
+        writes = candidate.analysis.flow.writes
+        heavy = _heavy(candidate, _HEAVY_WRAPPER if candidate.found else 0, wrappers=True)
+        steps = [step for step in heavy if final.isdisjoint(writes[step])]
+        if not (requests := _requests(candidate, steps, notes)):
+            break
+        candidate = candidate.rewritten(requests)
+    return candidate
+
+
+def _slice_operators(base: Candidate, notes: Notes) -> Candidate:
+    """Divide ever lighter operators, for as long as the plan is uneven."""
+    best = base
+    for fraction in _HEAVY_OPERATORS:
+        if _is_even(best, _EVEN_ENOUGH):
+            break
+        told = notes if fraction == _HEAVY_OPERATORS[0] else {}
+        if requests := _requests(base, _heavy(base, fraction, wrappers=False), told):
+            sliced = _coarsened(base, base.rewritten(requests))
+            if not best.found or _improves(sliced, best, SLACK):
+                best = sliced
+    return best
+
+
+def _requests(candidate: Candidate, steps: Sequence[int], notes: Notes) -> list[Rewrite]:
+    analysis, requests = candidate.analysis, []
+    loads, grain = _step_loads(candidate), _GRAIN * _even_load(candidate) or 1
+    for step in steps:
+        pieces = min(max(round(loads[step] / grain), 2), _MOST_PIECES)
+        try:
+            requests.append(divider_of(analysis.flow, step).finest(analysis, step, pieces))
+        except Indivisible as reason:
+            notes[f"{analysis.flow.label(step)} is left whole: {reason}."] = None
+    return requests
+
+
+def _coarsened(base: Candidate, fine: Candidate) -> Candidate:
+    """Redo the rewrites from `base` to `fine`, dividing only where the plan cuts."""
+    if not fine.found:
+        return fine
+    part_of = {
+        name: part
+        for part, contents in enumerate(fine.partition.contents)
+        for step in contents.steps
+        for name in fine.analysis.flow.writes[step]
+    }
+    requests: list[Rewrite] = []
+    for applied in reversed(fine.rewrites[len(base.rewrites) :]):
+        holds_a_later_one = any(request.target in applied.pieces for request in requests)
+        parts = [part_of.get(piece) for piece in applied.pieces]
+        if holds_a_later_one or len(set(parts) - {None}) > 1:
+            requests.insert(0, applied.joined_within(parts))
+    coarse = base.rewritten(requests)
+    return fine if _improves(fine, coarse, _WORTH_OPENING) else coarse
+
+
+def _what_slicing_offers(candidate: Candidate) -> list[str]:
+    if _is_even(candidate, TOLERANCE):
+        return []
+    analysis, loads, flag = candidate.analysis, _step_loads(candidate), option("slice", True)
+    steps = sorted(_heavy(candidate, _HEAVY_OPERATORS[0], wrappers=False), key=loads.__getitem__)
+    divisible: list[int] = []
+    while steps and len(divisible) < _MOST_TRIED:
+        if not divider_of(analysis.flow, steps[-1]).looks_divisible(analysis, steps[-1]):
+            break
+        divisible.append(steps.pop())
+    if divisible and not candidate.found:
+        return [f"Or pass {flag} to divide the heaviest {analysis.flow.ops[divisible[0]]}."]
+    reachable = max([_even_load(candidate), *(loads[step] for step in steps[-1:])])
+    if not divisible or reachable * _WORTH_OPENING > candidate.max_load:
+        return []
+    return [
+        f"{flag} would divide the {culprit(analysis, divisible[0])}, and bring the heaviest "
+        f"part down to about {reachable / candidate.max_load:.0%} of what it is now."
+    ]
+
+
+def _step_loads(candidate: Candidate) -> Sequence[float]:
+    """Where nothing fits, bytes are what blocks the plan, whatever the balance."""
+    if candidate.found and candidate.costs is not None:
+        return candidate.costs
+    return candidate.analysis.step_constants.step_sizes
+
+
+def _even_load(candidate: Candidate) -> float:
+    """Return each part's load over its speed, if the plan were even."""
+    goal, total = candidate.goal, candidate.analysis.step_constants.total_size
+    if not candidate.found:
+        return min(total / (goal.n_parts or 1), goal.max_size or total, *goal.max_memory)
+    loads = (candidate.load.between(*run) for run in candidate.partition.runs)
+    return sum(loads) / sum(candidate.speeds)
+
+
+def _heavy(candidate: Candidate, fraction: float, wrappers: bool) -> list[int]:
+    """Return the wrappers, or the other steps, that outweigh a fraction of an even load."""
+    flow, loads = candidate.analysis.flow, _step_loads(candidate)
+    least = fraction * _even_load(candidate)
+    return [
+        step
+        for step in flow.steps
+        if loads[step] > least
+        and divider_of(flow, step).opens_wrappers == wrappers
+        and step in flow.live
+    ]
+
+
+def _is_even(candidate: Candidate, within: float) -> bool:
+    """Where caps alone decide the number of parts, any plan that fits will do."""
+    if not candidate.found:
+        return False
+    return candidate.goal.n_parts is None or candidate.max_load <= within * _even_load(candidate)
+
+
+def _improves(new: Candidate, old: Candidate, factor: float) -> bool:
+    """A plan that fits is better than none, then fewer parts are, then a lighter heaviest part."""
+    if new.found and old.found and len(new.found.runs) != len(old.found.runs):
+        return len(new.found.runs) < len(old.found.runs)
+    return new.max_load * factor < old.max_load

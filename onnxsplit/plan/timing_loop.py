@@ -1,0 +1,122 @@
+"""Plan, measure, plan: balancing by time.
+
+The profiler times nodes as written, but parts run fused. So each plan's real parts are timed, the
+nodes of each are scaled to match, and the model is planned again. The best measured plan wins.
+"""
+
+import os
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from ..cuts.partition import Partition
+from ..errors import InputError
+from ..model.write import encode_mapped
+from ..ort.feeds import Feeds
+from ..ort.sessions import InMemoryModel, Settings
+from ..ort.stage import Stage
+from ..parts.build import build_parts
+from ..parts.describe import describe, encode_parts
+from ..probe.profile import load_profile, profile_nodes, save_profile
+from ..probe.workload import Workload
+from ..progress import note, phase
+from ..runtime.routing import Router
+from ..runtime.timing import time_in_turn
+from ..units import format_seconds
+from .candidate import Candidate
+
+_ROUNDS, _PROFILED_RUNS = 8, 4
+_EVEN_ENOUGH = 1.02
+_BYTES_AT_ONCE = 2**30
+_SECONDS_A_PART = 0.5
+
+
+def balance_by_time(candidate: Candidate, workload: Workload) -> Candidate:
+    flow, profile = candidate.analysis.flow, candidate.goal.profile
+    if profile and profile.exists():
+        return candidate.with_costs(load_profile(profile, flow))
+    if profile and not profile.parent.is_dir():
+        raise InputError(f"cannot save {str(profile)!r}: its folder does not exist. Create it.")
+    threads = max((os.cpu_count() or 1) // len(candidate.partition.runs), 1)
+    settings = Settings(threads=threads, custom_ops=workload.custom_ops)
+    with phase("profile"):
+        feeds, seconds = workload.first_accepted(
+            flow, lambda feeds: profile_nodes(flow, partial(_trace, feeds, workload, settings))
+        )
+    best = correct_until_even(candidate, seconds, partial(_time_parts, feeds, workload, settings))
+    if profile:
+        save_profile(profile, flow, best.costs or (), workload.device)
+    return best
+
+
+def correct_until_even(
+    candidate: Candidate,
+    seconds: Sequence[float],
+    time_parts: Callable[[Candidate], Sequence[float]],
+) -> Candidate:
+    """Start from each node's profiled `seconds`, and return the most even plan that was timed."""
+    timed: dict[object, tuple[float, Candidate]] = {}
+    with phase("time the parts", _ROUNDS, "plan") as advance:
+        for _ in range(_ROUNDS):
+            candidate = candidate.with_costs(seconds)
+            if (key := (candidate.partition.schedule, *candidate.partition.positions)) in timed:
+                break
+            times, speeds = time_parts(candidate), candidate.speeds
+            note(f"the parts took {', '.join(map(format_seconds, times))}")
+            seconds = _corrected(seconds, candidate.partition, times)
+            slowest = max(time / speed for time, speed in zip(times, speeds, strict=True))
+            # Over the total, which a busy spell on the machine changes alike.
+            unevenness = slowest * sum(speeds) / sum(times)
+            timed[key] = unevenness, replace(candidate, costs=seconds)
+            advance(1)
+            if unevenness <= _EVEN_ENOUGH:
+                break
+    return min(timed.values(), key=lambda entry: entry[0])[1]
+
+
+def _trace(
+    feeds: Feeds, workload: Workload, settings: Settings, model: InMemoryModel, folder: Path
+) -> Path:
+    """The profiler's names match the model's only with optimisations off."""
+    settings = replace(settings, exact=True, profile_prefix=str(folder / "profile"))
+    with closing(Stage(model, "the model", workload.device, settings)) as stage:
+        for _ in range(_PROFILED_RUNS):
+            stage.run(feeds)
+        return stage.end_profiling()
+
+
+def _time_parts(
+    feeds: Feeds, workload: Workload, settings: Settings, candidate: Candidate
+) -> list[float]:
+    """Time the parts in turn, so that a busy spell slows them alike, as far as memory allows."""
+    parts = build_parts(candidate.partition)
+    router = Router(describe(candidate.partition, parts, encode_parts(parts, "auto"), ()))
+    request = router.request(None, feeds)
+    at_once = max(_BYTES_AT_ONCE // max(part.model.size or 1 for part in parts), 1)
+    times: list[float] = []
+    for first in range(0, len(parts), at_once):
+        with ExitStack() as stages:
+            calls = []
+            for index, part in enumerate(parts[first : first + at_once], first):
+                stage = Stage(encode_mapped(part.model), f"part {index}", workload.device, settings)
+                stages.callback(stage.close)
+                calls.append(partial(stage.run, router.inputs(index, request)))
+                router.advance(index, request, stage.run_to_host)
+            times += map(statistics.median, time_in_turn(calls, _SECONDS_A_PART * len(calls)))
+    return times
+
+
+def _corrected(
+    seconds: Sequence[float], partition: Partition, times: Sequence[float]
+) -> list[float]:
+    """Scale the seconds of each part's steps, so that they add up to the part's measured time."""
+    corrected = list(seconds)
+    for contents, measured in zip(partition.contents, times, strict=True):
+        predicted = sum(seconds[step] for step in contents.steps)
+        for step in contents.steps:
+            fraction = seconds[step] / predicted if predicted else 1 / len(contents.steps)
+            corrected[step] = fraction * measured
+    return corrected

@@ -1,0 +1,101 @@
+"""What a model is run with: inputs, dimensions, providers and operator libraries."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..arguments import listed, option, whole_number
+from ..cuts.analysis import Analysis
+from ..errors import InputError, InputTypeError, RunError
+from ..graph.flow import Flow
+from ..graph.shapes import Shape
+from ..model.model import Model
+from ..ort.devices import CPU, Device, DeviceSpec, parse_device
+from ..ort.feeds import Feeds, FeedSource, load_feeds
+from ..ort.ports import Port
+from ..ort.sessions import Libraries, library_paths
+from .dims import PLANNING, SAMPLE_SCALES, Scale, input_shapes
+from .ort_types import ort_types
+from .samples import sample_feeds, with_flags_flipped
+
+Providers = str | Sequence[DeviceSpec]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The caller's options for running a model, checked once."""
+
+    feeds: Feeds | None
+    dims: Mapping[str, int]
+    providers: Sequence[Device] | None
+    custom_ops: Sequence[str]
+
+    @classmethod
+    def of(
+        cls,
+        ports: Sequence[Port],
+        inputs: FeedSource | None = None,
+        dims: Mapping[str, int] | None = None,
+        providers: Providers | None = None,
+        custom_ops: Libraries | None = None,
+    ) -> "Workload":
+        if not isinstance(dims, Mapping | None):
+            raise InputTypeError(f"dims maps names to sizes, as in {{'batch': 1}}, not {dims!r}.")
+        if inputs is not None and dims:
+            raise InputError(
+                f"{option('inputs')} already fixes every dimension. Leave out {option('dims')}."
+            )
+        specs = providers.split(",") if isinstance(providers, str) else providers
+        if specs is not None and not listed("providers", specs):
+            raise InputError("the list of providers is empty. Name one, such as cpu.")
+        return cls(
+            None if inputs is None else load_feeds(inputs, ports),
+            {name: whole_number(f"the size of {name!r}", n, 0) for name, n in (dims or {}).items()},
+            None if specs is None else [parse_device(spec) for spec in specs],
+            library_paths(custom_ops),
+        )
+
+    @property
+    def device(self) -> Device:
+        """Where times are measured."""
+        return self.providers[0] if self.providers else CPU
+
+    def analyse(self, model: Model) -> Analysis:
+        return Analysis(model, self.shapes, lambda m, names: ort_types(m, names, self.custom_ops))
+
+    def shapes(self, flow: Flow) -> Mapping[str, Shape]:
+        """Return the input shapes at which costs are estimated."""
+        if self.feeds is None:
+            return input_shapes(flow, self.dims, PLANNING)
+        return {name: v.shape for name, v in self.feeds.items() if isinstance(v, np.ndarray)}
+
+    def batches(self, flow: Flow) -> Iterator[list[Feeds]]:
+        """Yield the user's inputs, or else generated samples at one size after another."""
+        if self.feeds is not None:
+            yield [self.feeds]
+            return
+        for feeds in self._generated(flow, SAMPLE_SCALES):
+            yield [feeds, *with_flags_flipped(feeds)]
+
+    def first_accepted(self, flow: Flow, run: Callable[[Feeds], Any]) -> tuple[Feeds, Any]:
+        """Return inputs to take times with, and what `run` gave for them."""
+        faults = []
+        for feeds in (
+            [self.feeds]
+            if self.feeds is not None
+            else self._generated(flow, (PLANNING, *SAMPLE_SCALES))
+        ):
+            try:
+                return feeds, run(feeds)
+            except RunError as error:
+                faults.append(error)
+        raise RunError(f"{faults[0]}. Pass {option('inputs')} that the model accepts.")
+
+    def _generated(self, flow: Flow, scales: Sequence[Scale]) -> Iterator[Feeds]:
+        tried = []
+        for scale in scales:
+            if (shapes := input_shapes(flow, self.dims, scale)) not in tried:
+                tried.append(shapes)
+                yield sample_feeds(flow, self.dims, scale)

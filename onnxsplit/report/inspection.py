@@ -1,0 +1,114 @@
+"""What `inspect_model` returns: numbers that can also show themselves."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from ..arguments import worded
+from ..ort.ports import Port
+from ..units import format_size, plural
+from .page import plan_page
+from .plan import Plan
+from .table import cost_format
+from .text import columns, printable, shortened, wrapped
+
+_MOST_PORTS, _MOST_CUT_POINTS = 4, 12
+
+
+class CutPoint(NamedTuple):
+    """An articulation point at which a cut can fall."""
+
+    name: str
+    share_before: float
+    """The fraction of the model's bytes that comes before it."""
+    size: int
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """A model's cut points, its heaviest weights, and plans for several numbers of parts."""
+
+    model: str
+    size: int
+    nodes: int
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    cut_points: Sequence[CutPoint]
+    """The articulation tensors, in order."""
+    heaviest: Mapping[str, int]
+    most_parts: int
+    """Without opening or slicing any node."""
+    plans: Mapping[int, Plan]
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {
+            "inputs": list(map(asdict, self.inputs)),
+            "outputs": list(map(asdict, self.outputs)),
+            "cut_points": [point._asdict() for point in self.cut_points],
+            "plans": {str(count): plan.to_dict() for count, plan in self.plans.items()},
+        }
+
+    def to_html(self) -> str:
+        """Draw the plan of four parts, or of as many as the model allows."""
+        plan = self.plans[max(count for count in self.plans if count <= 4)]
+        return plan_page(plan, "NOT VERIFIED: this is an inspection.", self.to_text(every_cut=True))
+
+    def to_text(self, every_cut: bool = False) -> str:
+        weights = [
+            [format_size(size), f"{size / self.size:.1%}", shortened(name, 80)]
+            for name, size in self.heaviest.items()
+        ]
+        notes = self.plans[4].notes if 4 in self.plans else ()
+        sections = [
+            [f"{printable(self.model)}: {format_size(self.size)}, {plural(self.nodes, 'node')}"],
+            columns(
+                [*_port_rows("input", self.inputs), *_port_rows("output", self.outputs)], "<<<"
+            ),
+            ["Heaviest weights and nodes", *columns(weights, ">><")],
+            self._cut_point_lines(len(self.cut_points) if every_cut else _MOST_CUT_POINTS),
+            [*self._plan_lines(), *(line for note in notes for line in wrapped(f"In 4: {note}"))],
+        ]
+        return "\n\n".join("\n".join(lines) for lines in sections)
+
+    __str__ = to_text
+
+    def _cut_point_lines(self, most: int) -> list[str]:
+        points = self.cut_points
+        title = (
+            f"{plural(len(points), 'cut point')}; with wider cuts, up to "
+            f"{plural(self.most_parts, 'part')}"
+        )
+        if len(points) > most:
+            points = [points[index * (len(points) - 1) // (most - 1)] for index in range(most)]
+            title += f" ({most} shown; {worded('`cut_points`', '-v')} lists all)"
+        rows = [[f"{p.share_before:.1%}", format_size(p.size), printable(p.name)] for p in points]
+        return [title, *(columns([["before", "size", "tensor"], *rows], ">><") if rows else [])]
+
+    def _plan_lines(self) -> list[str]:
+        rows = [["parts", "size", "memory", "cost", "over bound", "speed-up", "tensors"]]
+        rows += [
+            [
+                str(count),
+                format_size(max(part.size for part in plan.parts)),
+                format_size(max(part.memory for part in plan.parts)),
+                cost_format(plan)(max(part.cost for part in plan.parts)),
+                f"{plan.gap:.1%}",
+                f"{plan.speedup:.2f}x",
+                str(max(map(len, plan.boundaries), default=0)),
+            ]
+            for count, plan in self.plans.items()
+        ]
+        return ["The largest part and the widest cut, by number of parts", *columns(rows, ">" * 7)]
+
+
+def _port_rows(role: str, ports: Sequence[Port]) -> list[list[str]]:
+    rows = [
+        [
+            role,
+            shortened(port.name, 40),
+            printable(f"{port.type} {port.shape or ''}").replace("'", ""),
+        ]
+        for port in ports[:_MOST_PORTS]
+    ]
+    more = len(ports) - _MOST_PORTS
+    return [*rows, ["", f"and {more} more", ""]] if more > 0 else rows

@@ -1,0 +1,82 @@
+"""The interface of every kind of rewrite. A new kind is a file, and a line in `apply.REWRITERS`."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from ..cuts.analysis import Analysis
+from ..graph.flow import Flow
+from ..model.model import Model
+from ..units import format_size
+from .duplicates import DuplicateFinder
+from .editor import Editor
+from .request import Applied, Rewrite
+
+
+class Workspace:
+    """A model as far as it has been rewritten. A row of edits to single nodes shares one editor."""
+
+    def __init__(self, model: Model, duplicates: DuplicateFinder) -> None:
+        self._model, self.duplicates = model, duplicates
+        self._editor: Editor | None = None
+
+    def editor(self) -> Editor:
+        self._editor = self._editor or Editor(self._model)
+        return self._editor
+
+    def model(self) -> Model:
+        if self._editor:
+            self.restart(self._editor.finish())
+        return self._model
+
+    def restart(self, model: Model) -> None:
+        self._model, self._editor = model, None
+
+
+class Rewriter(ABC):
+    """One kind of rewrite."""
+
+    kind: ClassVar[str]
+    """Its name in a manifest."""
+
+    @abstractmethod
+    def apply(self, workspace: Workspace, request: Rewrite) -> Applied: ...
+
+
+class Shrinker(Rewriter):
+    """A rewrite that makes a whole model smaller."""
+
+    @abstractmethod
+    def shrink(self, workspace: Workspace) -> Model: ...
+
+    def apply(self, workspace: Workspace, request: Rewrite) -> Applied:
+        before, after = workspace.model(), self.shrink(workspace)
+        workspace.restart(after)
+        saved = before.size + before.header.ByteSize() - after.size - after.header.ByteSize()
+        return Applied(request, f"{self.kind} saved {format_size(max(saved, 0))}")
+
+
+class Divider(Rewriter):
+    """A rewrite that turns one node into pieces, so that a cut may fall between them."""
+
+    opens_wrappers: ClassVar[bool] = False
+    """Wrappers are opened unasked; other nodes are divided only on request."""
+
+    @abstractmethod
+    def handles(self, flow: Flow, step: int) -> bool: ...
+
+    @abstractmethod
+    def finest(self, analysis: Analysis, step: int, pieces: int) -> Rewrite:
+        """Ask for about `pieces` pieces, or all that a wrapper holds; or raise Indivisible."""
+
+    def looks_divisible(self, analysis: Analysis, step: int) -> bool:
+        """Judge by a node's form alone, without reading its weights or trees."""
+        return True
+
+
+def target_of(flow: Flow, step: int) -> str:
+    return next(iter(flow.writes[step]), "")
+
+
+def grain_for(length: int, pieces: int) -> int:
+    """Return a piece's length. It is a power of two, to agree with any quantisation block."""
+    return 1 << (max(length // pieces, 1).bit_length() - 1)

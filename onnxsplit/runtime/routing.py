@@ -1,0 +1,53 @@
+"""Routing the values of a request through the parts. Pipelines, timing and verification use it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..errors import InputError, suggest
+from ..folder.manifest import Manifest
+from ..ort.feeds import Feeds, check_names
+from ..ort.stage import Values
+
+
+@dataclass
+class Request:
+    """One run of the model, on its way through the parts."""
+
+    values: Values
+    wanted: Sequence[str]
+    kept: frozenset[str] = frozenset()
+    """Outputs that outlive the request where they are: a sequence's caches."""
+
+
+class Router:
+    """Gives each part what it reads, and drops each value after its last reader."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._outputs = [port.name for port in manifest.outputs]
+        last_use = {
+            port.name: index
+            for index, part in enumerate(manifest.parts)
+            for port in (*part.inputs, *part.outputs)
+        }
+        self._spent: list[list[str]] = [[] for _ in manifest.parts]
+        for name, index in last_use.items():
+            self._spent[index].append(name)
+
+    def request(self, output_names: Sequence[str] | None, feeds: Feeds) -> Request:
+        check_names(feeds, self._manifest.inputs)
+        for name in output_names or ():
+            if name not in self._outputs:
+                raise InputError(f"the model has no output {name!r}.{suggest(name, self._outputs)}")
+        return Request(dict(feeds), output_names or self._outputs)
+
+    def inputs(self, index: int, request: Request) -> Values:
+        ports, values = self._manifest.parts[index].inputs, request.values
+        return {port.name: values[port.name] for port in ports if port.name in values}
+
+    def advance(self, index: int, request: Request, run: Callable[[Values], Values]) -> None:
+        """Take a request through one part, which `run` runs."""
+        request.values.update(run(self.inputs(index, request)))
+        for name in self._spent[index]:
+            if name not in request.wanted and name not in request.kept:
+                request.values.pop(name, None)

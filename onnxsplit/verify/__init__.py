@@ -1,0 +1,1 @@
+"""The checker: contents, outputs, tolerances and the verdict."""

@@ -1,0 +1,53 @@
+"""What verification found."""
+
+import textwrap
+from dataclasses import dataclass
+from typing import Literal
+
+Status = Literal["passed", "failed", "not run"]
+CONTENTS = "contents"
+
+
+@dataclass(frozen=True)
+class Check:
+    """One line of a verdict."""
+
+    name: str
+    """`contents` for the comparison of bytes, and otherwise a provider."""
+    status: Status
+    detail: str
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The checks of a parts folder. It is true only if the parts are proven to equal the model."""
+
+    checks: tuple[Check, ...]
+
+    @property
+    def failed(self) -> bool:
+        return any(check.status == "failed" for check in self.checks)
+
+    @property
+    def passed(self) -> bool:
+        """Tell whether nothing failed, and the chain matched the model on some provider."""
+        ran = any(check.status == "passed" and check.name != CONTENTS for check in self.checks)
+        return ran and not self.failed
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        verdict = "FAILED" if self.failed else "VERIFIED" if self.passed else "NOT VERIFIED"
+        width = max(len(check.name) for check in self.checks)
+        rows = [
+            textwrap.fill(
+                f"  {check.name:<{width}}  {check.status}: {check.detail}",
+                width=100,
+                subsequent_indent=" " * (width + 4),
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+            for check in self.checks
+        ]
+        return "\n".join([verdict, *rows])

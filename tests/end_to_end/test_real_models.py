@@ -1,0 +1,152 @@
+"""Published models. Five are downloaded; the others run where they have been exported:
+
+python -m tests.models.real DIR resnet50 smollm2-kv smollm2-gqa t5-merged
+ONNXSPLIT_MODELS=DIR pytest tests/end_to_end/test_real_models.py
+"""
+
+import json
+import os
+import runpy
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from onnxsplit import OnnxSplitting, Pipeline, plan_split, split_to_folder
+
+from ..models import real
+from ..models.decoder import greedy_steps
+from ..support import (
+    ROOT,
+    assert_chain_equals,
+    assert_same,
+    feeds_of,
+    part_files,
+    passes_checker,
+    run_model,
+)
+
+BEST_OF_FOUR = {
+    "resnet50": 1.06,
+    "piper": 1.06,
+    "kokoro": 1.09,
+    "kokoro-int8": 1.09,
+    "smollm2-kv": 1.27,
+    "smollm2-gqa": 1.27,
+    "minilm": 2.13,
+}
+DECODERS = ["smollm2-kv", "smollm2-gqa"]
+
+
+@pytest.fixture(scope="session")
+def published(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("published")
+
+    def find(name):
+        for root in (Path(os.environ.get("ONNXSPLIT_MODELS", folder)), folder):
+            if (root / name / "model.inputs.npz").exists():
+                return root / name / "model.onnx"
+        if name not in real.DOWNLOADS:
+            pytest.skip(f"{name} must be exported with torch first: see this file's docstring")
+        pytest.importorskip("huggingface_hub")
+        try:
+            return real.build(name, folder)
+        except OSError as error:
+            pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
+
+    yield find
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def out(tmp_path):
+    yield tmp_path / "out"
+    shutil.rmtree(tmp_path / "out", ignore_errors=True)
+
+
+@pytest.mark.parametrize("n_parts", [2, 3, 4, 8])
+@pytest.mark.parametrize("name", real.MODELS)
+def test_it_splits_and_verifies_with_no_other_flag(cli, published, out, name, n_parts):
+    path = published(name)
+    status, text, _ = cli(path, "-n", n_parts, "-o", out)
+    assert status == 0 and "\nVERIFIED\n" in text
+    assert_chain_equals(path, out, feeds_of(path))
+    # Its STFT breaks the specification, which onnx sees only where no contrib operator precedes it.
+    full = name != "kokoro-int8"
+    assert not passes_checker(path, full) or all(passes_checker(p, full) for p in part_files(out))
+
+
+@pytest.mark.parametrize(("name", "most"), BEST_OF_FOUR.items())
+def test_the_best_of_four_is_near_a_quarter(published, out, name, most):
+    path = published(name)
+    plan = split_to_folder(path, out, 4, strategy="best", external_data="never", verify=False).plan
+    whole = sum(file.stat().st_size for file in path.parent.glob("model.onnx*"))
+    assert max(file.stat().st_size for file in part_files(out)) <= most * whole / 4
+    assert max(map(len, plan.boundaries)) <= 16
+    assert name != "minilm" or "word_embeddings" in plan.held_by
+
+
+def test_resnet_is_cut_at_single_tensors(published):
+    assert len(OnnxSplitting(published("resnet50")).cutting_points) == 37
+    for n_parts in (2, 4):
+        assert {len(names) for names in plan_split(published("resnet50"), n_parts).boundaries} == {
+            1
+        }
+
+
+@pytest.mark.parametrize("n_parts", [2, 3, 4, 8])
+@pytest.mark.parametrize("name", DECODERS)
+def test_each_cache_lives_in_one_part_and_ranks_are_known(published, out, name, n_parts):
+    split_to_folder(published(name), out, n_parts, verify=False)
+    manifest = json.loads((out / "manifest.json").read_text())
+    presents = {cache["input"]: cache["output"] for cache in manifest["caches"]}
+    assert len(presents) == 60
+    for part in manifest["parts"]:
+        read = {presents.get(port["name"]) for port in part["inputs"] if not port["shape_only"]}
+        assert read - {None} == {port["name"] for port in part["outputs"]} & set(presents.values())
+        assert all(port["shape"] is not None for port in part["inputs"])
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_the_example_generates_the_models_tokens(published, out, name):
+    generate = runpy.run_path(str(ROOT / "scripts/generate_text.py"))["generate"]
+    path, prompt = published(name), [504, 3575, 282, 4649, 314]
+    split_to_folder(path, out, 4, verify=False)
+    expected = [int(logits[0, -1].argmax()) for _, logits in greedy_steps(path, prompt, 16, 3, 64)]
+    with Pipeline(out) as pipe:
+        assert list(generate(pipe, prompt, 16)) == expected
+
+
+def test_a_merged_decoder_splits_in_four(published, out):
+    path = published("t5-merged")
+    split_to_folder(path, out, 4)
+    shares = [file.stat().st_size / path.stat().st_size for file in part_files(out)]
+    assert sum(shares) <= 1.05 and max(shares) <= 0.37
+    feeds = feeds_of(path)
+    for cached in (True, False):
+        assert_chain_equals(path, out, feeds | {"use_cache_branch": np.array([cached])})
+    with Pipeline(out) as pipe, pipe.sequence() as sequence:
+        (first,) = sequence.run(["logits"], feeds)
+        step = {name: value for name, value in feeds.items() if "past" not in name}
+        (second,) = sequence.run(["logits"], step)
+    whole = run_model(path, feeds)
+    grown = {n: whole[n.replace("past_key_values", "present")] for n in feeds if ".decoder." in n}
+    assert_same([whole["logits"], run_model(path, feeds | grown)["logits"]], [first, second], 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "n_parts"),
+    [
+        *((name, n) for name in ("minilm", "minilm-int8") for n in (4, 8)),
+        *((name, 8) for name in DECODERS),
+    ],
+)
+def test_slicing_evens_out_heavy_weights(published, out, name, n_parts):
+    path, sizes = published(name), []
+    for sliced in (False, True):
+        options = {"slice": sliced, "verify": sliced, "external_data": "never", "force": True}
+        result = split_to_folder(path, out, n_parts, **options)
+        sizes.append([file.stat().st_size for file in part_files(out)])
+    assert max(sizes[1]) <= 1.10 * np.mean(sizes[1]) and sum(sizes[1]) <= 1.02 * sum(sizes[0])
+    assert result.verification.passed

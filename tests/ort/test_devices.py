@@ -1,0 +1,124 @@
+"""The device path, on each provider that this machine has. `.ci/run` sets up WebGPU."""
+
+import json
+import os
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from onnxsplit import DeviceError, Pipeline, split_to_folder, verify_folder
+from onnxsplit.ort import devices
+from onnxsplit.ort.stage import Stage
+from onnxsplit.runtime.placement import open_chain
+
+from ..models.decoder import greedy_steps, tiny_decoder
+from ..support import assert_same, feeds_of, normal, parse, run_model, session
+
+
+@pytest.fixture(params=["webgpu", "cuda"])
+def device(request):
+    try:
+        devices.require(devices.parse_device(request.param))
+    except DeviceError as error:
+        if request.param in os.environ.get("ONNXSPLIT_DEVICES", "").split(","):
+            raise
+        pytest.skip(str(error).partition(". ")[0])
+    return request.param
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["unet_skips", "kv_cache", "late_shape", "string_labels", "input_as_output", "sequence_value"],
+)
+def test_parts_verify_and_run_on_the_device(cli, awkward, device, name):
+    path = awkward(name)
+    status, out, _ = cli(path, "-n", 3, "-o", "out", "--providers", f"cpu,{device}", "--json")
+    checks = json.loads(out)["verification"]["checks"]
+    assert (status, checks[-1]["name"], checks[-1]["status"]) == (0, device, "passed"), checks
+    expected = session(path).run(None, feeds_of(path))
+    for placed in ([device], [device, "cpu", device]):
+        with Pipeline("out", placed) as pipe:
+            for outputs in pipe.map([feeds_of(path)] * 5):
+                assert_same(expected, outputs, 1e-2)
+
+
+def test_tensors_stay_on_the_device_between_its_stages(chain, parts, device):
+    placed = open_chain(parts, [device, device, "cpu", device], None)
+    request, places = placed.request(None, feeds_of(chain)), []
+    for index in range(4):
+        placed.advance(index, request)
+        places += [value.device_name() != "cpu" for value in request.values.values()]
+    assert places == [True, False, False, False]
+    assert_same(run_model(chain, feeds_of(chain))["y"], placed.results(request)[0], 1e-2)
+
+
+@pytest.mark.parametrize("later", ["cpu", None])
+def test_caches_stay_on_the_device_and_shape_readers_get_no_copy(
+    tmp_path, device, later, monkeypatch
+):
+    split_to_folder(tiny_decoder(), tmp_path / "out", 4, verify=False)
+    fed, run_bound = [], Stage._run_bound
+
+    def spy(stage, names, feeds, stay):
+        fed.append(feeds["past_0"])
+        return run_bound(stage, names, feeds, stay)
+
+    monkeypatch.setattr(Stage, "_run_bound", spy)
+    with Pipeline(tmp_path / "out", [device, later or device]) as pipe, pipe.sequence() as sequence:
+        for ids, logits in greedy_steps(tiny_decoder(), [1, 2, 3], 4):
+            assert_same([logits], sequence.run(["logits"], {"input_ids": ids}), 2e-2)
+        cache, _, _, measured = fed[-4:]
+        assert cache.device_name() != "cpu" and cache.shape() == [1, 2, 5, 16]
+        if later:
+            assert isinstance(measured, np.ndarray) and measured.flags.owndata
+
+
+def test_a_stage_on_the_device_measures_a_cache_held_on_the_cpu(tmp_path, device):
+    split_to_folder(tiny_decoder(), tmp_path / "out", 4, verify=False)
+    with Pipeline(tmp_path / "out", ["cpu", device]) as pipe, pipe.sequence() as sequence:
+        for ids, logits in greedy_steps(tiny_decoder(), [5, 6], 3):
+            assert_same([logits], sequence.run(["logits"], {"input_ids": ids}), 2e-2)
+
+
+def test_a_provider_that_ran_no_node_does_not_count(tmp_path, device):
+    text = "g (float[2,3,3] x) => (float[2] y) { a = Det(x)  y = ai.onnx.ml.Binarizer(a) }"
+    model = parse(text, '"": 21, "ai.onnx.ml": 3')
+    split_to_folder(model, tmp_path / "out", 2, verify=False)
+    verification = verify_folder(
+        tmp_path / "out", model, inputs={"x": normal(2, 3, 3)}, providers=device
+    )
+    assert not verification.passed and "no node" in verification.checks[1].detail
+
+
+@pytest.mark.skipif(devices.count_gpus() < 2, reason="needs two NVIDIA GPUs")
+def test_a_tensor_passes_from_one_gpu_to_another(chain, parts):
+    with Pipeline(parts, ["cuda:0", "cuda:1"]) as pipe:
+        assert_same(
+            session(chain).run(None, feeds_of(chain)), pipe.run(None, feeds_of(chain)), 1e-2
+        )
+
+
+@pytest.mark.skipif(devices.count_gpus() > 0, reason="this machine has a GPU")
+class TestWithoutCuda:
+    def test_asking_for_it_exits_3_and_says_what_to_install(self, cli, chain, parts):
+        for command in ([chain, "-n", 2], ["verify", parts]):
+            status, out, error = cli(*command, "--providers", "cpu,cuda")
+            assert status == 3 and "onnxruntime-gpu" in error and "cuda      not run" in out
+
+    def test_builds_that_overwrote_each_other_are_named(self, cli, parts, tmp_path, monkeypatch):
+        record = tmp_path / "site/onnxruntime_gpu-1.0.dist-info"
+        record.mkdir(parents=True)
+        (record / "METADATA").write_text("Name: onnxruntime-gpu\nVersion: 1.0\n")
+        monkeypatch.syspath_prepend(record.parent)
+        status, _, error = cli("verify", parts, "--providers", "cuda")
+        assert status == 3 and "overwrite each other" in error and "pip uninstall" in error
+
+    @pytest.mark.filterwarnings("ignore:Specified provider")
+    def test_a_silent_fallback_to_the_cpu_does_not_pass(self, cli, parts, monkeypatch):
+        """Claim that all is there, so that onnxruntime really does fall back."""
+        listed = [*onnxruntime.get_available_providers(), devices.CUDA_PROVIDER]
+        monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: listed)
+        monkeypatch.setattr(devices, "count_gpus", lambda: 1)
+        status, out, error = cli("verify", parts, "--providers", "cuda")
+        assert status == 3 and "NOT VERIFIED" in out and "could not start cuda" in error

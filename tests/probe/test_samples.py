@@ -1,0 +1,53 @@
+"""Generated inputs."""
+
+import numpy as np
+import pytest
+
+from onnxsplit import split_to_folder
+
+from ..support import parse
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        # free dimensions that are not free
+        "g (float[N,M] x) => (float[N,32] y) { a = MatMul(x, w)  y = Tanh(a) }",
+        "g (float[N,32] x) => (float[32] y) { a = Reshape(x, flat)  y = MatMul(a, w) }",
+        # ids behind other nodes
+        """g (int32[N,S] x) => (float[?,32] y) {
+            a = Cast<to=7>(x)  b = Reshape(a, any)  y = Gather(w, b) }""",
+        # types that numpy lacks, crossing a cut and returned
+        """g (bfloat16[N,32] x) => (bfloat16[N,32] y) {
+            a = Identity(x)  y = Identity(a) }""",
+        """g (seq(float[N,32]) x) => (float[?,32] y) {
+            a = ConcatFromSequence<axis=0>(x)  y = MatMul(a, w) }""",
+        """g (optional(float[N,32]) x) => (float[?,32] y) {
+            a = OptionalGetElement(x)  y = MatMul(a, w) }""",
+        """g (map(string,float) x) => (float[1,2] y) {
+            a = ai.onnx.ml.DictVectorizer<string_vocabulary=["p","q"]>(x)  y = Neg(a) }""",
+        """g (float[N,32] x) => (float[N,32] y) {
+            a = MatMul(x, w)  y = Dropout(a, half, yes) }""",
+        # a seed that a call leaves out
+        """g (float[N,32] x) => (float[N,32] y) { a = MatMul(x, w)  y = local.Noise(a) }
+            <domain: "local", opset_import: ["": 21]>
+            Noise<s>(p) => (q) { q = RandomNormalLike<seed: float = @s>(p) }""",
+        # one output listed twice
+        "g (float[N,32] x) => (float[N,32] y, float[N,32] y) { a = MatMul(x, w)  y = Neg(a) }",
+    ],
+)
+def test_generated_samples_suit_the_model(text, tmp_path):
+    constants = {
+        "flat": np.int64([32]),
+        "any": np.int64([-1]),
+        "half": np.float32(0.5),
+        "yes": True,
+    }
+    model = parse(text, '"": 21, "ai.onnx.ml": 3, "local": 1', w=(32, 32), **constants)
+    verification = split_to_folder(model, tmp_path / "out", 2).verification
+    assert verification.passed, verification
+
+
+def test_both_branches_of_a_switch_are_run(awkward, tmp_path):
+    verification = split_to_folder(awkward("if_outer_scope"), tmp_path / "out", 2).verification
+    assert "on 2 samples" in verification.checks[1].detail

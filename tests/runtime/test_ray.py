@@ -1,0 +1,107 @@
+"""Pipelines on a two-node Ray cluster: scripts/loopback-ray pytest tests/runtime/test_ray.py"""
+
+import os
+import signal
+import socket
+
+import numpy as np
+import pytest
+
+from onnxsplit import DeviceError, Pipeline, RunError, split_to_folder
+
+from ..models.decoder import greedy_steps, tiny_decoder
+from ..support import assert_same, feeds_of, normal, python, session
+
+if not os.environ.get("RAY_USAGE_STATS_REPORT_URL") or len(socket.if_nameindex()) > 1:
+    pytest.skip("Ray is started only under scripts/loopback-ray", allow_module_level=True)
+
+import ray
+from ray.cluster_utils import Cluster
+
+BOTH_NODES = ["cpu@left", "cpu@right"]
+
+
+@pytest.fixture(scope="module")
+def address():
+    memory = {"num_cpus": 1, "object_store_memory": 200 << 20}
+    cluster = Cluster(
+        True, head_node_args={"resources": {"left": 1}, "include_dashboard": False, **memory}
+    )
+    cluster.add_node(resources={"right": 1}, **memory)
+    yield cluster.address
+    ray.shutdown()
+    cluster.shutdown()
+
+
+def living_actors():
+    return [a for a in ray._private.state.actors().values() if a["State"] == "ALIVE"]
+
+
+@pytest.mark.parametrize("name", ["unet_skips", "string_labels", "optional_value"])
+def test_stages_on_two_nodes_give_the_models_outputs(address, awkward, tmp_path, name):
+    path = awkward(name)
+    split_to_folder(path, tmp_path / "out", 3, verify=False)
+    expected = session(path).run(None, feeds_of(path))
+    with Pipeline(tmp_path / "out", BOTH_NODES, ray=address) as pipe:
+        assert len({actor["Address"]["NodeID"] for actor in living_actors()}) == 2
+        for outputs in [pipe.run(None, feeds_of(path)), *pipe.map([feeds_of(path)] * 4)]:
+            assert_same(expected, outputs, 1e-4)
+
+
+def test_order_is_kept_and_activations_skip_the_driver(address, chain, parts, monkeypatch):
+    many = [{"x": normal(2000, 32, seed=seed)} for seed in range(12)]
+    fetched, get = [], ray.get
+
+    def spy(*arguments, **options):
+        fetched.append(get(*arguments, **options))
+        return fetched[-1]
+
+    with Pipeline(parts, BOTH_NODES * 2, ray=address) as pipe:
+        monkeypatch.setattr(ray, "get", spy)
+        assert_same([session(chain).run(None, feeds) for feeds in many], list(pipe.map(many)), 1e-4)
+        assert sum(isinstance(value, np.ndarray) for value in fetched) == len(many)
+        with pytest.raises(RunError, match=r"part-00\.onnx"):
+            pipe.run(None, {"x": normal(2, 5)})
+        assert pipe.run(None, many[0])[0].shape == (2000, 32)
+
+
+def test_a_part_is_sent_to_a_node_that_does_not_share_its_path(
+    address, awkward, tmp_path, monkeypatch
+):
+    path = awkward("external_one_file")
+    split_to_folder(path, tmp_path / "out", 2, verify=False)
+    # This path names the folder in the driver alone, since each process has its own /proc/self.
+    monkeypatch.chdir(tmp_path)
+    with Pipeline("/proc/self/cwd/out", BOTH_NODES, ray=address) as pipe:
+        assert_same(session(path).run(None, feeds_of(path)), pipe.run(None, feeds_of(path)), 1e-4)
+
+
+def test_caches_stay_in_their_actors(address, tmp_path):
+    split_to_folder(tiny_decoder(), tmp_path / "out", 4, verify=False)
+    with Pipeline(tmp_path / "out", BOTH_NODES, ray=address) as pipe, pipe.sequence() as sequence:
+        for ids, logits in greedy_steps(tiny_decoder(), [1, 2, 3], 5):
+            assert_same([logits], sequence.run(["logits"], {"input_ids": ids}), 1e-4)
+        assert {type(cache.handle).__name__ for cache in sequence._caches.values()} == {"Token"}
+
+
+def test_a_killed_actor_gives_an_error_that_names_its_part(address, chain, parts):
+    with Pipeline(parts, BOTH_NODES, ray=address) as pipe:
+        actor = pipe._chain.stages[2]._actor
+        os.kill(ray.get(actor.__ray_call__.remote(lambda self: os.getpid())), signal.SIGKILL)
+        for _ in range(2):
+            with pytest.raises(RunError, match=r"actor of part-02\.onnx died"):
+                pipe.submit(feeds_of(chain)).result(60)
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu@nowhere"])
+def test_a_resource_that_no_node_has_is_refused(address, parts, device):
+    with pytest.raises(DeviceError, match="no node"):
+        Pipeline(parts, device, ray=address)
+
+
+def test_the_command_attaches_to_a_cluster(address, chain, parts, tmp_path):
+    arguments = ["--inputs", chain.with_suffix(".inputs.npz"), "-o", tmp_path / "y.npz"]
+    python("-m", "onnxsplit", "run", parts, *arguments, "--ray", address, check=True)
+    assert_same(
+        session(chain).run(None, feeds_of(chain))[0], np.load(tmp_path / "y.npz")["y"], 1e-4
+    )
