@@ -37,7 +37,7 @@ def export_shards(options: Namespace) -> int:
         folders = onnxsplit.export_folder(parts, options.output, gpus, force=options.force)
     if not options.json:
         show_export(options, folders)
-    return status
+    return 0
 
 
 def main() -> int:
@@ -48,7 +48,7 @@ def main() -> int:
     parser.add_argument("--force", action="store_true", help="replace an earlier export")
     own, split_flags = parser.parse_known_args()
     _, options = parse([str(own.model.absolute()), *split_flags])
-    options.gpus, options.output, options.force = own.gpus, own.output, own.force
+    options.gpus, options.output, options.force = own.gpus, own.output.expanduser(), own.force
     return run_command(export_shards, options)
 
 

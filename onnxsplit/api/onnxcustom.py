@@ -10,7 +10,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto
 
 from ..arguments import listed, whole_number
-from ..balance.balancer import best_positions
+from ..balance.balancer import best_cuts
 from ..balance.load import Run
 from ..cuts.partition import Partition
 from ..cuts.preferences import penalties_at
@@ -71,7 +71,7 @@ class OnnxSplitting:
     """A model as a row of segments between its articulation points.
 
     The model is a ModelProto or a path, and is never changed. If `verbose` is set, `fLOG` (or
-    `print`) receives a schedule at each step.
+    `print`) receives a line at each step.
     """
 
     def __init__(self, onnx_model: ModelSource, verbose: int = 0, fLOG: Log | None = None) -> None:
@@ -107,11 +107,9 @@ class OnnxSplitting:
         if count == 1:
             return [0, len(self.segments)]
         positions = np.array(self._positions)
-        load, penalties = (
-            self._schedule.size.merged(positions),
-            penalties_at(self._schedule, positions),
-        )
-        return best_positions(load, [1.0] * count, [], penalties) or []
+        load = self._schedule.size.merged(positions)
+        penalties = penalties_at(self._schedule, positions)
+        return best_cuts(load, [1.0] * count, [], penalties) or []
 
     def make_onnx(self, extremities: Iterable[int]) -> list[ModelProto]:
         """Return the parts between the given segment indices."""

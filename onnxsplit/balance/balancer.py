@@ -1,6 +1,6 @@
 """The balancer: divide a row of segments into runs so that the heaviest is as light as can be.
 
-It sees numbers only: costs that runs can share, unequal devices, and limits on other costs.
+It sees numbers only: loads that runs can share, unequal devices, and limits on other loads.
 """
 
 from bisect import bisect_left
@@ -25,12 +25,12 @@ Reachable = NDArray[np.bool_]
 
 @dataclass(frozen=True)
 class Limit:
-    """The most that each part may cost."""
+    """The greatest load that each part may have."""
 
     load: Load
     caps: Sequence[float]
     forbidden: Sequence[Run] = ()
-    """Runs that no part may contain, whatever they cost."""
+    """Runs that no part may contain, whatever their load."""
 
     def allows(self, part: int, start: int, stop: int) -> bool:
         if self.forbidden and stop >= self._forbidden_stops[start]:
@@ -52,15 +52,15 @@ class Limit:
         return stops
 
 
-def best_positions(
+def best_cuts(
     load: Load, speeds: Sequence[float], limits: Sequence[Limit], penalties: Sequence[int]
 ) -> list[int] | None:
-    """Return the positions `[0, ..., len(load)]` of one part per speed, or None if none fit.
+    """Return the cuts `[0, ..., len(load)]`, counted in segments, or None if none fit.
 
     A part weighs its load over its speed. Among the plans within `SLACK` of the lightest, the one
     whose cuts have the least `penalties` wins.
 
-    >>> best_positions(Load.of([4, 1, 1, 2]), [1, 1], [], [0] * 5)
+    >>> best_cuts(Load.of([4, 1, 1, 2]), [1, 1], [], [0] * 5)
     [0, 1, 4]
     """
     best = least_max_load(load, speeds, limits)
@@ -74,15 +74,15 @@ def best_positions(
         _least_penalty(load, speeds, [*limits, _at_most(load, speeds, max_load)], penalties)
         for max_load in (best, best * SLACK)
     )
-    return min(tight, loose, key=lambda positions: sum(penalties[cut] for cut in positions))
+    return min(tight, loose, key=lambda cuts: sum(penalties[cut] for cut in cuts))
 
 
 def least_max_load(load: Load, speeds: Sequence[float], limits: Sequence[Limit]) -> float | None:
     """Bisect for the least load, over its speed, that the heaviest part can have, if any fits."""
 
     def within(max_load: float) -> float | None:
-        positions = any_plan([*limits, _at_most(load, speeds, max_load)])
-        return None if positions is None else max_load_of(load, speeds, positions)
+        cuts = any_plan([*limits, _at_most(load, speeds, max_load)])
+        return None if cuts is None else max_load_of(load, speeds, cuts)
 
     low, best, step = 0.0, within(np.inf), 2 * _noise(load) / min(speeds)
     # Each round first asks whether anything beats the best, so the result is exact.
@@ -93,20 +93,20 @@ def least_max_load(load: Load, speeds: Sequence[float], limits: Sequence[Limit])
     return best
 
 
-def max_load_of(load: Load, speeds: Sequence[float], positions: Sequence[int]) -> float:
-    runs = zip(pairwise(positions), speeds, strict=True)
+def max_load_of(load: Load, speeds: Sequence[float], cuts: Sequence[int]) -> float:
+    runs = zip(pairwise(cuts), speeds, strict=True)
     return max(load.between(*run) / speed for run, speed in runs)
 
 
 def any_plan(limits: Sequence[Limit]) -> list[int] | None:
-    """Return positions that respect the limits, or None if there are none."""
+    """Return cuts that respect the limits, or None if there are none."""
     reachable = list(_reach(limits))
-    positions = [len(limits[0].load)]
-    if not reachable[-1][positions[0]]:
+    cuts = [len(limits[0].load)]
+    if not reachable[-1][cuts[0]]:
         return None
     for starts in reversed(reachable[:-1]):
-        positions.append(positions[-1] - 1 - int(starts[: positions[-1]][::-1].argmax()))
-    return positions[::-1]
+        cuts.append(cuts[-1] - 1 - int(starts[: cuts[-1]][::-1].argmax()))
+    return cuts[::-1]
 
 
 def fewest_parts(limits: Sequence[Limit]) -> int | None:
@@ -120,7 +120,7 @@ def fewest_parts(limits: Sequence[Limit]) -> int | None:
 
 
 def _reach(limits: Sequence[Limit]) -> Iterator[Reachable]:
-    """Yield, for no part, one part and so on, the positions at which those parts can end.
+    """Yield, for no part, one part and so on, the places at which those parts can end.
 
     Taking the longest run each time would be wrong: it may leave a small device a large segment.
     """
@@ -161,14 +161,14 @@ def _at_most(load: Load, speeds: Sequence[float], max_load: float) -> Limit:
 
 
 def _levelled(load: Load, speeds: Sequence[float]) -> Load | None:
-    """If some segments outweigh a fair part, return a load in which each counts as one."""
+    """If some segments outweigh an even part, return a load in which each counts as one."""
     descending = np.sort(load.alone)[::-1][: len(speeds)]
     left = load.alone.sum() - np.cumsum(descending) + descending
-    fair = left / (len(speeds) - np.arange(len(descending)))
-    ordinary = descending <= fair * SLACK
+    even = left / (len(speeds) - np.arange(len(descending)))
+    ordinary = descending <= even * SLACK
     if len(set(speeds)) > 1 or len(speeds) < 3 or ordinary[0] or not ordinary.any():
         return None
-    return Load.of(np.minimum(load.alone, fair[ordinary.argmax()]))
+    return Load.of(np.minimum(load.alone, even[ordinary.argmax()]))
 
 
 def _least_penalty(
@@ -197,14 +197,14 @@ def _least_penalty(
                     uneven + abs(load.totals[stop] - ideals[part]),
                 )
                 choices[-1][stop] = rising[0]
-    positions = [len(load)]
+    cuts = [len(load)]
     for chosen in reversed(choices):
-        positions.append(chosen[positions[-1]])
-    return positions[::-1]
+        cuts.append(chosen[cuts[-1]])
+    return cuts[::-1]
 
 
 def _windows(limits: Sequence[Limit]) -> list[list[int]]:
-    """Return, for each cut, positions that include all those of the plans that fit."""
+    """Return, for each cut, places that include all those of the plans that fit."""
     reachable = list(_reach(limits))
     windows = [[len(limits[0].load)]]
     for part in reversed(range(len(reachable) - 1)):

@@ -1,4 +1,4 @@
-"""What a run of neighbouring steps costs, in any unit."""
+"""The load of a run of neighbouring steps, in any unit."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ Run = tuple[int, int]
 class Load:
     """The sum of the steps' amounts, less what is paid twice, plus the highest of their peaks.
 
-    A run never costs more than a run that contains it. The balancer relies on that.
+    A run is never heavier than a run that contains it. The balancer relies on that.
     """
 
     amounts: Floats
@@ -54,26 +54,26 @@ class Load:
 
     @cached_property
     def ceiling(self) -> float:
-        """No run costs more, even before its refunds."""
+        """No run is heavier, even before its refunds."""
         return self.totals[-1] + (0.0 if self.peaks is None else float(self.peaks.max()))
 
     def between(self, start: int, stop: int) -> float:
-        cost = self.totals[stop] - self.totals[start]
+        load = self.totals[stop] - self.totals[start]
         if len(self.refunds):
             first, last = self.later.searchsorted((start, stop))
-            cost -= float(self.refunds[first:last] @ (self.earlier[first:last] >= start))
+            load -= float(self.refunds[first:last] @ (self.earlier[first:last] >= start))
         if self.peaks is not None:
-            cost += float(self.peaks[start:stop].max())
-        return cost
+            load += float(self.peaks[start:stop].max())
+        return load
 
     @cached_property
     def alone(self) -> Floats:
-        """What each step costs as a run of its own."""
+        """Each step's load as a run of its own."""
         within = self.earlier == self.later
-        cost = np.diff(self.totals) - np.bincount(
+        load = np.diff(self.totals) - np.bincount(
             self.later[within], self.refunds[within], len(self)
         )
-        return cost if self.peaks is None else cost + self.peaks
+        return load if self.peaks is None else load + self.peaks
 
     def merged(self, positions: Positions) -> "Load":
         """Make one step of those between neighbouring `positions`, which include both ends."""

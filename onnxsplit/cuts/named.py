@@ -12,30 +12,32 @@ Names = Sequence[str]
 
 
 def cut_at(
-    flow: Flow, trunk: Trunk, order: Sequence[int], cuts: Sequence[Names]
+    flow: Flow, trunk: Trunk, order: Sequence[int], named_cuts: Sequence[Names]
 ) -> tuple[list[list[int]], list[Names]]:
     """Return each part's steps, and the cuts in the order in which they fall.
 
     A part holds what its named tensors need, and the twigs and dead nodes that hang off that.
     """
-    cuts = [_resolve(flow, names) for names in cuts]
-    before = sorted(((flow.ancestors(names), names) for names in cuts), key=lambda c: len(c[0]))
-    cuts = [names for _, names in before]
-    named = {name for names in cuts for name in names}
+    named_cuts = [_resolve(flow, names) for names in named_cuts]
+    before = sorted(
+        ((flow.ancestors(names), names) for names in named_cuts), key=lambda c: len(c[0])
+    )
+    named_cuts = [names for _, names in before]
+    named = {name for names in named_cuts for name in names}
     part_of: dict[int, int] = {}
     for step in order:
-        part = next((k for k, (steps, _) in enumerate(before) if step in steps), len(cuts))
+        part = next((k for k, (steps, _) in enumerate(before) if step in steps), len(named_cuts))
         hangs = step not in flow.live or (step in trunk.steps and step not in trunk.core)
         measures = flow.ops[step] in SHAPE_READERS and named.isdisjoint(flow.reads[step])
         if step not in flow.live or (flow.sources[step] and (hangs or measures)):
             part = min(part, max((part_of[source] for source in flow.sources[step]), default=0))
         part_of[step] = part
-    groups: list[list[int]] = [[] for _ in range(len(cuts) + 1)]
+    groups: list[list[int]] = [[] for _ in range(len(named_cuts) + 1)]
     for step in order:
         groups[part_of[step]].append(step)
-    for part, names in enumerate(cuts):
+    for part, names in enumerate(named_cuts):
         _check(flow, names, part, part_of, groups)
-    return groups, cuts
+    return groups, named_cuts
 
 
 def _resolve(flow: Flow, names: Names) -> Names:

@@ -159,13 +159,13 @@ class Schedule:
         extra: Iterable[tuple[float, Sequence[int]]] = (),
         peaks: Floats | None = None,
     ) -> Load:
-        step_constants, nodes, place = (
+        constants, nodes, place = (
             self.analysis.step_constants,
             self._flow.model.nodes,
             self.place,
         )
-        users = dict(step_constants.users)
-        for item in step_constants.leftovers if self.order else ():
+        users = dict(constants.users)
+        for item in constants.leftovers if self.order else ():
             users[item] = list({*users.get(item, ()), self.order[-1]})
         own = [nodes[step].size + framing for step in self.order]
         shared = list(extra)
@@ -198,10 +198,13 @@ class Schedules:
 
     def __init__(self, analysis: Analysis, relay: bool = False) -> None:
         self.analysis, self.relay = analysis, relay
-        orders = candidate_orders(analysis.flow, analysis.trunk, analysis.sizes)
-        most = 1 if len(analysis.flow.steps) >= _ONE_ORDER_FROM else None
-        self._orders = islice(orders, most)
         self._made: list[Schedule] = []
+
+    @cached_property
+    def _orders(self) -> Iterator[Sequence[int]]:
+        flow = self.analysis.flow
+        orders = candidate_orders(flow, self.analysis.trunk, self.analysis.sizes)
+        return islice(orders, 1 if len(flow.steps) >= _ONE_ORDER_FROM else None)
 
     @property
     def first(self) -> Schedule:

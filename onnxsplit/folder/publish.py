@@ -43,7 +43,7 @@ class Destination:
         """Yield an empty folder for the files `names`, which replace the earlier ones."""
         with _work_folder(self._work, self.shown) as work:
             self._check_collisions(names, self._replaceable())
-            _check_space(work, size, self.shown)
+            _check_space(work, size, self.shown, self._option)
             yield work / "new"
             self._commit(work, names)
 
@@ -104,7 +104,7 @@ def staged_files(targets: Sequence[Path], size: int) -> Iterator[Path]:
     """Yield an empty folder for some files, which take the targets' places at the end."""
     main, shown = targets[0].absolute(), repr(str(targets[0]))
     with _work_folder(main.with_name(_work_name(main)), shown) as work:
-        _check_space(work, size, shown)
+        _check_space(work, size, shown, option("output"))
         yield work / "new"
         paths = [target.absolute() for target in targets]
         moves = [(path, work / "old" / path.name) for path in paths if os.path.lexists(path)]
@@ -147,11 +147,11 @@ def _work_folder(work: Path, shown: str) -> Iterator[Path]:
             shutil.rmtree(work, ignore_errors=True)
 
 
-def _check_space(folder: Path, size: int, shown: str) -> None:
+def _check_space(folder: Path, size: int, shown: str, named_by: str) -> None:
     if size > (free := shutil.disk_usage(folder).free):
         raise InputError(
             f"{shown} needs {format_size(size)}, and its disk has {format_size(free)} free. "
-            "Make room, or choose another place."
+            f"Make room, or choose another place with {named_by}."
         )
 
 

@@ -65,10 +65,10 @@ def read_model(source: ModelSource) -> Model:
     if not isinstance(source, ModelProto | str | os.PathLike):
         raise InputTypeError(f"a model is a ModelProto or a path, not {type(source).__name__}.")
     with phase("read"):
-        return _from_proto(source) if isinstance(source, ModelProto) else _from_file(Path(source))
+        return _from_proto(source) if isinstance(source, ModelProto) else read_file(Path(source))
 
 
-def _from_file(path: Path) -> Model:
+def read_file(path: Path) -> Model:
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):

@@ -9,13 +9,13 @@ from ..errors import InputError
 from ..folder.manifest import PartEntry, from_ranges
 from ..graph.interface import input_ports, output_ports
 from ..model.model import Model
-from ..model.read import read_model
+from ..model.read import read_file
 from ..ort.ports import Port
 
 
 def read_part(folder: Path, entry: PartEntry) -> tuple[Model, list[int], list[int]]:
     """Return a part, and the indices of its nodes and weights in the whole model."""
-    part = read_model(folder / entry.files[0])
+    part = read_file(folder / entry.files[0])
     ranges = from_ranges(entry.nodes), from_ranges(entry.weights)
     fault = None
     if [sum(map(len, runs)) for runs in ranges] != [len(part.nodes), len(part.weights)]:

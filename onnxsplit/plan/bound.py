@@ -25,13 +25,11 @@ def lower_bound(
     pieces: Iterable[str] = (),
 ) -> Bound:
     """The nodes that make `pieces` were sized to suit a plan, so their size bounds nothing."""
-    step_constants = analysis.step_constants
-    bounds = [Bound((step_constants.total_size if costs is None else sum(costs)) / sum(speeds))]
-    by_node = list(step_constants.step_sizes if costs is None else costs)
+    constants = analysis.step_constants
+    bounds = [Bound((constants.total_size if costs is None else sum(costs)) / sum(speeds))]
+    by_node = list(constants.step_sizes if costs is None else costs)
     for step in (analysis.flow.producer[name] for name in pieces if name in analysis.flow.producer):
-        whole_weights = (
-            step_constants.needed_by.get(step, ()) if analysis.flow.ops[step] == "If" else ()
-        )
+        whole_weights = constants.needed_by.get(step, ()) if analysis.flow.ops[step] == "If" else ()
         by_node[step] = max((item.size for item in whole_weights if costs is None), default=0)
     if analysis.flow.steps:
         step = max(analysis.flow.steps, key=by_node.__getitem__)
@@ -43,14 +41,14 @@ def lower_bound(
 
 def _tied_weight(analysis: Analysis, speeds: Sequence[float]) -> list[Bound]:
     """Either two parts hold a weight with two readers, or one holds all between the readers."""
-    step_constants = analysis.step_constants
-    shared = (item for item, steps in step_constants.users.items() if len(steps) > 1)
+    constants = analysis.step_constants
+    shared = (item for item, steps in constants.users.items() if len(steps) > 1)
     tied = max(shared, key=lambda item: item.size, default=None)
-    if tied is None or tied.size < _NOTICEABLE * step_constants.total_size:
+    if tied is None or tied.size < _NOTICEABLE * constants.total_size:
         return []
-    steps = analysis.flow.between(step_constants.users[tied][0], step_constants.users[tied][-1])
-    together = sum(item.size for item in step_constants.items_of(steps)) / max(speeds)
-    apart = (step_constants.total_size + tied.size) / sum(speeds)
+    steps = analysis.flow.between(constants.users[tied][0], constants.users[tied][-1])
+    together = sum(item.size for item in constants.items_of(steps)) / max(speeds)
+    apart = (constants.total_size + tied.size) / sum(speeds)
     return [Bound(min(together, apart), f"{item_name(tied)!r}, which distant nodes share")]
 
 

@@ -30,7 +30,7 @@ class Candidate:
     costs: Costs
     duplicates: DuplicateFinder
     rewrites: tuple[Applied, ...] = ()
-    found: Partition | None = None
+    best_fit: Partition | None = None
     refusal: str = ""
     notes: tuple[str, ...] = ()
 
@@ -65,9 +65,9 @@ class Candidate:
 
     @property
     def partition(self) -> Partition:
-        if self.found is None:
+        if self.best_fit is None:
             raise InfeasibleError(self.refusal)
-        return self.found
+        return self.best_fit
 
     @cached_property
     def load(self) -> Load:
@@ -81,16 +81,16 @@ class Candidate:
     @property
     def max_load(self) -> float:
         """The heaviest part's load over its speed; infinite if no partition fits."""
-        if self.found is None:
+        if self.best_fit is None:
             return math.inf
-        return max_load_of(self.load, self.speeds, self.found.positions)
+        return max_load_of(self.load, self.speeds, self.best_fit.positions)
 
     def _partitioned(self) -> "Candidate":
         try:
-            found = choose_partition(self.schedules, self.goal, self.costs)
+            best_fit = choose_partition(self.schedules, self.goal, self.costs)
         except InfeasibleError as error:
-            return replace(self, found=None, refusal=str(error))
-        return replace(self, found=found, refusal="")
+            return replace(self, best_fit=None, refusal=str(error))
+        return replace(self, best_fit=best_fit, refusal="")
 
 
 def rewrite_analysis(

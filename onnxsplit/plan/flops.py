@@ -36,7 +36,7 @@ def estimate_flops(analysis: Analysis) -> list[float]:
             # Unopened, it is taken to apply each of its weights once to each token or pixel.
             data = [n for n in (*flow.reads[step], *writes) if n not in flow.constants]
             costs[step] = (
-                _positions([shapes.get(n, ()) for n in data])
+                _tokens_or_pixels([shapes.get(n, ()) for n in data])
                 * analysis.step_constants.step_sizes[step]
                 / 2
             )
@@ -46,7 +46,7 @@ def estimate_flops(analysis: Analysis) -> list[float]:
     return costs
 
 
-def _positions(shapes: list[Shape]) -> int:
+def _tokens_or_pixels(shapes: list[Shape]) -> int:
     tokens = [math.prod(shape[:2]) for shape in shapes if len(shape) == 3]
     pixels = [shape[0] * math.prod(shape[2:]) for shape in shapes if len(shape) > 3]
     return min(tokens or pixels or [shape[0] for shape in shapes if shape], default=1)

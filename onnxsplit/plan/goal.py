@@ -92,10 +92,8 @@ def make_goal(
 
 def _count_parts(goal: Goal) -> int | None:
     """Return the number of parts that the options agree on, or None if caps are to decide it."""
-    by_number, by_name = (
-        f"a number of parts ({option('n_parts')})",
-        f"cut points ({option('cut_points')})",
-    )
+    by_number = f"a number of parts ({option('n_parts')})"
+    by_name = f"cut points ({option('cut_points')})"
     if goal.n_parts is not None and goal.named_cuts is not None:
         raise InputError(f"give either {by_number} or {by_name}, not both.")
     counts = {
@@ -129,7 +127,7 @@ def _named_cuts(cut_points: object) -> tuple[tuple[str, ...], ...]:
 def _speeds(speeds: object) -> tuple[float, ...]:
     values = listed("speeds", speeds)
     if not all(isinstance(speed, Real) for speed in values):
-        raise InputTypeError(f"speeds must be numbers, not {values!r}.")
+        raise InputTypeError(f"{option('speeds')} must be numbers, not {values!r}.")
     if not values or not all(0 < speed < math.inf for speed in values):
-        raise InputError(f"speeds must be positive, one for each part, not {values!r}.")
+        raise InputError(f"{option('speeds')} must be positive, one for each part, not {values!r}.")
     return tuple(map(float, values))

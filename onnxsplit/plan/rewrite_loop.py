@@ -40,7 +40,7 @@ def divide_heavy_nodes(candidate: Candidate) -> Candidate:
             best = _slice_operators(best, notes)
         else:
             notes |= dict.fromkeys(_what_slicing_offers(best))
-    if not best.found:
+    if not best.best_fit:
         raise InfeasibleError(" ".join([best.refusal, *list(notes)[:2]]))
     return replace(best, notes=tuple(notes)) if notes and not _is_even(best, _EVEN_ENOUGH) else best
 
@@ -52,7 +52,7 @@ def _open_wrappers(base: Candidate, notes: Notes) -> Candidate:
     opened = _coarsened(base, fine)
     if base.goal.dedupe and len(opened.rewrites) > len(base.rewrites):
         opened = opened.rewritten([Rewrite(Dedupe.kind)])
-    return opened if not base.found or _improves(opened, base, _WORTH_OPENING) else base
+    return opened if not base.best_fit or _improves(opened, base, _WORTH_OPENING) else base
 
 
 def _finely_opened(candidate: Candidate, notes: Notes) -> Candidate:
@@ -62,7 +62,7 @@ def _finely_opened(candidate: Candidate, notes: Notes) -> Candidate:
             break
         final = {piece for each in candidate.rewrites if each.final for piece in each.pieces}
         writes = candidate.analysis.flow.writes
-        heavy = _heavy(candidate, _HEAVY_WRAPPER if candidate.found else 0, wrappers=True)
+        heavy = _heavy(candidate, _HEAVY_WRAPPER if candidate.best_fit else 0, wrappers=True)
         steps = [step for step in heavy if final.isdisjoint(writes[step])]
         if not (requests := _requests(candidate, steps, notes)):
             break
@@ -79,7 +79,7 @@ def _slice_operators(base: Candidate, notes: Notes) -> Candidate:
         told = notes if fraction == _HEAVY_OPERATORS[0] else {}
         if requests := _requests(base, _heavy(base, fraction, wrappers=False), told):
             sliced = _coarsened(base, base.rewritten(requests))
-            if not best.found or _improves(sliced, best, SLACK):
+            if not best.best_fit or _improves(sliced, best, SLACK):
                 best = sliced
     return best
 
@@ -98,7 +98,7 @@ def _requests(candidate: Candidate, steps: Sequence[int], notes: Notes) -> list[
 
 def _coarsened(base: Candidate, fine: Candidate) -> Candidate:
     """Redo the rewrites from `base` to `fine`, dividing only where the plan cuts."""
-    if not fine.found:
+    if not fine.best_fit:
         return fine
     part_of = {
         name: part
@@ -126,7 +126,7 @@ def _what_slicing_offers(candidate: Candidate) -> list[str]:
         if not divider_of(analysis.flow, steps[-1]).looks_divisible(analysis, steps[-1]):
             break
         divisible.append(steps.pop())
-    if divisible and not candidate.found:
+    if divisible and not candidate.best_fit:
         return [f"Or pass {flag} to divide the heaviest {analysis.flow.ops[divisible[0]]}."]
     reachable = max([_even_load(candidate), *(loads[step] for step in steps[-1:])])
     if not divisible or reachable * _WORTH_OPENING > candidate.max_load:
@@ -139,7 +139,7 @@ def _what_slicing_offers(candidate: Candidate) -> list[str]:
 
 def _step_loads(candidate: Candidate) -> Sequence[float]:
     """Where nothing fits, bytes are what blocks the plan, whatever the balance."""
-    if candidate.found and candidate.costs is not None:
+    if candidate.best_fit and candidate.costs is not None:
         return candidate.costs
     return candidate.analysis.step_constants.step_sizes
 
@@ -147,7 +147,7 @@ def _step_loads(candidate: Candidate) -> Sequence[float]:
 def _even_load(candidate: Candidate) -> float:
     """Return each part's load over its speed, if the plan were even."""
     goal, total = candidate.goal, candidate.analysis.step_constants.total_size
-    if not candidate.found:
+    if not candidate.best_fit:
         return min(total / (goal.n_parts or 1), goal.max_size or total, *goal.max_memory)
     loads = (candidate.load.between(*run) for run in candidate.partition.runs)
     return sum(loads) / sum(candidate.speeds)
@@ -168,13 +168,13 @@ def _heavy(candidate: Candidate, fraction: float, wrappers: bool) -> list[int]:
 
 def _is_even(candidate: Candidate, within: float) -> bool:
     """Where caps alone decide the number of parts, any plan that fits will do."""
-    if not candidate.found:
+    if not candidate.best_fit:
         return False
     return candidate.goal.n_parts is None or candidate.max_load <= within * _even_load(candidate)
 
 
 def _improves(new: Candidate, old: Candidate, factor: float) -> bool:
     """A plan that fits is better than none, then fewer parts are, then a lighter heaviest part."""
-    if new.found and old.found and len(new.found.runs) != len(old.found.runs):
-        return len(new.found.runs) < len(old.found.runs)
+    if new.best_fit and old.best_fit and len(new.best_fit.runs) != len(old.best_fit.runs):
+        return len(new.best_fit.runs) < len(old.best_fit.runs)
     return new.max_load * factor < old.max_load

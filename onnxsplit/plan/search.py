@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..balance.balancer import SLACK, Limit, best_positions, fewest_parts, max_load_of
+from ..balance.balancer import SLACK, Limit, best_cuts, fewest_parts, max_load_of
 from ..balance.load import Load, Positions, Run
 from ..cuts.partition import Partition
 from ..cuts.preferences import meets_preferences, penalties_at, widening, with_both_ends
@@ -24,7 +24,7 @@ Costs = Sequence[float] | None
 _FEW_TENSORS = 8
 
 
-class _Found(NamedTuple):
+class _Scored(NamedTuple):
     """A partition, with the figures by which it is judged."""
 
     partition: Partition
@@ -89,7 +89,7 @@ class Search:
             limits.append(Limit(schedule.memory.merged(positions), goal.memory_for(n_parts)))
         return limits
 
-    def _balance_each(self, n_parts: int, costs: Costs, bound: float) -> list[_Found]:
+    def _balance_each(self, n_parts: int, costs: Costs, bound: float) -> list[_Scored]:
         """Balance one schedule after another, until one leaves nothing to gain."""
         results = []
         for schedule in self.schedules:
@@ -102,7 +102,7 @@ class Search:
 
     def _balance(
         self, schedule: Schedule, allowed: Mask, n_parts: int, costs: Costs, bound: float
-    ) -> _Found | None:
+    ) -> _Scored | None:
         """Balance one schedule, giving up preferred positions only for a much lighter plan."""
         load, speeds, results = load_of(schedule, costs), self.goal.speeds_for(n_parts), []
         for positions in widening(schedule, allowed):
@@ -110,11 +110,11 @@ class Search:
                 continue
             penalties = penalties_at(schedule, positions)
             limits = self.limits(schedule, positions, n_parts)
-            if chosen := best_positions(load.merged(positions), speeds, limits, penalties):
+            if chosen := best_cuts(load.merged(positions), speeds, limits, penalties):
                 partition = Partition(schedule, positions[chosen].tolist())
                 max_load = max_load_of(load, speeds, partition.positions)
                 penalty = sum(penalties[index] for index in chosen)
-                results.append(_Found(partition, max_load, penalty, meets_preferences(partition)))
+                results.append(_Scored(partition, max_load, penalty, meets_preferences(partition)))
                 if max_load <= TOLERANCE * bound:
                     break
         return _near_the_lightest(results, TOLERANCE)[0] if results else None
@@ -124,7 +124,7 @@ def load_of(schedule: Schedule, costs: Costs) -> Load:
     return schedule.size if costs is None else schedule.cost(costs)
 
 
-def _pick(narrow: _Found | None, wide: Sequence[_Found]) -> _Found:
+def _pick(narrow: _Scored | None, wide: Sequence[_Scored]) -> _Scored:
     """Of the plans that are light enough, preferred positions win, and then articulation points."""
     preferred = [found for found in _near_the_lightest(wide, TOLERANCE) if found.preferred]
     finalists = preferred or wide
@@ -138,7 +138,7 @@ def _pick(narrow: _Found | None, wide: Sequence[_Found]) -> _Found:
     return min(_near_the_lightest(finalists, SLACK), key=lambda found: found.penalty)
 
 
-def _near_the_lightest(results: Sequence[_Found], factor: float) -> list[_Found]:
+def _near_the_lightest(results: Sequence[_Scored], factor: float) -> list[_Scored]:
     least = min(found.max_load for found in results)
     return [found for found in results if found.max_load <= factor * least]
 

@@ -9,7 +9,7 @@ from ..errors import DeviceError, InputError, VerificationError
 from ..folder.manifest import Manifest
 from ..graph.flow import Flow
 from ..model.model import Model
-from ..model.read import read_model
+from ..model.read import read_file
 from ..model.write import encode_mapped
 from ..ort.devices import CPU, count_gpus, parse_device
 from ..ort.sessions import InMemoryModel, Settings
@@ -71,4 +71,4 @@ def _runnable(model: Model, random: bool) -> Path | InMemoryModel:
 
 
 def _runnable_part(path: Path, random: bool) -> Path | InMemoryModel:
-    return _runnable(read_model(path), random) if random else path
+    return _runnable(read_file(path), random) if random else path

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxsplit.balance.balancer import SLACK, Limit, best_positions, fewest_parts, least_max_load
+from onnxsplit.balance.balancer import SLACK, Limit, best_cuts, fewest_parts, least_max_load
 from onnxsplit.balance.load import Load
 
 amounts = st.integers(0, 30)
@@ -54,7 +54,7 @@ def test_plans_with_speeds_and_caps_equal_brute_force(data):
         return max(cost(*run) / speed for run, speed in zip(pairwise(plan), speeds, strict=True))
 
     feasible = [plan for plan in all_plans(size, n_parts) if fits(need, caps, plan)]
-    found = best_positions(load, speeds, limits, penalties)
+    found = best_cuts(load, speeds, limits, penalties)
     if not feasible:
         assert found is None and least_max_load(load, speeds, limits) is None
         return
@@ -88,13 +88,13 @@ def test_merging_steps_keeps_the_cost_of_every_run(data):
 
 
 def test_a_slow_device_is_not_left_with_a_heavy_segment():
-    assert best_positions(Load.of([1, 1, 8, 1]), [8, 1, 8], [], [0] * 5) == [0, 1, 2, 4]
+    assert best_cuts(Load.of([1, 1, 8, 1]), [8, 1, 8], [], [0] * 5) == [0, 1, 2, 4]
 
 
 def test_the_rest_is_levelled_when_one_segment_decides_the_heaviest_part():
     cheap_at_the_end = [0, 5, 5, 5, 5, 0, 0, 0]
     load = Load.of([100, *[10] * 6])
-    assert best_positions(load, [1] * 4, [], cheap_at_the_end) == [0, 1, 3, 5, 7]
+    assert best_cuts(load, [1] * 4, [], cheap_at_the_end) == [0, 1, 3, 5, 7]
 
 
 @given(st.data())
