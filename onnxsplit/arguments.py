@@ -1,5 +1,6 @@
 """The arguments of public functions: checking them, and naming them as the caller does."""
 
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -54,11 +55,13 @@ def check_choice(what: str, value: object, choices: Sequence[str]) -> None:
         raise kind(f"{what} must be one of {', '.join(choices)}, not {value!r}.")
 
 
-def whole_number(what: str, value: object, least: int = 1) -> int:
+def whole_number(what: str, value: object, least: int = 1, most: int = sys.maxsize) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise InputTypeError(f"{what} must be an integer, not {value!r}.")
     if int(value) < least:
         raise InputError(f"{what} must be at least {least}, not {value}.")
+    if int(value) > most:
+        raise InputError(f"{what} must be at most {most:,}, not {value}.")
     return int(value)
 
 

@@ -14,6 +14,9 @@ MAX_CALL_DEPTH = 100
 MAX_SAMPLE_BYTES = 2**30
 """All the inputs of one generated sample."""
 
+MAX_THREADS = 4096
+"""Threads for one stage."""
+
 MAX_MESSAGE_BYTES = 2**31 - 1
 """One .onnx file, by protobuf's rules."""
 

@@ -23,6 +23,13 @@ def session(model, threads=0):
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
+def default_session(model):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
 def run_model(model, feeds, threads=0):
     opened = session(model, threads)
     return dict(zip((o.name for o in opened.get_outputs()), opened.run(None, feeds), strict=True))
@@ -32,11 +39,11 @@ def part_files(folder):
     return sorted(Path(folder).glob("part-*.onnx"))
 
 
-def run_parts(parts, feeds, relay=False):
+def run_parts(parts, feeds, relay=False, opener=session):
     """With `relay`, a part is offered only what the one before it gave."""
     values = dict(feeds)
     for part in part_files(parts) if isinstance(parts, Path) else parts:
-        opened = session(part)
+        opened = opener(part)
         ports = [*opened.get_inputs(), *opened.get_overridable_initializers()]
         given = {p.name: values[p.name] for p in ports if values.get(p.name) is not None}
         names = [output.name for output in opened.get_outputs()]

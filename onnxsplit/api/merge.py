@@ -6,11 +6,13 @@ from typing import get_args
 
 from ..arguments import check_choice, option
 from ..errors import InputError
-from ..folder.manifest import FolderPath, open_folder
+from ..folder.checksums import intact_checksums
+from ..folder.manifest import FolderPath, open_folder, real_path
 from ..folder.publish import staged_files
 from ..model.stream import write_files
 from ..model.write import ExternalData, encode_files
 from ..parts.merge import merge_parts
+from ..parts.read import read_part
 
 
 def merge_folder(
@@ -27,11 +29,14 @@ def merge_folder(
     check_choice("external_data", external_data, get_args(ExternalData))
     folder, manifest = open_folder(folder)
     path = Path(output)
-    encoded = encode_files(merge_parts(folder, manifest), path.name, external_data)
+    if path.is_dir():
+        raise InputError(f"{str(path)!r} is a folder. Name a file with {option('output')}.")
+    merged = merge_parts(manifest, [read_part(folder, entry) for entry in manifest.parts])
+    encoded = encode_files(merged, path.name, external_data)
     targets = [path.with_name(name) for name in encoded.files]
-    sources = {(folder / name).resolve() for name in manifest.files}
+    sources = {real_path(folder / name) for name in manifest.files}
     for target in targets:
-        if target.resolve() in sources or target.is_dir():
+        if real_path(target) in sources or target.is_dir():
             what = "a folder" if target.is_dir() else "one of the parts"
             raise InputError(
                 f"{str(target)!r} is {what}. Name another file with {option('output')}."
@@ -41,6 +46,8 @@ def merge_folder(
                 f"{str(target)!r} exists. Pass {option('force', True)}, or name another file "
                 f"with {option('output')}."
             )
+    if manifest.checksums:
+        intact_checksums(folder, manifest)
     with staged_files(targets, encoded.size) as staging:
         write_files(staging, encoded.files)
     return targets

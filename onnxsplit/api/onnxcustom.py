@@ -24,6 +24,7 @@ from ..ort.sessions import Libraries
 from ..parts.build import build_parts
 from ..plan.goal import Balance, CutPoints, Size, Strategy, make_goal
 from ..plan.planner import choose_plan
+from ..plan.timing_loop import save_new_profile
 from ..probe.workload import Providers, Workload
 from ..report.summary import summarise
 from ..units import format_size, plural
@@ -228,6 +229,7 @@ def split_onnx(
     )
     workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops)
     chosen = choose_plan(workload.analyse(source), goal, workload)
+    save_new_profile(chosen, workload)
     if verbose:
         for line in str(summarise(chosen)).splitlines():
             log(line)

@@ -10,6 +10,7 @@ from ..ort.feeds import FeedSource
 from ..ort.sessions import Libraries
 from ..plan.goal import Balance, CutPoints, Size, Strategy, make_goal
 from ..plan.planner import choose_plan
+from ..plan.timing_loop import save_new_profile
 from ..probe.workload import Providers, Workload
 from ..report.plan import Plan
 from ..report.summary import summarise
@@ -75,4 +76,6 @@ def plan_split(
         external_data=external_data,
     )
     workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops)
-    return summarise(choose_plan(workload.analyse(source), goal, workload))
+    chosen = choose_plan(workload.analyse(source), goal, workload)
+    save_new_profile(chosen, workload)
+    return summarise(chosen)

@@ -1,15 +1,17 @@
 """`split_to_folder`: from a model to a verified parts folder, top to bottom."""
 
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from ..arguments import option
 from ..errors import InputError, VerificationError
-from ..folder.manifest import FolderPath
-from ..folder.publish import Destination
+from ..folder.manifest import FolderPath, Manifest
+from ..folder.publish import Destination, check_writable
 from ..graph.interface import input_ports
+from ..graph.types import loosened
+from ..graph.value_type import ValueType
 from ..model.read import ModelSource, is_unloaded, read_model
 from ..model.stream import write_files
 from ..model.write import ExternalData
@@ -17,13 +19,16 @@ from ..ort.feeds import FeedSource
 from ..ort.sessions import Libraries
 from ..parts.build import build_parts
 from ..parts.describe import describe, encode_parts
+from ..plan.candidate import Candidate
 from ..plan.goal import Balance, CutPoints, Size, Strategy, make_goal
 from ..plan.planner import choose_plan
+from ..plan.timing_loop import save_new_profile
 from ..probe.workload import Providers, Workload
 from ..progress import phase
 from ..report.plan import Plan
 from ..report.summary import summarise
-from ..verify.checker import verify_parts
+from ..verify.checker import verify_new
+from ..verify.declarations import Contradicted
 from ..verify.verdict import Verification
 
 
@@ -91,23 +96,53 @@ def split_to_folder(
         external_data=external_data,
     )
     workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops)
+    if goal.profile and not goal.profile.exists():
+        check_writable(goal.profile, Path(folder))
     original = workload.analyse(source)
     chosen = choose_plan(original, goal, workload)
+    check = partial(verify_new, source=original.flow, workload=workload) if verify else None
+    types = chosen.analysis.types
+    while True:
+        try:
+            manifest, verification = _write(chosen, types, destination, check)
+            break
+        except Contradicted as found:
+            chosen, types = _loosen(chosen, types, found)
+    save_new_profile(chosen, workload)
+    return SplitResult(
+        summarise(chosen), [Path(folder, name) for name in manifest.files], verification
+    )
+
+
+def _write(
+    chosen: Candidate,
+    types: Mapping[str, ValueType],
+    destination: Destination,
+    check: Callable[[Path, Manifest], tuple[Verification, dict[str, str]]] | None,
+) -> tuple[Manifest, Verification | None]:
     with phase("build parts"):
-        parts = build_parts(chosen.partition)
-        encoded = encode_parts(parts, goal.external_data)
+        parts = build_parts(chosen.partition, types)
+        encoded = encode_parts(parts, chosen.goal.external_data)
         manifest = describe(chosen.partition, parts, encoded, chosen.rewrites)
-    plan, verification = summarise(chosen), None
+    verification = None
     with destination.staged(manifest.files, sum(part.size for part in encoded)) as staging:
         write_files(staging, {name: data for part in encoded for name, data in part.files.items()})
-        manifest.write(staging)
-        if verify:
-            verification = verify_parts(
-                staging, manifest, original.flow, chosen.analysis.model, chosen.rewrites, workload
-            )
+        if check:
+            verification, checksums = check(staging, manifest)
+            manifest = replace(manifest, checksums=checksums)
             if verification.failed:
                 raise VerificationError(
-                    "the parts differ from the model, so they were not kept. To write them "
-                    f"anyway, pass {option('verify', False)}.\n{verification}"
+                    f"the parts differ from the model, so they were not kept.\n{verification}"
                 )
-    return SplitResult(plan, [Path(folder, name) for name in manifest.files], verification)
+        manifest.write(staging)
+    return manifest, verification
+
+
+def _loosen(
+    chosen: Candidate, types: Mapping[str, ValueType], found: Contradicted
+) -> tuple[Candidate, dict[str, ValueType]]:
+    crossing = {name for contents in chosen.partition.contents for name in contents.boundary}
+    what = "sizes" if found.rank_holds else "rank"
+    note = f"A run contradicted the inferred {what} of {found.name!r}, so no part declares that."
+    types = loosened(chosen.analysis.flow, types, found.name, found.rank_holds, crossing)
+    return replace(chosen, notes=(*chosen.notes, note)), types

@@ -1,7 +1,7 @@
 """What each command does: a library call, then its result. Each returns an exit status."""
 
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,17 @@ from typing import Any
 import onnxsplit
 
 from ..errors import InputError
-from ..folder.manifest import open_folder
+from ..folder.manifest import open_folder, real_path, source_of
+from ..folder.publish import check_writable, whole_file
+from ..model.read import read_file
 from ..ort.feeds import load_feeds
 from ..report.text import columns, printable
 from ..units import format_seconds, plural
 from .console import warn
-from .results import show, show_export, show_split, verdict_json, verification_status
+from .results import show, show_export, show_split, verdict_json, verification_status, write_report
 from .status import DONE
+
+_RESULT_SUFFIXES = (".html", ".htm", ".npz")
 
 
 def split(options: Namespace) -> int:
@@ -23,9 +27,12 @@ def split(options: Namespace) -> int:
     if options.dry_run:
         show_split(options, onnxsplit.plan_split(options.model, **arguments), [], None)
         return DONE
-    folder = options.output or Path(f"{options.model.stem}.parts")
     result = onnxsplit.split_to_folder(
-        options.model, folder, force=options.force, verify=options.verify is not False, **arguments
+        options.model,
+        _parts_folder(options),
+        force=options.force,
+        verify=options.verify is not False,
+        **arguments,
     )
     show_split(options, result.plan, result.files, result.verification)
     return verification_status(result.verification, options, insisted=bool(options.verify))
@@ -34,7 +41,7 @@ def split(options: Namespace) -> int:
 def demo(options: Namespace) -> int:
     folder = options.output or Path("demo.parts")
     model, encoded = folder / "demo.onnx", onnxsplit.demo_model().SerializeToString()
-    _check_writable(options.report)
+    _check_result_file(options.report, lambda: [model], folder)
     if folder.is_file() or (model.exists() and model.read_bytes() != encoded):
         raise InputError(f"{str(model)!r} is in the way. Choose another folder with -o.")
     # A demo may replace itself, and nothing else, without --force.
@@ -45,17 +52,19 @@ def demo(options: Namespace) -> int:
     if not force and (folder / "manifest.json").exists():
         raise InputError(f"{str(folder)!r} holds other parts. Pass --force, or choose another -o.")
     folder.mkdir(parents=True, exist_ok=True)
-    model.write_bytes(encoded)
+    if not model.exists():
+        with whole_file(model) as file:
+            file.write(encoded)
     result = onnxsplit.split_to_folder(model, folder, n_parts=4, force=force)
     show_split(options, result.plan, result.files, result.verification)
     return DONE
 
 
 def inspect(options: Namespace) -> int:
-    _check_writable(options.report, options.model, options.inputs)
+    _check_report(options)
     found = onnxsplit.inspect_model(options.model, balance=options.balance, **_workload(options))
     if options.report:
-        options.report.write_text(found.to_html(), encoding="utf-8")
+        write_report(options.report, found.to_html())
     show(options, found.to_text(every_cut=options.verbose), found.to_dict())
     return DONE
 
@@ -82,13 +91,17 @@ def run(options: Namespace) -> int:
     from ..export.runner import save
 
     folder, manifest = open_folder(options.folder)
-    _check_writable(options.output, options.inputs, *(folder / name for name in manifest.files))
+    protected = [
+        options.inputs,
+        source_of(folder, manifest),
+        *(folder / name for name in manifest.files),
+    ]
+    _check_result_file(options.output, lambda: protected, folder)
     feeds = load_feeds(options.inputs, manifest.inputs)
     with onnxsplit.Pipeline(folder, **_placement(options), custom_ops=options.custom_ops) as pipe:
         outputs = pipe.run(None, feeds)
-    save(
-        options.output, {p.name: value for p, value in zip(manifest.outputs, outputs, strict=True)}
-    )
+    with whole_file(options.output) as file:
+        save(file, {p.name: value for p, value in zip(manifest.outputs, outputs, strict=True)})
     show(options, f"Wrote {plural(len(outputs), 'output')} to {printable(str(options.output))}")
     return DONE
 
@@ -132,7 +145,7 @@ def split_arguments(options: Namespace) -> dict[str, Any]:
     if asked and (options.dry_run or options.verify is False):
         flag = "--dry-run" if options.dry_run else "--no-verify"
         raise InputError(f"{flag} verifies nothing. Leave out --verify and --providers, or {flag}.")
-    _check_writable(options.report, options.model, options.inputs, options.profile)
+    _check_report(options, None if options.dry_run else _parts_folder(options))
     names = ["n_parts", "strategy", "balance", "speeds", "max_size", "max_memory", "profile"]
     names += ["slice", "dedupe", "strip", "relay", "external_data", "providers"]
     same = {name: getattr(options, name) for name in names}
@@ -148,13 +161,29 @@ def _placement(options: Namespace) -> dict[str, Any]:
     return {"devices": options.devices, "threads": options.threads, "ray": options.ray}
 
 
-def _check_writable(path: Path | None, *sources: Path | None) -> None:
-    """Refuse before the work, not after it; and never write over a model or its inputs."""
+def _check_result_file(
+    path: Path | None,
+    protected: Callable[[], Iterable[Path | None]],
+    parts_folder: Path | None = None,
+) -> None:
+    """Refuse before the work, not after it; and write only over an earlier report or outputs."""
     if path is None:
         return
-    if path.is_dir() or not path.parent.is_dir():
-        fault = "it is a folder" if path.is_dir() else "its folder does not exist"
-        raise InputError(f"cannot write {str(path)!r}: {fault}. Name another file.")
-    is_source = any(source and source.resolve() == path.resolve() for source in sources)
-    if is_source or (path.exists() and path.suffix not in (".html", ".htm", ".npz")):
+    check_writable(path, parts_folder)
+    target = real_path(path)
+    is_foreign = target.exists() and not (target.is_file() and target.suffix in _RESULT_SUFFIXES)
+    if is_foreign or target in (real_path(source) for source in protected() if source):
         raise InputError(f"writing {str(path)!r} would destroy it. Name another file.")
+
+
+def _check_report(options: Namespace, parts_folder: Path | None = None) -> None:
+    def sources() -> Iterator[Path | None]:
+        yield from (getattr(options, name, None) for name in ("model", "inputs", "profile"))
+        if options.report.exists():
+            yield from read_file(options.model).data_files
+
+    _check_result_file(options.report, sources, parts_folder)
+
+
+def _parts_folder(options: Namespace) -> Path:
+    return Path(options.output or f"{options.model.stem}.parts")

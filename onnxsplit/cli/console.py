@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from ..progress import Advance, Observer
+from ..progress import PUBLISHED, Advance, Observer
 from ..report.text import columns, printable_lines
 from ..units import format_size
 
@@ -49,6 +49,11 @@ class Console(Observer):
 
     def count(self, event: str) -> None:
         self._events[event] += 1
+
+    @property
+    def published(self) -> bool:
+        """Tell whether any output has taken its place."""
+        return self._events[PUBLISHED] > 0
 
     def timings(self) -> str:
         rows = [["phase", "seconds", "peak memory"]]

@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import sys
+import traceback
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,7 +15,7 @@ from ..errors import OnnxSplitError, VerificationError
 from ..progress import observing
 from .console import Console, warn
 from .parser import parse
-from .status import BAD_INPUT, DIFFERENT, DONE, INTERRUPTED
+from .status import BAD_INPUT, DIFFERENT, DONE, INTERRUPTED, UNFORESEEN
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,13 +29,16 @@ def run_command(command: Callable[[Namespace], int], options: Namespace) -> int:
     """Run a command, with its progress on the console."""
     console = Console(options.quiet, options.verbose, options.timings)
     with observing(console):
-        status = command(options)
+        status = exit_status(partial(command, options), options.verbose)
     if options.timings:
         warn(console.timings())
+    if status == BAD_INPUT and console.published:
+        warn("Some of the output was written before that.")
+        return UNFORESEEN
     return status
 
 
-def exit_status(work: Callable[[], int]) -> int:
+def exit_status(work: Callable[[], int], verbose: bool = False) -> int:
     """Return the status that `work` gives, or that of its error."""
     try:
         with on_command_line():
@@ -59,6 +63,15 @@ def exit_status(work: Callable[[], int]) -> int:
     except KeyboardInterrupt:
         warn("interrupted")
         return INTERRUPTED
+    except Exception as error:
+        advice = "" if verbose else " -v shows where."
+        warn(
+            traceback.format_exc()
+            if verbose
+            else f"error: unforeseen {type(error).__name__}: {error}."
+        )
+        warn(f"This is a fault in onnxsplit.{advice}")
+        return UNFORESEEN
 
 
 def _parse_and_run(arguments: Sequence[str]) -> int:

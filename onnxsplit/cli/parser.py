@@ -12,7 +12,7 @@ from .. import __version__
 from ..errors import InputError, suggest
 
 _EXIT_STATUS = """exit status: 0 done; 1 the parts differ from the model; 2 bad input, or a request
-that cannot be met; 3 a check that was asked for by name could not run"""
+that cannot be met; 3 a check that was asked for by name could not run; 4 an unforeseen error"""
 
 
 class _Parser(ArgumentParser):

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ..folder.publish import whole_file
 from ..report.plan import Plan
 from ..report.table import plan_table
 from ..report.text import printable, printable_lines
@@ -28,7 +29,7 @@ def show_split(
     skipped = f"NOT VERIFIED: {'--dry-run' if dry_run else '--no-verify'} was given."
     verdict = skipped if verification is None else str(verification)
     if options.report:
-        options.report.write_text(plan.to_html(verdict), encoding="utf-8")
+        write_report(options.report, plan.to_html(verdict))
     written = f"Wrote {printable(str(files[-1].parent))}\n" if files else ""
     written = "Nothing was written.\n" if dry_run else written
     content = plan.to_dict() | {
@@ -38,6 +39,11 @@ def show_split(
     show(options, f"{plan_table(plan, options.verbose)}\n\n{written}{verdict}", content)
     if options.quiet and verification is not None and not verification.passed:
         warn(verdict)
+
+
+def write_report(path: Path, page: str) -> None:
+    with whole_file(path) as file:
+        file.write(page.encode())
 
 
 def show_export(options: Namespace, folders: list[Path]) -> None:

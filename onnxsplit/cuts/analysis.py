@@ -1,11 +1,11 @@
 """Everything that is known of one model's graph, each fact worked out when first needed."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping
+from functools import cached_property
 
 from ..graph.caches import Cache, find_caches
 from ..graph.flow import Flow
-from ..graph.inference import Inference
+from ..graph.inference import AskOnnxruntime, Inference
 from ..graph.shapes import Shape, estimate_shapes
 from ..graph.step_constants import StepConstants
 from ..graph.types import infer_types
@@ -23,7 +23,7 @@ class Analysis:
         self,
         model: Model,
         input_shapes: Callable[[Flow], Mapping[str, Shape]],
-        ort_types: Callable[[Model, Sequence[str]], Mapping[str, ValueType]],
+        ort_types: AskOnnxruntime,
     ) -> None:
         with phase("index"):
             self.model, self.flow = model, Flow(model)
@@ -47,12 +47,13 @@ class Analysis:
 
     @cached_property
     def inference(self) -> Inference:
-        return Inference(self.flow)
+        return Inference(self.model, self._ort_types)
 
     @cached_property
     def types(self) -> dict[str, ValueType]:
+        """What holds for every feed, and so may be declared."""
         with phase("infer types"):
-            return infer_types(self.flow, self.inference, partial(self._ort_types, self.model))
+            return infer_types(self.flow, self.inference)
 
     @cached_property
     def input_shapes(self) -> Mapping[str, Shape]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..arguments import listed, option, whole_number
 from ..errors import InputError
+from ..folder.checksums import checksums_of, intact_checksums
 from ..folder.manifest import Manifest
 from ..folder.publish import Destination
 from ..model.payload import FileRange
@@ -27,13 +28,17 @@ def export_to_gpus(
     homes = list(dict.fromkeys(PurePosixPath(part.files[0]).parent for part in placed.parts))
     extras = [RUNNER, *(str(home / name) for home in homes for name in (RUNNER, WIRING))]
     placed = replace(placed, extra_files=extras)
+    names = [name for part in manifest.parts for name in part.files]
+    sources = [folder / name for name in names]
+    destination = Destination(output, "output", force, sources)
     for entry in manifest.parts:
         read_part(folder, entry)
-    sources = [folder / name for part in manifest.parts for name in part.files]
+    checksums = intact_checksums(folder, manifest)
+    copied = {new: checksums[old] for old, new in zip(names, placed.files, strict=False)}
     payloads = [FileRange(source, 0, source.stat().st_size) for source in sources]
     size = sum(payload.size for payload in payloads)
     runner = resources.files(__package__).joinpath("runner.py").read_bytes()
-    with Destination(output, "output", force, sources).staged(placed.files, size) as staging:
+    with destination.staged(placed.files, size) as staging:
         (staging / RUNNER).write_bytes(runner)
         for home in homes:
             (staging / home).mkdir()
@@ -41,7 +46,7 @@ def export_to_gpus(
             wiring = json.dumps(_wiring(placed, home), indent=1)
             (staging / home / WIRING).write_text(wiring + "\n", encoding="utf-8")
         write_files(staging, dict(zip(placed.files, payloads, strict=False)))
-        placed.write(staging)
+        replace(placed, checksums=copied | checksums_of(staging, extras)).write(staging)
     return [output / home for home in homes]
 
 

@@ -9,7 +9,7 @@ import json
 import os
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -59,14 +59,34 @@ def _open(home: Path, stage: dict[str, Any], cpu: bool) -> Any:
     return session
 
 
-def save(path: Path, values: dict[str, Any]) -> None:
+def save(file: BinaryIO, values: dict[str, Any]) -> None:
     """Write an .npz that needs no unpickling; what is no tensor is stored as JSON text."""
-    with zipfile.ZipFile(path, "w") as archive:
+    with zipfile.ZipFile(file, "w") as archive:
         for name, value in values.items():
             if not isinstance(value, np.ndarray):
                 value = np.array(json.dumps(value, default=np.ndarray.tolist))
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, value.astype(str) if value.dtype == object else value)
+
+
+def _is_replaceable(path: Path) -> bool:
+    """Only earlier outputs are written over: never a model, a part or a manifest."""
+    if not path.exists() or (path.is_file() and path.suffix == ".npz"):
+        return True
+    if not (path.is_file() and zipfile.is_zipfile(path)):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return all(name.endswith(".npy") for name in archive.namelist())
+
+
+def _write_whole(path: Path, values: dict[str, Any]) -> None:
+    new = path.with_name(f".{path.name[:50]}.{os.getpid()}")
+    try:
+        with new.open("wb") as file:
+            save(file, values)
+        new.replace(path)
+    finally:
+        new.unlink(missing_ok=True)
 
 
 def main() -> None:
@@ -76,8 +96,11 @@ def main() -> None:
     parser.add_argument("--cpu", action="store_true", help="run on the CPU instead of the GPUs")
     arguments = parser.parse_args()
     try:
+        outputs = Path(os.path.realpath(arguments.outputs))
+        if not _is_replaceable(outputs):
+            raise ValueError(f"writing {str(outputs)!r} would destroy it. Name another file.")
         chain = Chain(Path(__file__).parent, arguments.cpu)
-        save(arguments.outputs, chain.run(dict(np.load(arguments.inputs))))
+        _write_whole(outputs, chain.run(dict(np.load(arguments.inputs))))
     except Exception as error:
         parser.exit(2, f"error: {error}\n")
 

@@ -2,8 +2,9 @@
 
 import json
 import os
+import sys
 import types
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any, get_args, get_origin, get_type_hints
@@ -69,33 +70,39 @@ class RewriteEntry:
     """A rewrite that was made before the model was cut."""
 
     kind: str
-    summary: str
-    target: str
-    cuts: list[int]
-    types: list[TypeEntry]
+    version: int = 1
+    summary: str = ""
+    target: str = ""
+    cuts: list[int] = field(default_factory=list)
+    types: list[TypeEntry] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
     """All that is needed to run, verify or merge a parts folder."""
 
-    source: str | None
-    relay: bool
+    source: str | None = None
+    relay: bool = False
     inputs: list[Port]
     outputs: list[Port]
-    caches: list[CacheEntry]
-    rewrites: list[RewriteEntry]
+    caches: list[CacheEntry] = field(default_factory=list)
+    rewrites: list[RewriteEntry] = field(default_factory=list)
     parts: list[PartEntry]
-    extra_files: list[str]
+    extra_files: list[str] = field(default_factory=list)
     """Whatever else onnxsplit wrote in the folder."""
+    checksums: dict[str, str] | None = None
+    """By file. Empty until the files have been read; None in a folder that predates them."""
 
     @property
     def files(self) -> list[str]:
         return [*(name for part in self.parts for name in part.files), *self.extra_files, NAME]
 
-    def write(self, folder: Path) -> None:
+    def encoded(self) -> bytes:
         content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
-        (folder / NAME).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+        return (json.dumps(content, indent=1) + "\n").encode()
+
+    def write(self, folder: Path) -> None:
+        (folder / NAME).write_bytes(self.encoded())
 
 
 def open_folder(location: FolderPath) -> tuple[Path, Manifest]:
@@ -130,6 +137,11 @@ def open_folder(location: FolderPath) -> tuple[Path, Manifest]:
     return folder, manifest
 
 
+def real_path(path: Path) -> Path:
+    """Follow links. Unlike `Path.resolve`, this does not raise if they form a loop."""
+    return Path(os.path.realpath(path))
+
+
 def part_path(folder: Path, entry: PartEntry) -> Path:
     for name in entry.files:
         if not (folder / name).is_file():
@@ -150,14 +162,17 @@ def to_ranges(indices: list[int]) -> str:
 
 def from_ranges(text: str) -> list[range]:
     ends = [run.partition("-") for run in text.split(",") if run]
-    return [range(int(first), int(last or first) + 1) for first, _, last in ends]
+    ranges = [range(int(first), int(last or first) + 1) for first, _, last in ends]
+    if any(run.stop > sys.maxsize for run in ranges):
+        raise ValueError(f"no model has the indices {text[:40]!r}")
+    return ranges
 
 
 _hints = cache(get_type_hints)
 
 
 def _parse(expected: Any, value: Any, where: str) -> Any:
-    """Check JSON against a type hint, building the dataclasses that it names."""
+    """Check JSON against a type hint, building the dataclasses that it names, with defaults."""
     if get_origin(expected) is types.UnionType:
         options = get_args(expected)
         fitting = (option for option in options if type(value) is (get_origin(option) or option))
@@ -165,23 +180,29 @@ def _parse(expected: Any, value: Any, where: str) -> Any:
     if type(value) is not (dict if is_dataclass(expected) else get_origin(expected) or expected):
         raise ValueError(f"{where} is missing or has the wrong type")
     if isinstance(expected, type) and is_dataclass(expected):
-        hints = _hints(expected)
+        required = {f.name for f in fields(expected) if f.default is f.default_factory is MISSING}
         return expected(
-            *(_parse(hints[f.name], value.get(f.name), repr(f.name)) for f in fields(expected))
+            **{
+                name: _parse(hint, value.get(name), repr(name))
+                for name, hint in _hints(expected).items()
+                if name in value or name in required
+            }
         )
+    if isinstance(value, dict) and get_args(expected):
+        return {key: _parse(get_args(expected)[1], item, repr(key)) for key, item in value.items()}
     if isinstance(value, list):
         return [_parse(get_args(expected)[0], item, f"an entry of {where}") for item in value]
     return value
 
 
 def _check_files(folder: Path, manifest: Manifest) -> None:
-    root = folder.resolve()
+    root = real_path(folder)
     # In a model hub's cache, the manifest and the parts are all links into one folder of blobs.
-    roots = root, (folder / NAME).resolve().parent
+    roots = root, real_path(folder / NAME).parent
     for name in manifest.files:
         relative = PurePosixPath(name)
         plain = relative.parts and ".." not in relative.parts and not relative.is_absolute()
-        real = Path(os.path.realpath(root / name))
+        real = real_path(root / name)
         if not plain or "\\" in name or not any(map(real.is_relative_to, roots)):
             raise ValueError(f"the file {name!r} lies outside its folder")
 

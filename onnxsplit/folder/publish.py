@@ -3,18 +3,23 @@
 import ctypes
 import json
 import os
+import re
 import shutil
 import sys
+import uuid
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from ..arguments import option
 from ..errors import InputError
+from ..progress import PUBLISHED, count
 from ..units import format_size
-from .manifest import NAME, open_folder
+from .manifest import NAME, open_folder, real_path
 
 _AT_CWD, _RENAME_EXCHANGE = -100, 2
+_IN_A_SPLIT = re.compile(r"part-\d+\.onnx(\.data)?|manifest\.json", re.IGNORECASE)
 
 
 class Destination:
@@ -24,11 +29,11 @@ class Destination:
         self, folder: Path, named_by: str, force: bool, protected: Iterable[Path] = ()
     ) -> None:
         """`named_by` is the argument that gave the folder, for messages."""
-        self.shown, self.folder = repr(str(folder)), folder.resolve()
+        self.shown, self.folder = repr(str(folder)), real_path(folder)
         self._option, self._force = option(named_by), force
-        self._protected = {path.resolve() for path in protected}
+        self._protected = set(map(real_path, protected))
         if os.path.lexists(self.folder) and not self.folder.is_dir():
-            raise InputError(f"{self.shown} is a file. Name a folder with {self._option}.")
+            raise InputError(f"{self.shown} is not a folder. Name one with {self._option}.")
         # The work folder must be on the same file system, for renames to be atomic.
         beside = not self.folder.exists() or (
             os.access(self.folder.parent, os.W_OK) and not os.path.ismount(self.folder)
@@ -46,6 +51,7 @@ class Destination:
             _check_space(work, size, self.shown, self._option)
             yield work / "new"
             self._commit(work, names)
+            count(PUBLISHED)
 
     def _replaceable(self) -> list[str]:
         """Return the files of the earlier output, if they may be replaced."""
@@ -64,7 +70,7 @@ class Destination:
                 f"Remove the folder, or choose another with {self._option}. ({error})"
             ) from error
         for name in owned:
-            if (self.folder / name).resolve() in self._protected:
+            if real_path(self.folder / name) in self._protected:
                 raise InputError(
                     f"{name!r} in {self.shown} is being read, and would be replaced. "
                     f"Choose another folder with {self._option}."
@@ -109,6 +115,42 @@ def staged_files(targets: Sequence[Path], size: int) -> Iterator[Path]:
         paths = [target.absolute() for target in targets]
         moves = [(path, work / "old" / path.name) for path in paths if os.path.lexists(path)]
         _move_all(work, moves + [(work / "new" / path.name, path) for path in reversed(paths)])
+        count(PUBLISHED)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """Yield a new file, which takes the place of `path`, or of what that links to, at the end."""
+    target = real_path(path)
+    new = target.with_name(f"{_work_name(target)}-{uuid.uuid4().hex[:8]}")
+    try:
+        with new.open("xb") as file:
+            yield file
+        if target.exists():
+            shutil.copymode(target, new)
+        new.replace(target)
+        count(PUBLISHED)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        new.unlink(missing_ok=True)
+
+
+def check_writable(path: Path, parts_folder: Path | None = None) -> None:
+    """Refuse, before the work, a file that could not be written, or that a split will write."""
+    target, shown = real_path(path), repr(str(path))
+    if parts_folder:
+        folder = real_path(parts_folder)
+        if folder.is_relative_to(target) or (
+            target.parent == folder and _IN_A_SPLIT.fullmatch(target.name)
+        ):
+            raise InputError(f"{shown} is where the parts go. Name another file.")
+    if target.is_dir() or not target.parent.is_dir():
+        fault = "it is a folder" if target.is_dir() else "its folder does not exist"
+        raise InputError(f"cannot write {shown}: {fault}. Name another file.")
+    if target.is_symlink() or not os.access(target.parent, os.W_OK):
+        fault = "its links form a loop" if target.is_symlink() else "its folder is read-only"
+        raise InputError(f"cannot write {shown}: {fault}. Name another file.")
 
 
 def _work_name(output: Path) -> str:
@@ -128,6 +170,7 @@ def _move_all(work: Path, moves: Sequence[tuple[Path, Path]]) -> None:
 @contextmanager
 def _work_folder(work: Path, shown: str) -> Iterator[Path]:
     """Hold a private folder. What a killed run left in it is undone first."""
+    created = [folder for folder in work.parents if not folder.exists()]
     work.mkdir(parents=True, exist_ok=True)
     with (work / "lock").open("w") as lock:
         if sys.platform != "win32":
@@ -145,6 +188,9 @@ def _work_folder(work: Path, shown: str) -> Iterator[Path]:
             _clear(work)
             lock.close()
             shutil.rmtree(work, ignore_errors=True)
+            with suppress(OSError):  # they are empty only if nothing was published
+                for folder in created:
+                    folder.rmdir()
 
 
 def _check_space(folder: Path, size: int, shown: str, named_by: str) -> None:

@@ -1,16 +1,28 @@
-"""The few operators with which models compute shapes, on small arrays."""
+"""The few operators with which models compute shapes, on small arrays.
 
-from collections.abc import Callable
+An array of objects is a list of dimensions that is only partly known: it holds numbers, the names
+of the model's axes, and None.
+"""
+
+import math
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import NodeProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from ..model.walk import attribute
+from .value_type import Dim
 
 Array = NDArray[Any]
+
+FOLLOWED_ELEMENTS = 64
+"""The values of larger tensors are not followed."""
+
+_MOVERS = {"Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
+"""Operators that only move the elements of their data, and so need not know them."""
 
 
 def _axes(node: NodeProto, given: Array | None) -> tuple[int, ...] | None:
@@ -24,12 +36,21 @@ def _slice(node: NodeProto, data: Array, *operands: Array | None) -> Array:
     starts, ends, axes, steps = (given.get(name, attribute(node, name)) for name in names)
     index = [slice(None)] * data.ndim
     for place, axis in enumerate(axes or range(len(starts))):
-        index[axis] = slice(starts[place], ends[place], steps[place] if steps else 1)
+        start, end, step = starts[place], ends[place], steps[place] if steps else 1
+        if step < 0 and (start < -data.shape[axis] or end >= data.shape[axis]):
+            raise ValueError("numpy, onnx and onnxruntime each clamp these in their own way")
+        index[axis] = slice(start, end, step)
     return data[tuple(index)]
 
 
 def _divide(node: NodeProto, left: Array, right: Array) -> Array:
-    return np.asarray(np.true_divide(left, right)).astype(left.dtype)
+    if left.dtype.kind == "f":
+        return np.asarray(left / right)
+    return np.asarray((left - np.fmod(left, right)) // right)  # integers round towards zero
+
+
+def _range(node: NodeProto, start: Array, limit: Array, delta: Array) -> Array:
+    return np.array(range(start.item(), limit.item(), delta.item()), start.dtype)  # no floats
 
 
 def _reshape(node: NodeProto, data: Array, shape: Array) -> Array:
@@ -63,11 +84,11 @@ OPERATORS: dict[str, Any] = {
     "Less": _elementwise(np.less),
     "Max": lambda node, *xs: reduce(np.maximum, xs),
     "Min": lambda node, *xs: reduce(np.minimum, xs),
-    "Mod": _elementwise(np.mod),
+    "Mod": lambda node, x, y: (np.fmod if attribute(node, "fmod") else np.mod)(x, y),
     "Mul": _elementwise(np.multiply),
     "Neg": _elementwise(np.negative),
     "Not": _elementwise(np.logical_not),
-    "Range": lambda node, start, *rest: np.arange(start, *rest, dtype=start.dtype),
+    "Range": _range,
     "ReduceProd": lambda node, x, axes=None: np.prod(
         x, _axes(node, axes), keepdims=bool(attribute(node, "keepdims", 1))
     ),
@@ -82,10 +103,31 @@ OPERATORS: dict[str, Any] = {
 }
 
 
-def evaluate(node: NodeProto, operands: list[Array | None]) -> Array | None:
-    """Return a node's one output, or None if its operands make no sense to it."""
+def evaluate(node: NodeProto, operands: Sequence[Array | None]) -> Array | None:
+    """Return a node's one output, or None if its operands do not decide it."""
+    partly = [place for place, x in enumerate(operands) if x is not None and x.dtype == object]
+    if partly and node.op_type == "Cast" and attribute(node, "to") == TensorProto.INT64:
+        return operands[0]
+    if partly and (node.op_type not in _MOVERS or (partly != [0] and node.op_type != "Concat")):
+        return None
     try:
         with np.errstate(all="ignore"):
-            return np.asarray(OPERATORS[node.op_type](node, *operands))
+            result = OPERATORS[node.op_type](node, *operands)
     except (ValueError, TypeError, IndexError, KeyError, AttributeError, ArithmeticError):
         return None
+    return dims_array(result) if partly else np.asarray(result)
+
+
+def measure(node: NodeProto, dims: Sequence[Dim]) -> Array | None:
+    """Return what a Shape or a Size node gives."""
+    if node.op_type == "Shape":
+        return dims_array(dims[attribute(node, "start", 0) : attribute(node, "end")])
+    sizes = [dim for dim in dims if isinstance(dim, int)]
+    return dims_array(math.prod(sizes)) if len(sizes) == len(dims) else None
+
+
+def dims_array(dims: Any) -> Array:
+    """Make an array of dimensions: of integers if all are known, and of objects otherwise."""
+    array = np.array(dims, object)
+    known = all(isinstance(dim, int) and abs(dim) < 2**63 for dim in array.flat)
+    return array.astype(np.int64) if known else array

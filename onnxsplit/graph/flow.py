@@ -13,13 +13,15 @@ from ..model.walk import names_read, subgraphs
 from .operators import ML, Functions
 
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+_MOST_NODES_A_CONSTANT = 128
+"""Each reader of a constant brings all the nodes that make it, so their number is bounded."""
 
 
 class Flow:
     """Nodes are known by their index in `model.nodes`, and values by name.
 
-    A *constant* is a weight, or a value computed from weights alone. It travels with its readers
-    and never crosses a cut. Every other node is a *step*, and belongs to exactly one part.
+    A *constant* is a weight, or a value that a few nodes compute from weights alone. It travels
+    with its readers and never crosses a cut. Every other node is a *step*, and belongs to one part.
     """
 
     def __init__(self, model: Model) -> None:
@@ -160,11 +162,16 @@ class Flow:
 
     def _separate_constants(self) -> list[int]:
         steps, constants = [], self.constants
+        makers: dict[str, set[int]] = {}
         for node in self.order:
-            if constants.issuperset(self.reads[node]) and self.functions.is_pure(self.nodes[node]):
-                constants.update(self.writes[node])
-            else:
-                steps.append(node)
+            reads = self.reads[node]
+            if constants.issuperset(reads) and self.functions.is_pure(self.nodes[node]):
+                behind = {node}.union(*(makers.get(name, ()) for name in reads))
+                if len(behind) <= _MOST_NODES_A_CONSTANT:
+                    constants.update(self.writes[node])
+                    makers.update(dict.fromkeys(self.writes[node], behind))
+                    continue
+            steps.append(node)
         return steps
 
     def _broken(self, fault: str) -> InputError:

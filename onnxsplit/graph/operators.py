@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
+from typing import Any, NamedTuple
 
 from onnx import FunctionProto, NodeProto, defs
 
@@ -9,6 +10,8 @@ from ..errors import InputError
 from ..limits import MAX_CALL_DEPTH, MAX_NODES, too_many_nodes
 from ..model.model import FunctionId, Item, Model, called_id, function_id, standard
 from ..model.walk import all_nodes
+from .arithmetic import Array
+from .value_type import Dim, ValueType
 
 MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"
 SHAPE_READERS = frozenset({"Shape", "Size"})
@@ -41,6 +44,31 @@ def is_random(node: NodeProto) -> bool:
 def is_standard(domain: str, op_type: str) -> bool:
     """Tell whether onnx itself defines an operator."""
     return isinstance(op_type, str) and defs.has(op_type, standard(domain))
+
+
+class Operation(NamedTuple):
+    """A node, with what is known of the values that it reads."""
+
+    node: NodeProto
+    opsets: Mapping[str, int]
+    types: Mapping[str, ValueType | None]
+    values: Mapping[str, Array]
+
+    @property
+    def whole_values(self) -> dict[str, Array]:
+        return {name: value for name, value in self.values.items() if value.dtype != object}
+
+    def operand(self, place: int) -> str:
+        return self.node.input[place] if place < len(self.node.input) else ""
+
+    def dims(self, place: int) -> tuple[Dim, ...] | None:
+        typed = self.types.get(self.operand(place))
+        return typed.dims if typed else None
+
+    def elements(self, place: int) -> list[Any] | None:
+        """Return an operand's elements, of which some may be names or None."""
+        value = self.values.get(self.operand(place))
+        return None if value is None else list(value.ravel().tolist())
 
 
 class Functions:

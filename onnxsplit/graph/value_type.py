@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from onnx import TensorProto, TypeProto, ValueInfoProto, helper
 
+from ..model.model import Weight, weight_type
+
 Dim = int | str | None
 
 
@@ -24,6 +26,22 @@ class ValueType(NamedTuple):
 
     def rank_only(self) -> "ValueType":
         return self._replace(dims=None if self.dims is None else (None,) * len(self.dims))
+
+    def element_only(self) -> "ValueType":
+        if not self.container:
+            return self._replace(dims=None)
+        proto = TypeProto.FromString(self.container)
+        forget_shape(proto)
+        return self._replace(container=proto.SerializeToString())
+
+    def common(self, other: "ValueType") -> "ValueType":
+        """Return what holds for a value that has either of two types."""
+        if self == other:
+            return self
+        if self.dims is None or other.dims is None or len(self.dims) != len(other.dims):
+            return self.element_only()
+        pairs = zip(self.dims, other.dims, strict=True)
+        return self._replace(dims=tuple(ours if ours == theirs else None for ours, theirs in pairs))
 
     def declare(self, name: str) -> ValueInfoProto:
         if self.container:
@@ -58,6 +76,16 @@ def forget_sizes(proto: TypeProto) -> None:
     if (leaf := _innermost(proto)) is not None:
         for dim in leaf.shape.dim:
             dim.Clear()
+
+
+def forget_shape(proto: TypeProto) -> None:
+    """Reduce a declared type to its element."""
+    if (leaf := _innermost(proto)) is not None:
+        leaf.ClearField("shape")
+
+
+def type_of_weight(weight: Weight) -> ValueType:
+    return ValueType(weight_type(weight), tuple(weight.dims[:]))
 
 
 def type_text(proto: TypeProto) -> str:

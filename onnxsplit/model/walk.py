@@ -3,9 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from onnx import GraphProto, NodeProto, TensorProto, helper
+import numpy as np
+from onnx import FunctionProto, GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
-from .model import standard, weight_name
+from .lists import list_has_marker, loaded
+from .model import Model, Weight, standard, weight_name
+from .store import Store
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
@@ -96,3 +99,43 @@ def constant_tensor(node: NodeProto) -> TensorProto | None:
     if node.op_type != "Constant" or standard(node.domain) or len(node.attribute) != 1:
         return None
     return node.attribute[0].t if node.attribute[0].HasField("t") else None
+
+
+def bind_attributes(
+    nodes: Iterable[NodeProto], call: NodeProto, function: FunctionProto, store: Store
+) -> None:
+    """In a copy of a function's body, replace references to attributes with a call's values."""
+    given = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
+    for node in list(all_nodes(nodes)):
+        for index, each in reversed(list(enumerate(node.attribute))):
+            if each.ref_attr_name in given:
+                name = each.name
+                each.CopyFrom(loaded(given[each.ref_attr_name], store))
+                each.name = name
+            elif each.ref_attr_name:
+                del node.attribute[index]
+
+
+def constant_value(node: NodeProto) -> Weight | None:
+    """Return a Constant node's value as a tensor, unless it is text or a long list."""
+    if node.op_type != "Constant" or standard(node.domain) or len(node.attribute) != 1:
+        return None
+    held = node.attribute[0]
+    if held.name in ("value", "sparse_value"):
+        return held.t if held.name == "value" else held.sparse_tensor
+    if held.name not in (
+        "value_int",
+        "value_ints",
+        "value_float",
+        "value_floats",
+    ) or list_has_marker(held):
+        return None
+    number = np.int64 if "int" in held.name else np.float32
+    return numpy_helper.from_array(np.array(helper.get_attribute_value(held), number))
+
+
+def every_node(model: Model) -> Iterator[NodeProto]:
+    """Yield the nodes of a model's graph, its subgraphs and its functions."""
+    yield from all_nodes(item.proto for item in model.nodes)
+    for function in model.functions:
+        yield from all_nodes(function.proto.node)

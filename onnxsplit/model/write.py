@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Literal
@@ -17,7 +17,8 @@ from ..units import format_size
 from . import wire
 from .model import Item, Model, copy_of
 from .payload import FileRange, InMemory, Joined, Payload
-from .store import MARKER, Store, has_markers
+from .store import MARKER, Store, has_markers, markers
+from .stream import write_files
 from .tensors import LARGE, raw_bytes
 from .wire import Kind
 
@@ -79,6 +80,25 @@ def encode_mapped(model: Model) -> InMemoryModel:
         return None
 
     return InMemoryModel(_encode(model, in_place).whole(), folder)
+
+
+def with_weights_in_files(model: Model, scratch: Path) -> Model:
+    """Write out the weights that no file holds in one stretch, such as slices by column.
+
+    `encode_mapped` would otherwise have to load them.
+    """
+    store = Store(model.store)
+    files: dict[str, Payload] = {}
+    for item in model.weights if model.path else ():
+        for marker in markers(item.encoded):
+            content, name = store[marker], f"weight-{len(files)}"
+            if content.tag == wire.RAW_DATA and not isinstance(content.payload, FileRange):
+                files[name] = content.payload
+                stored = FileRange(scratch.resolve() / name, 0, content.payload.size)
+                store[marker] = content._replace(payload=stored)
+    write_files(scratch, files)
+    written = (scratch.resolve() / name for name in files)
+    return replace(model, store=store, data_files=(*model.data_files, *written))
 
 
 def to_proto(model: Model) -> ModelProto:

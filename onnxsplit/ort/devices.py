@@ -33,6 +33,10 @@ class Device:
     options: Mapping[str, str] = field(default_factory=dict)
 
     @property
+    def is_cpu(self) -> bool:
+        return self.provider == CPU_PROVIDER
+
+    @property
     def memory(self) -> str:
         """Where its tensors live, as IOBinding names it."""
         return _MEMORIES.get(self.provider, "cpu")

@@ -141,7 +141,7 @@ def _converted(array: NDArray[Any], element: str) -> NDArray[Any] | None:
     if element == "string":
         text = np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
         return text.astype(object)
-    if array.dtype.kind in "cmM" and array.dtype.kind != wanted.kind:
+    if array.dtype.names or (array.dtype.kind in "cmMV" and array.dtype.kind != wanted.kind):
         return None
     with np.errstate(all="ignore"):
         converted = array.astype(wanted, order="C", copy=False)

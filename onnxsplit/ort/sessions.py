@@ -31,6 +31,8 @@ class Settings:
 
     exact: bool = False
     """Run the nodes as written, in little memory: no fusions, prepacking, arena or TF32."""
+    prepack: bool = True
+    """Let kernels copy their weights into a faster layout, which loads them into memory."""
     threads: int | None = None
     custom_ops: Sequence[str] = ()
     profile_prefix: str | None = None
@@ -107,8 +109,9 @@ def _session_options(settings: Settings) -> Any:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if settings.exact:
         options.graph_optimization_level = import_ort().GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.add_session_config_entry("session.disable_prepacking", "1")
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    if settings.exact or not settings.prepack:
+        options.add_session_config_entry("session.disable_prepacking", "1")
     if settings.profile_prefix:
         options.enable_profiling, options.profile_file_prefix = True, settings.profile_prefix
     for library in settings.custom_ops:

@@ -91,8 +91,8 @@ class Stage:
         return outputs | dict(zip(names, results, strict=True))
 
     def run_to_host(self, inputs: Mapping[str, Any]) -> Values:
-        """Return all outputs as `InferenceSession.run` would."""
-        return {name: self.fetch(value) for name, value in self.run(inputs).items()}
+        """Return copies of all outputs. The outputs themselves would keep the session's arena."""
+        return {name: copy.copy(self.fetch(value)) for name, value in self.run(inputs).items()}
 
     def fetch(self, value: Any) -> Any:
         if not isinstance(value, import_ort().OrtValue):

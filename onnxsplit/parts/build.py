@@ -1,14 +1,14 @@
 """Making each part of a partition a model of its own."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from onnx import GraphProto, ModelProto, ValueInfoProto
 
-from ..cuts.analysis import Analysis
 from ..cuts.partition import Partition
 from ..graph.contents import PartContents
-from ..graph.inference import type_of_weight
-from ..graph.value_type import ValueType, value_type
+from ..graph.flow import Flow
+from ..graph.value_type import ValueType, type_of_weight
 from ..model.model import Model, copy_of, weight_name
 
 
@@ -22,12 +22,14 @@ class Part:
     """Like `nodes`, the index of each in the whole model."""
 
 
-def build_parts(partition: Partition) -> list[Part]:
+def build_parts(partition: Partition, types: Mapping[str, ValueType] | None = None) -> list[Part]:
+    """`types` are what the parts declare: by default, all that is known to hold."""
     analysis = partition.schedule.analysis
+    types = analysis.types if types is None else types
     model, flow = analysis.model, analysis.flow
     node_ranks = {model.nodes[node]: rank for rank, node in enumerate(flow.order)}
     weight_places = {item: index for index, item in enumerate(model.weights)}
-    hints = {hint.name: hint for hint in model.header.graph.value_info}
+    hints = {hint.name for hint in model.header.graph.value_info}
     blank = copy_of(model.header)
     blank.ClearField("training_info")
     for field in ("input", "output", "value_info", "quantization_annotation"):
@@ -39,11 +41,11 @@ def build_parts(partition: Partition) -> list[Part]:
         weights = sorted(weight_places[item] for item in contents.items if item in weight_places)
         held = [weight_name(model.weights[index].proto) for index in weights]
         header = _header(
-            analysis, blank, contents, held, is_last=contents is partition.contents[-1]
+            flow, types, blank, contents, held, is_last=contents is partition.contents[-1]
         )
         if hints or model.header.graph.quantization_annotation:
             inner = [*held, *(name for node in nodes for name in flow.writes[node])]
-            _annotate(analysis, header.graph, inner, hints)
+            _annotate(model, types, header.graph, inner, hints)
         part = replace(
             model,
             header=header,
@@ -56,9 +58,13 @@ def build_parts(partition: Partition) -> list[Part]:
 
 
 def _header(
-    analysis: Analysis, blank: ModelProto, contents: PartContents, weights: list[str], is_last: bool
+    flow: Flow,
+    types: Mapping[str, ValueType],
+    blank: ModelProto,
+    contents: PartContents,
+    weights: list[str],
+    is_last: bool,
 ) -> ModelProto:
-    flow, types = analysis.flow, analysis.types
     header = copy_of(blank)
 
     def declare(name: str) -> ValueInfoProto:
@@ -78,26 +84,23 @@ def _header(
 
 
 def _annotate(
-    analysis: Analysis, graph: GraphProto, inner: list[str], hints: dict[str, ValueInfoProto]
+    model: Model,
+    types: Mapping[str, ValueType],
+    graph: GraphProto,
+    inner: list[str],
+    hints: set[str],
 ) -> None:
-    """Keep what the model says of the part's inner values, unless it is plainly stale."""
+    """Describe the inner values that the model describes, but only with what is known to hold.
+
+    onnxruntime believes a false shape unless its own inference refutes it, and in a part it has
+    less to refute it with.
+    """
     declared = {value.name for value in (*graph.input, *graph.output)}
     graph.value_info.extend(
-        hints[name]
+        types[name].declare(name)
         for name in inner
-        if name in hints
-        and name not in declared
-        and not _contradicts(value_type(hints[name].type), analysis.types.get(name))
+        if name in hints and name in types and name not in declared
     )
     names = declared.union(inner)
-    annotations = analysis.model.header.graph.quantization_annotation
+    annotations = model.header.graph.quantization_annotation
     graph.quantization_annotation.extend(a for a in annotations if a.tensor_name in names)
-
-
-def _contradicts(hint: ValueType | None, inferred: ValueType | None) -> bool:
-    if not (hint and inferred) or hint.dims is None or inferred.dims is None:
-        return False
-    return len(hint.dims) != len(inferred.dims) or any(
-        claimed is not None and known is not None and claimed != known
-        for claimed, known in zip(hint.dims, inferred.dims, strict=True)
-    )

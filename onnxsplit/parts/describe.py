@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from ..cuts.partition import Partition
-from ..errors import InputError
 from ..folder.manifest import (
     CacheEntry,
     Manifest,
@@ -21,7 +20,7 @@ from ..graph.interface import input_ports, output_ports, port_of
 from ..graph.operators import SHAPE_READERS
 from ..model.write import EncodedModel, ExternalData, encode_files
 from ..rewrite.apply import REWRITERS
-from ..rewrite.request import Applied, Rewrite
+from ..rewrite.request import Applied
 from .build import Part
 
 
@@ -65,18 +64,8 @@ def describe(
         caches=[CacheEntry(c.past, c.present, _empty_shape(flow, c)) for c in analysis.caches],
         rewrites=[_entry(applied) for applied in rewrites],
         parts=entries,
-        extra_files=[],
+        checksums={},
     )
-
-
-def request_of(entry: RewriteEntry) -> Rewrite:
-    if entry.kind not in REWRITERS:
-        raise InputError(
-            f"the manifest lists the rewrite {entry.kind!r}, which this onnxsplit does not know. "
-            "Upgrade onnxsplit."
-        )
-    types = {t.name: (t.element, None if t.shape is None else tuple(t.shape)) for t in entry.types}
-    return Rewrite(entry.kind, entry.target, tuple(entry.cuts), types)
 
 
 def _entry(applied: Applied) -> RewriteEntry:
@@ -85,9 +74,8 @@ def _entry(applied: Applied) -> RewriteEntry:
         TypeEntry(name, element, None if dims is None else list(dims))
         for name, (element, dims) in request.types.items()
     ]
-    return RewriteEntry(
-        request.kind, applied.summary, request.target, list(request.divide_at), types
-    )
+    version, points = REWRITERS[request.kind].version, list(request.divide_at)
+    return RewriteEntry(request.kind, version, applied.summary, request.target, points, types)
 
 
 def _only_measured(flow: Flow, name: str, nodes: set[int]) -> bool:

@@ -1,7 +1,7 @@
 """Joining parts back into one model."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from onnx import NodeProto, ValueInfoProto
 
@@ -9,19 +9,17 @@ from ..folder.manifest import Manifest
 from ..graph.flow import Flow
 from ..model.model import Item, Model, Weight, copy_of, function_id, weight_name
 from ..model.store import Store
-from .read import read_part
+from .build import Part
 
 
-def merge_parts(folder: Path, manifest: Manifest) -> Model:
+def merge_parts(manifest: Manifest, stored: Sequence[Part]) -> Model:
     nodes: dict[int, Item[NodeProto]] = {}
     weights: dict[int, Item[Weight]] = {}
-    parts, store = [], Store()
-    for entry in manifest.parts:
-        part, node_places, weight_places = read_part(folder, entry)
-        nodes.update(zip(node_places, part.nodes, strict=True))
-        weights.update(zip(weight_places, part.weights, strict=True))
-        store.update(part.store)
-        parts.append(part)
+    parts, store = [part.model for part in stored], Store()
+    for part in stored:
+        nodes.update(zip(part.nodes, part.model.nodes, strict=True))
+        weights.update(zip(part.weights, part.model.weights, strict=True))
+        store.update(part.model.store)
     graphs = [part.header.graph for part in parts]
     inputs = {value.name: value for graph in reversed(graphs) for value in graph.input}
     outputs = {value.name: value for graph in graphs for value in graph.output}

@@ -8,13 +8,12 @@ from pathlib import Path
 from ..errors import InputError
 from ..folder.manifest import PartEntry, from_ranges
 from ..graph.interface import input_ports, output_ports
-from ..model.model import Model
 from ..model.read import read_file
 from ..ort.ports import Port
+from .build import Part
 
 
-def read_part(folder: Path, entry: PartEntry) -> tuple[Model, list[int], list[int]]:
-    """Return a part, and the indices of its nodes and weights in the whole model."""
+def read_part(folder: Path, entry: PartEntry) -> Part:
     part = read_file(folder / entry.files[0])
     ranges = from_ranges(entry.nodes), from_ranges(entry.weights)
     fault = None
@@ -27,7 +26,7 @@ def read_part(folder: Path, entry: PartEntry) -> tuple[Model, list[int], list[in
             f"{entry.files[0]!r} has other {fault} than the manifest lists: it was edited or "
             "swapped. Split the model again."
         )
-    return part, list(chain(*ranges[0])), list(chain(*ranges[1]))
+    return Part(part, list(chain(*ranges[0])), list(chain(*ranges[1])))
 
 
 def _plain(ports: Sequence[Port]) -> list[Port]:

@@ -41,11 +41,12 @@ class Candidate:
         goal: Goal,
         duplicates: DuplicateFinder,
         rewrites: Sequence[Applied] = (),
+        rough: bool = False,
     ) -> "Candidate":
         # FLOPs also stand in for times, until the rewrites are settled.
         costs = None if goal.balance == "size" else estimate_flops(analysis)
         schedules = Schedules(analysis, goal.relay)
-        return cls(schedules, goal, costs, duplicates, tuple(rewrites))._partitioned()
+        return cls(schedules, goal, costs, duplicates, tuple(rewrites))._partitioned(rough)
 
     def in_parts(self, n_parts: int) -> "Candidate":
         return replace(self, goal=replace(self.goal, n_parts=n_parts))._partitioned()
@@ -53,11 +54,11 @@ class Candidate:
     def with_costs(self, costs: Costs) -> "Candidate":
         return replace(self, costs=costs)._partitioned()
 
-    def rewritten(self, requests: Sequence[Rewrite]) -> "Candidate":
+    def rewritten(self, requests: Sequence[Rewrite], rough: bool = False) -> "Candidate":
         if not requests:
             return self
         analysis, applied = rewrite_analysis(self.analysis, requests, self.duplicates)
-        return Candidate.of(analysis, self.goal, self.duplicates, [*self.rewrites, *applied])
+        return Candidate.of(analysis, self.goal, self.duplicates, [*self.rewrites, *applied], rough)
 
     @property
     def analysis(self) -> Analysis:
@@ -85,9 +86,9 @@ class Candidate:
             return math.inf
         return max_load_of(self.load, self.speeds, self.best_fit.positions)
 
-    def _partitioned(self) -> "Candidate":
+    def _partitioned(self, rough: bool = False) -> "Candidate":
         try:
-            best_fit = choose_partition(self.schedules, self.goal, self.costs)
+            best_fit = choose_partition(self.schedules, self.goal, self.costs, rough)
         except InfeasibleError as error:
             return replace(self, best_fit=None, refusal=str(error))
         return replace(self, best_fit=best_fit, refusal="")

@@ -1,6 +1,7 @@
 """Choosing the partition of a model as it stands, with caps checked against the real files."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate, chain
 
@@ -18,28 +19,37 @@ from .goal import Goal
 from .refusal import refusal
 from .search import Costs, Search
 
-_EXACT_ROUNDS = 48
+_ROUNDS = 48
 
 
-def choose_partition(schedules: Schedules, goal: Goal, costs: Costs) -> Partition:
-    """Raise InfeasibleError, with the reason, if no partition meets the goal."""
+def choose_partition(
+    schedules: Schedules, goal: Goal, costs: Costs, rough: bool = False
+) -> Partition:
+    """Raise InfeasibleError, with the reason, if no partition meets the goal.
+
+    A `rough` one keeps to a cap on the files too, but may not use that to the last byte.
+    """
     with phase("choose cuts"):
         search = Search(schedules, goal)
-        if goal.named_cuts is None and schedules.analysis.flow.steps:
-            return _searched(search, costs)
-        if goal.named_cuts is None and (goal.n_parts or 1) > 1:
+        steps = schedules.analysis.flow.steps
+        if goal.named_cuts is None and (goal.n_parts or 1) > max(len(steps), 1):
             raise refusal(search)
+        if goal.named_cuts is None and steps:
+            if rough and goal.max_size:
+                with suppress(InfeasibleError):
+                    return _searched(search, costs, exact_rounds=0)
+            return _searched(search, costs, _ROUNDS)
         return _at_named_cuts(schedules, goal)
 
 
-def _searched(search: Search, costs: Costs) -> Partition:
+def _searched(search: Search, costs: Costs, exact_rounds: int) -> Partition:
     """The balancer's sizes leave out each part's declarations, which depend on both its cuts.
 
     So the runs that turn out too large are excluded, and the search is repeated. If that does not
     settle, the cap is lowered by the most that was left out.
     """
     goal, overhead = search.goal, 0
-    for attempt in range(2 * _EXACT_ROUNDS):
+    for attempt in range(exact_rounds + _ROUNDS):
         n_parts = goal.n_parts or search.fewest_parts()
         partition = search.best(n_parts, costs) if n_parts else None
         if partition is None:
@@ -53,7 +63,7 @@ def _searched(search: Search, costs: Costs) -> Partition:
         search = search.excluding(partition.schedule, oversized)
         estimate = partition.schedule.file_size
         overhead = max(overhead, *(sizes[run] - int(estimate.between(*run)) for run in oversized))
-        if attempt >= _EXACT_ROUNDS:
+        if attempt >= exact_rounds:
             search = replace(search, goal=replace(goal, max_size=max(goal.max_size - overhead, 1)))
     if goal.max_size and not overhead:
         overhead = _overhead(search.schedules.first, goal)

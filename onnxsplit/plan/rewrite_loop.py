@@ -13,12 +13,14 @@ from ..errors import InfeasibleError
 from ..limits import MAX_CALL_DEPTH
 from ..rewrite.apply import divider_of
 from ..rewrite.dedupe import Dedupe
+from ..rewrite.editor import Editor
 from ..rewrite.request import Indivisible, Rewrite
 from .bound import culprit
 from .candidate import Candidate
 from .search import TOLERANCE
 
-_HEAVY_WRAPPER = 0.5
+_HEAVY_WRAPPERS = (0.5, 0)
+"""Fractions of an even load. The light wrappers are opened only if nothing else fits."""
 _HEAVY_OPERATORS = (0.5, 0.2, 0.08)
 """Fractions of an even load, tried in turn until the plan is even."""
 _EVEN_ENOUGH = 1.05
@@ -35,38 +37,51 @@ def divide_heavy_nodes(candidate: Candidate) -> Candidate:
     goal, best = candidate.goal, candidate
     notes: Notes = {}
     if goal.named_cuts is None and goal.n_parts != 1:
-        best = _open_wrappers(candidate, notes)
-        if goal.slice:
-            best = _slice_operators(best, notes)
-        else:
+        for fraction in _HEAVY_WRAPPERS:
+            best = _divided(candidate, fraction, notes)
+            if best.best_fit:
+                break
+        if not goal.slice:
             notes |= dict.fromkeys(_what_slicing_offers(best))
     if not best.best_fit:
         raise InfeasibleError(" ".join([best.refusal, *list(notes)[:2]]))
     return replace(best, notes=tuple(notes)) if notes and not _is_even(best, _EVEN_ENOUGH) else best
 
 
-def _open_wrappers(base: Candidate, notes: Notes) -> Candidate:
-    fine = _finely_opened(base, notes)
+def _divided(base: Candidate, fraction: float, notes: Notes) -> Candidate:
+    opened = _open_wrappers(base, fraction, notes)
+    if not base.goal.slice:
+        return opened
+    sliced = _slice_operators(opened, notes)
+    # Wrappers that were opened with no plan in sight stay open only if this plan needs them.
+    return sliced if opened.best_fit or opened is base else _coarsened(base, sliced)
+
+
+def _open_wrappers(base: Candidate, fraction: float, notes: Notes) -> Candidate:
+    fine = _finely_opened(base, fraction, notes)
     if fine is base:
         return base
     opened = _coarsened(base, fine)
     if base.goal.dedupe and len(opened.rewrites) > len(base.rewrites):
-        opened = opened.rewritten([Rewrite(Dedupe.kind)])
+        deduped = opened.rewritten([Rewrite(Dedupe.kind)])
+        opened = deduped if deduped.best_fit else opened
     return opened if not base.best_fit or _improves(opened, base, _WORTH_OPENING) else base
 
 
-def _finely_opened(candidate: Candidate, notes: Notes) -> Candidate:
+def _finely_opened(candidate: Candidate, fraction: float, notes: Notes) -> Candidate:
     """Open heavy wrappers level by level, for as long as the plan is held back."""
     for _ in range(MAX_CALL_DEPTH):
         if _is_even(candidate, TOLERANCE):
             break
         final = {piece for each in candidate.rewrites if each.final for piece in each.pieces}
         writes = candidate.analysis.flow.writes
-        heavy = _heavy(candidate, _HEAVY_WRAPPER if candidate.best_fit else 0, wrappers=True)
+        heavy = _heavy(
+            candidate, max(fraction, _HEAVY_WRAPPERS[0] if candidate.best_fit else 0), wrappers=True
+        )
         steps = [step for step in heavy if final.isdisjoint(writes[step])]
         if not (requests := _requests(candidate, steps, notes)):
             break
-        candidate = candidate.rewritten(requests)
+        candidate = candidate.rewritten(requests, rough=True)
     return candidate
 
 
@@ -78,19 +93,21 @@ def _slice_operators(base: Candidate, notes: Notes) -> Candidate:
             break
         told = notes if fraction == _HEAVY_OPERATORS[0] else {}
         if requests := _requests(base, _heavy(base, fraction, wrappers=False), told):
-            sliced = _coarsened(base, base.rewritten(requests))
+            sliced = _coarsened(base, base.rewritten(requests, rough=True))
             if not best.best_fit or _improves(sliced, best, SLACK):
                 best = sliced
     return best
 
 
 def _requests(candidate: Candidate, steps: Sequence[int], notes: Notes) -> list[Rewrite]:
-    analysis, requests = candidate.analysis, []
+    if not steps:
+        return []
+    analysis, editor, requests = candidate.analysis, Editor(candidate.analysis.model), []
     loads, grain = _step_loads(candidate), _GRAIN * _even_load(candidate) or 1
     for step in steps:
         pieces = min(max(round(loads[step] / grain), 2), _MOST_PIECES)
         try:
-            requests.append(divider_of(analysis.flow, step).finest(analysis, step, pieces))
+            requests.append(divider_of(analysis.flow, step).finest(analysis, editor, step, pieces))
         except Indivisible as reason:
             notes[f"{analysis.flow.label(step)} is left whole: {reason}."] = None
     return requests
@@ -107,12 +124,14 @@ def _coarsened(base: Candidate, fine: Candidate) -> Candidate:
         for name in fine.analysis.flow.writes[step]
     }
     requests: list[Rewrite] = []
+    targets: set[str] = set()
     for applied in reversed(fine.rewrites[len(base.rewrites) :]):
-        holds_a_later_one = any(request.target in applied.pieces for request in requests)
+        holds_a_later_one = not targets.isdisjoint(applied.pieces)
         parts = [part_of.get(piece) for piece in applied.pieces]
         if holds_a_later_one or len(set(parts) - {None}) > 1:
-            requests.insert(0, applied.joined_within(parts))
-    coarse = base.rewritten(requests)
+            requests.append(applied.joined_within(parts))
+            targets.add(applied.request.target)
+    coarse = base.rewritten(requests[::-1])
     return fine if _improves(fine, coarse, _WORTH_OPENING) else coarse
 
 
@@ -121,13 +140,16 @@ def _what_slicing_offers(candidate: Candidate) -> list[str]:
         return []
     analysis, loads, flag = candidate.analysis, _step_loads(candidate), option("slice", True)
     steps = sorted(_heavy(candidate, _HEAVY_OPERATORS[0], wrappers=False), key=loads.__getitem__)
+    if not steps:
+        return []
+    flow, editor = analysis.flow, Editor(analysis.model)
     divisible: list[int] = []
     while steps and len(divisible) < _MOST_TRIED:
-        if not divider_of(analysis.flow, steps[-1]).looks_divisible(analysis, steps[-1]):
+        if not divider_of(flow, steps[-1]).looks_divisible(editor, flow.nodes[steps[-1]]):
             break
         divisible.append(steps.pop())
     if divisible and not candidate.best_fit:
-        return [f"Or pass {flag} to divide the heaviest {analysis.flow.ops[divisible[0]]}."]
+        return [f"Or pass {flag} to divide the heaviest {flow.ops[divisible[0]]}."]
     reachable = max([_even_load(candidate), *(loads[step] for step in steps[-1:])])
     if not divisible or reachable * _WORTH_OPENING > candidate.max_load:
         return []

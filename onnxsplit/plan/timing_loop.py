@@ -6,6 +6,7 @@ nodes of each are scaled to match, and the model is planned again. The best meas
 
 import os
 import statistics
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -13,8 +14,9 @@ from functools import partial
 from pathlib import Path
 
 from ..cuts.partition import Partition
-from ..errors import InputError
-from ..model.write import encode_mapped
+from ..folder.publish import check_writable
+from ..model.model import Model
+from ..model.write import encode_mapped, with_weights_in_files
 from ..ort.feeds import Feeds
 from ..ort.sessions import InMemoryModel, Settings
 from ..ort.stage import Stage
@@ -38,18 +40,27 @@ def balance_by_time(candidate: Candidate, workload: Workload) -> Candidate:
     flow, profile = candidate.analysis.flow, candidate.goal.profile
     if profile and profile.exists():
         return candidate.with_costs(load_profile(profile, flow))
-    if profile and not profile.parent.is_dir():
-        raise InputError(f"cannot save {str(profile)!r}: its folder does not exist. Create it.")
+    if profile:
+        check_writable(profile)
     threads = max((os.cpu_count() or 1) // len(candidate.partition.runs), 1)
     settings = Settings(threads=threads, custom_ops=workload.custom_ops)
-    with phase("profile"):
-        feeds, seconds = workload.first_accepted(
-            flow, lambda feeds: profile_nodes(flow, partial(_trace, feeds, workload, settings))
-        )
-    best = correct_until_even(candidate, seconds, partial(_time_parts, feeds, workload, settings))
-    if profile:
-        save_profile(profile, flow, best.costs or (), workload.device)
-    return best
+    with tempfile.TemporaryDirectory(prefix="onnxsplit-") as scratch:
+        model = with_weights_in_files(flow.model, Path(scratch))
+        with phase("profile"):
+            feeds, seconds = workload.first_accepted(
+                flow,
+                lambda feeds: profile_nodes(
+                    model, flow.steps, partial(_trace, feeds, workload, settings)
+                ),
+            )
+        time_parts = partial(_time_parts, model, feeds, workload, settings)
+        return correct_until_even(candidate, seconds, time_parts)
+
+
+def save_new_profile(chosen: Candidate, workload: Workload) -> None:
+    """Save the measured times, if that was asked for. It comes last, once all else has worked."""
+    if (profile := chosen.goal.profile) and not profile.exists():
+        save_profile(profile, chosen.analysis.flow, chosen.costs or (), workload.device)
 
 
 def correct_until_even(
@@ -89,7 +100,7 @@ def _trace(
 
 
 def _time_parts(
-    feeds: Feeds, workload: Workload, settings: Settings, candidate: Candidate
+    whole: Model, feeds: Feeds, workload: Workload, settings: Settings, candidate: Candidate
 ) -> list[float]:
     """Time the parts in turn, so that a busy spell slows them alike, as far as memory allows."""
     parts = build_parts(candidate.partition)
@@ -101,7 +112,8 @@ def _time_parts(
         with ExitStack() as stages:
             calls = []
             for index, part in enumerate(parts[first : first + at_once], first):
-                stage = Stage(encode_mapped(part.model), f"part {index}", workload.device, settings)
+                mapped = replace(part.model, store=whole.store, data_files=whole.data_files)
+                stage = Stage(encode_mapped(mapped), f"part {index}", workload.device, settings)
                 stages.callback(stage.close)
                 calls.append(partial(stage.run, router.inputs(index, request)))
                 router.advance(index, request, stage.run_to_host)

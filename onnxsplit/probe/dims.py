@@ -1,8 +1,9 @@
 """Sizes for a model's symbolic dimensions that agree with each other."""
 
+import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from onnx import TensorProto
 
@@ -11,6 +12,7 @@ from ..graph.caches import Cache, find_caches
 from ..graph.flow import Flow
 from ..graph.interface import port_of
 from ..graph.shapes import Shape
+from ..graph.types import axis_names
 from ..graph.value_type import Dim
 from ..model.walk import attribute
 
@@ -23,18 +25,31 @@ class Scale(NamedTuple):
     past: int
     image_side: int
     audio_samples: int
+    unlike: Literal["", "places", "axes", "axes, falling"] = ""
+    """Make the sizes differ between the places in a shape, or between all free axes."""
+    long_axes: frozenset[tuple[str, int]] = frozenset()
+    """Axes, by input and place, that get `audio_samples`. All others then get `batch`."""
 
 
 PLANNING = Scale(1, 32, 32, 224, 16000)
-SAMPLE_SCALES = (
-    Scale(2, 8, 8, 64, 4000),
+SMALL = Scale(1, 2, 4, 64, 4000)
+UNLIKE = [
+    Scale(2, 3, 6, 64, 4480, "axes"),
+    Scale(2, 3, 6, 64, 4480, "places"),
+    Scale(2, 1, 6, 64, 4480, "places"),
+    Scale(1, 3, 6, 64, 4480, "places"),
+]
+_OTHERS = [
     Scale(1, 8, 8, 64, 4000),
+    Scale(2, 8, 8, 64, 4000),
     Scale(1, 1, 8, 224, 16000),
     Scale(1, 8, 0, 32, 512),
     Scale(1, 128, 128, 256, 128),
     Scale(1, 1, 1, 1, 1),
-)
-"""Tried in turn until the model runs, since a symbolic dimension is not always free."""
+]
+_MOST_UNLIKE = 4
+_AUDIO_LENGTHS = (512, 576, 4000, 16000)
+_MOST_LONG_AXES, _WIDEST_WAVEFORM, IMAGE_STRIDE = 6, 8, 32
 
 _ALONG_TIME = re.compile("seq|len|time|frame|token|sample|past|total")
 _AUDIO = re.compile("audio|wav|speech|signal|pcm|input_values")
@@ -43,6 +58,37 @@ _AUDIO = re.compile("audio|wav|speech|signal|pcm|input_values")
 def input_shapes(flow: Flow, dims: Mapping[str, int], scale: Scale) -> dict[str, Shape]:
     """Return a shape for each required tensor input. `dims` fixes sizes by name."""
     return _Sizer(flow, dims, scale).shapes()
+
+
+def scales_to_try(flow: Flow) -> Iterator[Scale]:
+    """A symbolic dimension is not always free, so sizes are tried until the model runs.
+
+    Audio needs hundreds of samples or frames, on an axis that may have any name or place.
+    """
+    yield from (SMALL, *_OTHERS)
+    axes, widths = [], {}
+    for name in flow.inputs:
+        port = port_of(flow.declared_inputs[name])
+        if port.type in ("tensor(float)", "tensor(float16)", "tensor(double)", "tensor(int16)"):
+            shape = [None, None] if port.shape is None else port.shape
+            free = [axis for axis, dim in enumerate(shape) if not isinstance(dim, int)]
+            axes += [(name, axis) for axis in reversed(free)]
+            widths[name] = math.prod(dim for dim in shape if isinstance(dim, int))
+    for length in _AUDIO_LENGTHS:
+        for name, axis in axes[:_MOST_LONG_AXES]:
+            if length < 1000 or widths[name] <= _WIDEST_WAVEFORM:
+                alone = frozenset({(name, axis)})
+                with_its_mask = frozenset(
+                    (other, axis) for other in flow.inputs if other == name or "mask" in other
+                )
+                together = frozenset((other, axis) for other in flow.inputs)
+                for long_axes in (alone, with_its_mask, together):
+                    yield SMALL._replace(audio_samples=length, long_axes=long_axes)
+
+
+def is_batch(axis: int, dim: Dim) -> bool:
+    label = str(dim or "").lower()
+    return "batch" in label or (axis == 0 and not _ALONG_TIME.search(label))
 
 
 def past_length(caches: Sequence[Cache], shapes: Mapping[str, Shape]) -> int:
@@ -60,6 +106,7 @@ class _Sizer:
             if (value := flow.declared_inputs[name]).type.HasField("tensor_type"):
                 shape = port_of(value).shape
                 self._declared[name] = [None, None] if shape is None else shape
+        self._names = axis_names(flow)
         self._sizes: dict[Dim, int] = {}
         for name, size in dims.items():
             self._fix(name, size)
@@ -72,6 +119,7 @@ class _Sizer:
             if grows and "mask" in name and "encoder" not in name and len(shape) > 1
         ]
         self._shapes: dict[str, Shape] = {}
+        self._free_axes = 0
 
     def shapes(self) -> dict[str, Shape]:
         """A decoder's mask covers its cache and its new tokens, so it is sized last."""
@@ -110,7 +158,7 @@ class _Sizer:
             size = cache.head_size
         else:
             size = self._sum(dim) or self._demanded(name, axis, last) or self._free(name, axis, dim)
-        if dim not in (None, "?"):
+        if dim in self._names:
             self._sizes[dim] = size
         return size
 
@@ -144,10 +192,22 @@ class _Sizer:
     def _free(self, name: str, axis: int, dim: Dim) -> int:
         label, scale, rank = str(dim or "").lower(), self._scale, len(self._declared[name])
         is_float = self._flow.declared_inputs[name].type.tensor_type.elem_type == TensorProto.FLOAT
-        if "batch" in label or (axis == 0 and not _ALONG_TIME.search(label)):
+        if scale.long_axes:
+            return scale.audio_samples if (name, axis) in scale.long_axes else scale.batch
+        if is_batch(axis, dim):
             return scale.batch
         if "channel" in label:
             return 3
         if is_float and axis == rank - 1 and _AUDIO.search(name.lower()):
             return scale.audio_samples
-        return scale.image_side if rank > 3 and not _ALONG_TIME.search(label) else scale.length
+        earlier_places = sum(
+            not isinstance(d, int) and not is_batch(k, d)
+            for k, d in enumerate(self._declared[name][:axis])
+        )
+        rising, falling = self._free_axes, max(_MOST_UNLIKE - 1 - self._free_axes, 0)
+        by_kind = {"": 0, "places": earlier_places, "axes": rising, "axes, falling": falling}
+        steps = by_kind[scale.unlike]
+        self._free_axes += 1
+        if rank > 3 and not _ALONG_TIME.search(label):
+            return scale.image_side + IMAGE_STRIDE * (steps % _MOST_UNLIKE + bool(scale.unlike))
+        return scale.length + 2 * steps

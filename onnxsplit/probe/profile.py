@@ -5,13 +5,14 @@ import math
 import statistics
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ..errors import InputError
+from ..folder.publish import whole_file
 from ..graph.flow import Flow
-from ..model.model import copy_of
+from ..model.model import Model, copy_of
 from ..model.read import make_item
 from ..model.write import encode_mapped
 from ..ort.devices import Device
@@ -21,14 +22,16 @@ _FORMAT = "onnxsplit-profile"
 _PREFIX = "onnxsplit_step_"
 
 
-def profile_nodes(flow: Flow, trace: Callable[[InMemoryModel, Path], Path]) -> list[float]:
+def profile_nodes(
+    model: Model, steps: Iterable[int], trace: Callable[[InMemoryModel, Path], Path]
+) -> list[float]:
     """Return each node's seconds. `trace` runs a model, and writes its profile in a folder."""
-    nodes = list(flow.model.nodes)
-    for step in flow.steps:
-        node = copy_of(flow.nodes[step])
+    nodes = list(model.nodes)
+    for step in steps:
+        node = copy_of(nodes[step].proto)
         node.name = f"{_PREFIX}{step}"
-        nodes[step] = make_item(node, flow.model.store)
-    named = encode_mapped(replace(flow.model, nodes=nodes))
+        nodes[step] = make_item(node, model.store)
+    named = encode_mapped(replace(model, nodes=nodes))
     with tempfile.TemporaryDirectory() as scratch:
         events = json.loads(trace(named, Path(scratch)).read_bytes())
     microseconds = defaultdict(list)
@@ -45,7 +48,8 @@ def profile_nodes(flow: Flow, trace: Callable[[InMemoryModel, Path], Path]) -> l
 def save_profile(path: Path, flow: Flow, seconds: Sequence[float], device: Device) -> None:
     timed = {flow.writes[step][0]: seconds[step] for step in flow.steps if flow.writes[step]}
     profile = {"format": _FORMAT, "format_version": 1, "device": device.name, "seconds": timed}
-    path.write_text(json.dumps(profile, indent=1) + "\n", encoding="utf-8")
+    with whole_file(path) as file:
+        file.write((json.dumps(profile, indent=1) + "\n").encode())
 
 
 def load_profile(path: Path, flow: Flow) -> list[float]:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from ..limits import MAX_SAMPLE_BYTES
 from ..model.lists import loaded
 from ..model.tensors import byte_size
 from ..model.walk import attribute, constant_tensor
+from ..ort.feeds import Feeds
 from ..units import format_size
 from .dims import Scale, input_shapes, past_length
 
@@ -30,23 +31,21 @@ _KEEP_VALUES |= {"Expand", "Unsqueeze", "Where"}
 _KEY_LISTS = ("keys_", "cats_", "pool_", "string_vocabulary", "int64_vocabulary")
 
 
-def sample_feeds(flow: Flow, dims: Mapping[str, int], scale: Scale) -> dict[str, Any]:
+def generated(flow: Flow, dims: Mapping[str, int], scales: Iterable[Scale]) -> Iterator[Feeds]:
+    """Yield a sample for each scale that gives new shapes."""
+    tried = []
+    for scale in scales:
+        if (shapes := input_shapes(flow, dims, scale)) not in tried:
+            tried.append(shapes)
+            yield _sample(flow, shapes)
+
+
+def _sample(flow: Flow, shapes: Mapping[str, Shape]) -> dict[str, Any]:
     """Make one seeded sample: ids in range, masks of ones, positions and lengths that agree."""
-    shapes = input_shapes(flow, dims, scale)
     types = {name: flow.declared_inputs[name].type for name in flow.inputs}
     _check_size(sum(byte_size(types[n].tensor_type.elem_type, s) for n, s in shapes.items()))
     maker = _Maker(flow, shapes)
     return {name: maker.value(name, types[name]) for name in flow.inputs}
-
-
-def with_flags_flipped(feeds: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Return a sample that takes the other branches, if the model has switches."""
-    flags = {
-        name: np.array(~value)
-        for name, value in feeds.items()
-        if isinstance(value, np.ndarray) and value.dtype == bool and value.size == 1
-    }
-    return [{**feeds, **flags}] if flags else []
 
 
 def _check_size(size: int) -> None:

@@ -1,7 +1,8 @@
 """What a model is run with: inputs, dimensions, providers and operator libraries."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,9 @@ from ..ort.devices import CPU, Device, DeviceSpec, parse_device
 from ..ort.feeds import Feeds, FeedSource, load_feeds
 from ..ort.ports import Port
 from ..ort.sessions import Libraries, library_paths
-from .dims import PLANNING, SAMPLE_SCALES, Scale, input_shapes
+from .dims import PLANNING, Scale, input_shapes, scales_to_try
 from .ort_types import ort_types
-from .samples import sample_feeds, with_flags_flipped
+from .samples import generated
 
 Providers = str | Sequence[DeviceSpec]
 
@@ -63,7 +64,7 @@ class Workload:
         return self.providers[0] if self.providers else CPU
 
     def analyse(self, model: Model) -> Analysis:
-        return Analysis(model, self.shapes, lambda m, names: ort_types(m, names, self.custom_ops))
+        return Analysis(model, self.shapes, partial(ort_types, self.custom_ops))
 
     def shapes(self, flow: Flow) -> Mapping[str, Shape]:
         """Return the input shapes at which costs are estimated."""
@@ -71,31 +72,18 @@ class Workload:
             return input_shapes(flow, self.dims, PLANNING)
         return {name: v.shape for name, v in self.feeds.items() if isinstance(v, np.ndarray)}
 
-    def batches(self, flow: Flow) -> Iterator[list[Feeds]]:
+    def samples(self, flow: Flow, first: Iterable[Scale] = ()) -> Iterator[Feeds]:
         """Yield the user's inputs, or else generated samples at one size after another."""
         if self.feeds is not None:
-            yield [self.feeds]
-            return
-        for feeds in self._generated(flow, SAMPLE_SCALES):
-            yield [feeds, *with_flags_flipped(feeds)]
+            return iter([self.feeds])
+        return generated(flow, self.dims, [*first, *scales_to_try(flow)])
 
     def first_accepted(self, flow: Flow, run: Callable[[Feeds], Any]) -> tuple[Feeds, Any]:
         """Return inputs to take times with, and what `run` gave for them."""
         faults = []
-        for feeds in (
-            [self.feeds]
-            if self.feeds is not None
-            else self._generated(flow, (PLANNING, *SAMPLE_SCALES))
-        ):
+        for feeds in self.samples(flow, [PLANNING]):
             try:
                 return feeds, run(feeds)
             except RunError as error:
                 faults.append(error)
         raise RunError(f"{faults[0]}. Pass {option('inputs')} that the model accepts.")
-
-    def _generated(self, flow: Flow, scales: Sequence[Scale]) -> Iterator[Feeds]:
-        tried = []
-        for scale in scales:
-            if (shapes := input_shapes(flow, self.dims, scale)) not in tried:
-                tried.append(shapes)
-                yield sample_feeds(flow, self.dims, scale)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, OperatorSetIdProto, helper, numpy_helper
 
-from ..model.model import Item, Model, Weight, copy_of, standard, weight_name
+from ..model.model import Item, Model, Weight, copy_of, function_id, standard, weight_name
 from ..model.read import make_item
 from ..model.walk import all_subgraphs, defined_names, names_read
 
@@ -20,9 +20,11 @@ class Editor:
         self.model, self.store = model, model.store
         self.weights = {weight_name(item.proto): item for item in model.weights}
         self.producers = {name: item for item in model.nodes for name in item.proto.output}
+        self.functions = {function_id(item.proto): item.proto for item in model.functions}
         self._header = copy_of(model.header)
+        self._inputs = {value.name for value in model.header.graph.input}
         self._replacements: dict[Item[NodeProto], list[Item[NodeProto]]] = {}
-        self._taken = {*self.weights, *self.producers, *(v.name for v in model.header.graph.input)}
+        self._taken = {*self.weights, *self.producers, *self._inputs}
         self._taken.update(item.proto.name for item in model.nodes)
         for graph in all_subgraphs(item.proto for item in model.nodes):
             self._taken |= defined_names(graph)
@@ -34,8 +36,7 @@ class Editor:
         return name
 
     def is_overridable(self, name: str) -> bool:
-        header = self._header
-        return header.ir_version >= 4 and any(value.name == name for value in header.graph.input)
+        return self._header.ir_version >= 4 and name in self._inputs
 
     def add_weight(self, weight: Weight) -> str:
         self.weights[weight_name(weight)] = make_item(weight, self.store)

@@ -24,7 +24,7 @@ _TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 _OPERATORS = {"NONE": "Identity", "SOFTMAX": "Softmax", "LOGISTIC": "Sigmoid"}
 _BROADCASTING_FROM, _OLDEST_FOR_LABELS, _AXES_ARE_INPUTS_FROM = 7, 8, 18
 # Equal votes summed in another order differ in the last place; they must still tie.
-_TIE = np.float32(2e-6)
+_TIE = np.float32(4e-6)  # as a fraction of the votes
 
 
 class _Tail:
@@ -54,19 +54,20 @@ class SliceForest(Divider):
     """Divides a tree ensemble by trees."""
 
     kind = "forest"
+    version = 2  # in version 1, the margin for a tie was absolute
 
     def handles(self, flow: Flow, step: int) -> bool:
         return flow.ops[step] in _FORESTS
 
-    def looks_divisible(self, analysis: Analysis, step: int) -> bool:
+    def looks_divisible(self, editor: Editor, node: NodeProto) -> bool:
         try:
-            _finishing_steps(Editor(analysis.model), analysis.flow.nodes[step])
+            _finishing_steps(editor, node)
         except Indivisible:
             return False
         return True
 
-    def finest(self, analysis: Analysis, step: int, pieces: int) -> Rewrite:
-        item, editor = analysis.model.nodes[step], Editor(analysis.model)
+    def finest(self, analysis: Analysis, editor: Editor, step: int, pieces: int) -> Rewrite:
+        item = analysis.model.nodes[step]
         count, target = Trees(item.proto, editor.store).count, target_of(analysis.flow, step)
         if count < 2:
             raise Indivisible("it has only one tree")
@@ -81,10 +82,7 @@ class SliceForest(Divider):
         summary = (
             f"sliced {item.proto.op_type} {request.target!r} into {plural(len(pieces), 'piece')}"
         )
-        # Threads change the order in which a forest adds its votes, and so how ties fall.
-        return Applied(
-            request, summary, pieces, exact=False, interchangeable=True, needs_one_thread=True
-        )
+        return Applied(request, summary, pieces, interchangeable=True)
 
 
 def _divide(editor: Editor, item: Item[NodeProto], request: Rewrite) -> list[str]:
@@ -112,10 +110,11 @@ def _divide(editor: Editor, item: Item[NodeProto], request: Rewrite) -> list[str
     number = arrays["leaf_weights"].dtype.type if "leaf_weights" in arrays else np.float32
     if aggregate == "AVERAGE":
         scores = tail.add("Div", scores, number(trees.count))
+    votes = scores
     if len(base):
         scores = tail.add("Add", scores, base.astype(number))
     if labels is not None:
-        scores = _classify(tail, node, trees, scores, labels, transform)
+        scores = _classify(tail, node, trees, votes, scores, labels, transform)
     options = {"axis": 1} if transform == "SOFTMAX" else {}
     if labels is None and columns == 1 and transform != "NONE":
         raise Indivisible("runtimes disagree on how a single score is transformed")
@@ -167,26 +166,37 @@ def _majority(trees: Trees) -> np.float32:
     """Return the score that wins. A tie goes the way that adding its votes one by one rounds."""
     vote, half = np.float32(_leaf_weights(trees).max()), np.float32(0.5)
     tie = np.cumsum(np.full(trees.count // 2, vote))[-1]
-    return half - _TIE if half < tie < half + 10 * _TIE else half + _TIE
+    margin = half * _TIE
+    return half - margin if half < tie < half + 10 * margin else half + margin
 
 
 def _classify(
-    tail: _Tail, node: NodeProto, trees: Trees, scores: str, labels: Array, transform: str
+    tail: _Tail,
+    node: NodeProto,
+    trees: Trees,
+    votes: str,
+    scores: str,
+    labels: Array,
+    transform: str,
 ) -> str:
-    """Write the label, and return the scores with one column for each class."""
+    """Write the label, and return the scores with one column for each class.
+
+    `votes` are the scores without their base values.
+    """
     if len(labels) == 2:
-        votes = bool((_leaf_weights(trees) >= 0).all())
-        above = tail.add("Greater", scores, _majority(trees) if votes else np.float32(0))
+        positive = bool((_leaf_weights(trees) >= 0).all())
+        above = tail.add("Greater", scores, _majority(trees) if positive else np.float32(0))
         winner = tail.add(
             "Reshape", tail.add("Cast", above, to=TensorProto.INT64), np.array([-1], np.int64)
         )
-        if votes and transform != "NONE":
+        if positive and transform != "NONE":
             raise Indivisible("runtimes disagree on how this kind of binary classifier scores")
-        other = tail.add("Sub", np.float32(1), scores) if votes else tail.add("Neg", scores)
+        other = tail.add("Sub", np.float32(1), scores) if positive else tail.add("Neg", scores)
         scores = tail.add("Concat", other, scores, axis=1)
     else:
         # The first class that comes within a tie of the best; Min makes them all equal.
-        tied = tail.add("Min", scores, tail.add("Sub", tail.row_maximum(scores), _TIE))
+        margin = tail.add("Mul", tail.row_maximum(tail.add("Abs", votes)), _TIE)
+        tied = tail.add("Min", scores, tail.add("Sub", tail.row_maximum(scores), margin))
         winner = tail.add("ArgMax", tied, axis=1, keepdims=0)
     if node.output[0]:
         tail.add("Gather", labels, winner, out=node.output[0])

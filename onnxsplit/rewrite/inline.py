@@ -1,15 +1,11 @@
 """Replacing a call of a local function with the function's body."""
 
-from collections.abc import Mapping
-
-from onnx import AttributeProto, FunctionProto, NodeProto
+from onnx import FunctionProto, NodeProto
 
 from ..cuts.analysis import Analysis
 from ..graph.flow import Flow
-from ..model.lists import loaded
-from ..model.model import Item, called_id, copy_of, function_id, standard
-from ..model.store import Store
-from ..model.walk import all_nodes, rename
+from ..model.model import Item, called_id, copy_of, standard
+from ..model.walk import bind_attributes, rename
 from .editor import Editor
 from .request import Applied, Indivisible, Rewrite
 from .rewriter import Divider, Workspace, target_of
@@ -24,8 +20,8 @@ class Inline(Divider):
     def handles(self, flow: Flow, step: int) -> bool:
         return called_id(flow.nodes[step]) in flow.functions.items
 
-    def finest(self, analysis: Analysis, step: int, pieces: int) -> Rewrite:
-        _callee(Editor(analysis.model), analysis.flow.nodes[step])
+    def finest(self, analysis: Analysis, editor: Editor, step: int, pieces: int) -> Rewrite:
+        _callee(editor, analysis.flow.nodes[step])
         return Rewrite(self.kind, target_of(analysis.flow, step))
 
     def apply(self, workspace: Workspace, request: Rewrite) -> Applied:
@@ -36,8 +32,7 @@ class Inline(Divider):
 
 
 def _callee(editor: Editor, call: NodeProto) -> FunctionProto:
-    functions = (item.proto for item in editor.model.functions)
-    function = next((f for f in functions if function_id(f) == called_id(call)), None)
+    function = editor.functions.get(called_id(call))
     if function is None:
         raise Indivisible("it is no local function")
     for opset in function.opset_import:
@@ -51,9 +46,6 @@ def _inline(editor: Editor, item: Item[NodeProto], target: str) -> list[str]:
     call = item.proto
     function = _callee(editor, call)
     body = [copy_of(node) for node in function.node]
-    given = {
-        attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute)
-    }
     local = {name for node in body for name in node.output if name}
     names = {name: editor.fresh(f"{target}/{name}") for name in sorted(local)}
     names |= dict.fromkeys(function.input, "") | dict(zip(function.input, call.input, strict=False))
@@ -67,19 +59,8 @@ def _inline(editor: Editor, item: Item[NodeProto], target: str) -> list[str]:
     for node in body:
         rename(node, names, lambda name: editor.fresh(f"{target}/{name}"))
         node.name = editor.fresh(f"{target}/{node.name or node.op_type}/call")
-    for node in list(all_nodes(body)):
-        _bind_attributes(node, given, editor.store)
+    bind_attributes(body, call, function, editor.store)
     for opset in function.opset_import:
         editor.import_opset(opset)
     editor.replace(item, body + links)
     return [name for node in body + links for name in node.output if name]
-
-
-def _bind_attributes(node: NodeProto, given: Mapping[str, AttributeProto], store: Store) -> None:
-    for index, attribute in reversed(list(enumerate(node.attribute))):
-        if attribute.ref_attr_name in given:
-            name = attribute.name
-            attribute.CopyFrom(loaded(given[attribute.ref_attr_name], store))
-            attribute.name = name
-        elif attribute.ref_attr_name:
-            del node.attribute[index]

@@ -37,8 +37,8 @@ class OpenIf(Divider):
     def handles(self, flow: Flow, step: int) -> bool:
         return flow.ops[step] == "If"
 
-    def finest(self, analysis: Analysis, step: int, pieces: int) -> Rewrite:
-        return _finest_opening(Editor(analysis.model), target_of(analysis.flow, step), analysis)
+    def finest(self, analysis: Analysis, editor: Editor, step: int, pieces: int) -> Rewrite:
+        return _finest_opening(editor, target_of(analysis.flow, step), analysis)
 
     def apply(self, workspace: Workspace, request: Rewrite) -> Applied:
         editor = workspace.editor()

@@ -11,7 +11,7 @@ Shaped = tuple[int, tuple[int | None, ...] | None]
 
 @dataclass(frozen=True)
 class Rewrite:
-    """A request, stated so fully that repeating it on the same model gives the same bytes."""
+    """A request for a rewrite: its kind, and for a single node, where to divide it."""
 
     kind: str
     target: str = ""
@@ -30,14 +30,10 @@ class Applied:
     summary: str
     pieces: tuple[str, ...] = ()
     """A value that each new piece defines."""
-    exact: bool = True
-    """Whether the results keep every bit."""
     interchangeable: bool = False
     """Whether the pieces are alike, and may run in any order."""
     final: bool = False
     """Whether opening the pieces again would gain nothing."""
-    needs_one_thread: bool = False
-    """Whether it equals the original only as that runs on one thread."""
 
     def joined_within(self, parts: Sequence[int | None]) -> Rewrite:
         """Given each piece's part, return the request that divides only between parts."""

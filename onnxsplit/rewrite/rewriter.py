@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+from onnx import NodeProto
+
 from ..cuts.analysis import Analysis
 from ..graph.flow import Flow
 from ..model.model import Model
@@ -37,6 +39,8 @@ class Rewriter(ABC):
 
     kind: ClassVar[str]
     """Its name in a manifest."""
+    version: ClassVar[int] = 1
+    """Raised whenever the same request gives other nodes than before."""
 
     @abstractmethod
     def apply(self, workspace: Workspace, request: Rewrite) -> Applied: ...
@@ -65,10 +69,13 @@ class Divider(Rewriter):
     def handles(self, flow: Flow, step: int) -> bool: ...
 
     @abstractmethod
-    def finest(self, analysis: Analysis, step: int, pieces: int) -> Rewrite:
-        """Ask for about `pieces` pieces, or all that a wrapper holds; or raise Indivisible."""
+    def finest(self, analysis: Analysis, editor: Editor, step: int, pieces: int) -> Rewrite:
+        """Ask for about `pieces` pieces, or all that a wrapper holds; or raise Indivisible.
 
-    def looks_divisible(self, analysis: Analysis, step: int) -> bool:
+        `editor` is one of the analysed model, for trials. Its edits are thrown away.
+        """
+
+    def looks_divisible(self, editor: Editor, node: NodeProto) -> bool:
         """Judge by a node's form alone, without reading its weights or trees."""
         return True
 

@@ -24,7 +24,6 @@ from .rewriter import Divider, Workspace, grain_for, target_of
 Take = Callable[[str, int, int], str]
 """Gives an operand's slice for the channels from a start to a stop."""
 
-_EXACT_OPERATORS = ("Gather", "GatherBlockQuantized", "MatMulInteger", "ConvInteger")
 _NEGATIVE_AXES_FROM = 11
 _LARGEST_GRAIN = 1024
 
@@ -49,15 +48,14 @@ class SliceOperator(Divider):
     def handles(self, flow: Flow, step: int) -> bool:
         return True
 
-    def looks_divisible(self, analysis: Analysis, step: int) -> bool:
-        slicer = ConstantSlicer(Editor(analysis.model))
+    def looks_divisible(self, editor: Editor, node: NodeProto) -> bool:
         try:
-            return _recipe(slicer, analysis.flow.nodes[step]).channels > 1
+            return _recipe(ConstantSlicer(editor), node).channels > 1
         except Indivisible:
             return False
 
-    def finest(self, analysis: Analysis, step: int, pieces: int) -> Rewrite:
-        item, editor = analysis.model.nodes[step], Editor(analysis.model)
+    def finest(self, analysis: Analysis, editor: Editor, step: int, pieces: int) -> Rewrite:
+        item = analysis.model.nodes[step]
         target = target_of(analysis.flow, step)
         typed = analysis.types.get(target)
         rank = {target: (typed.element, (None,) * len(typed.dims))} if typed and typed.dims else {}
@@ -78,8 +76,7 @@ class SliceOperator(Divider):
         item = editor.producers[request.target]
         op_type, pieces = item.proto.op_type, tuple(_divide(editor, item, request))
         summary = f"sliced {op_type} {request.target!r} into {plural(len(pieces), 'piece')}"
-        exact = op_type in _EXACT_OPERATORS
-        return Applied(request, summary, pieces, exact=exact, interchangeable=True)
+        return Applied(request, summary, pieces, interchangeable=True)
 
 
 def _divide(editor: Editor, item: Item[NodeProto], request: Rewrite) -> list[str]:

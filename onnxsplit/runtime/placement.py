@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from ..arguments import listed, option, whole_number
 from ..errors import InputError
 from ..folder.manifest import FolderPath, Manifest, open_folder, part_path
+from ..limits import MAX_THREADS
 from ..ort.devices import DeviceSpec, parse_device, require
 from ..ort.sessions import Libraries, Settings, library_paths
 from ..ort.stage import AnyStage, Stage
@@ -24,7 +25,9 @@ def open_chain(
 ) -> Chain:
     folder, manifest = open_folder(location)
     specs = one_for_each_part(manifest, devices)
-    threads = None if threads is None else whole_number(option("threads"), threads)
+    threads = (
+        None if threads is None else whole_number(option("threads"), threads, most=MAX_THREADS)
+    )
     settings = Settings(threads=threads, custom_ops=library_paths(custom_ops))
     if ray is not None:
         from .remote import open_remote_stages

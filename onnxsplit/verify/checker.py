@@ -1,74 +1,129 @@
 """Proving that a parts folder equals its model, or saying that it was not proven."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from ..arguments import option
 from ..errors import DeviceError, InputError, VerificationError
+from ..folder.checksums import checksums_of, damage, record
 from ..folder.manifest import Manifest
 from ..graph.flow import Flow
-from ..model.model import Model
-from ..model.read import read_file
-from ..model.write import encode_mapped
-from ..ort.devices import CPU, count_gpus, parse_device
-from ..ort.sessions import InMemoryModel, Settings
+from ..model.walk import every_node
+from ..ort.devices import CPU, Device, count_gpus, parse_device
+from ..ort.feeds import Feeds
+from ..ort.sessions import Settings
+from ..ort.stage import Values
 from ..probe.workload import Workload
-from ..rewrite.request import Applied
-from .compare import Inconclusive
-from .contents import check_contents
-from .outputs import OutputCheck, RejectedInputs
-from .seeding import needs_seeds, seeded
-from .tolerances import cpu_tolerance
+from ..progress import in_background
+from ..rewrite.apply import REWRITERS
+from .compare import Inconclusive, Mismatch
+from .contents import check_alone, check_contents
+from .declarations import check_declarations
+from .forests import FORESTS
+from .outputs import OutputCheck
+from .runs import RejectedInputs, Runs
+from .tolerances import SLICED_SUMS, half_tolerance
 from .verdict import CONTENTS, Check, Verification
 
 _CUDA = parse_device("cuda")
 
 
-def verify_parts(
+def verify_new(
+    folder: Path, manifest: Manifest, source: Flow, workload: Workload
+) -> tuple[Verification, dict[str, str]]:
+    """Verify parts that can still be written again, and return their checksums too.
+
+    Raise Contradicted if they declare what a run does not bear out.
+    """
+    with in_background(partial(checksums_of, folder, manifest.files)) as checksums:
+        verification = _verify(
+            folder, manifest, source, workload, partial(check_declarations, manifest)
+        )
+        return verification, checksums()
+
+
+def verify_stored(
+    folder: Path, manifest: Manifest, source: Flow | None, workload: Workload
+) -> Verification:
+    """Without a `source`, only damage can be found."""
+    _check_rewrites_are_known(manifest)
+    if source is None:
+        damaged = damage(
+            manifest, checksums_of(folder, manifest.files if manifest.checksums else ())
+        )
+        return Verification((_without_the_model(folder, manifest, damaged),))
+    names = () if manifest.checksums is None else manifest.files
+    with in_background(partial(checksums_of, folder, names)) as checksums:
+        verification = _verify(folder, manifest, source, workload)
+        if verification.failed:  # which says more than a checksum can
+            return verification
+        if damaged := damage(manifest, checksums()):
+            return Verification((Check(CONTENTS, "failed", damaged),))
+        record(folder, manifest, checksums())
+    return verification
+
+
+def _verify(
     folder: Path,
     manifest: Manifest,
-    original: Flow,
-    expected: Model,
-    rewrites: Sequence[Applied],
+    source: Flow,
     workload: Workload,
+    watch: Callable[[int, Feeds, Values], None] | None = None,
 ) -> Verification:
-    """`expected` is the original after its rewrites: what the parts must hold between them."""
     try:
-        check_contents(folder, manifest, expected)
+        reorders_sums = check_contents(folder, manifest, source)
     except VerificationError as error:
         return Verification((Check(CONTENTS, "failed", str(error)),))
-    random = needs_seeds(original.model)
-    threads = 1 if any(applied.needs_one_thread for applied in rewrites) else None
+    # Threads change the order in which a forest adds its votes, and so how ties fall.
+    threads = (
+        1 if reorders_sums and any(n.op_type in FORESTS for n in every_node(source.model)) else None
+    )
     outputs = OutputCheck(
-        manifest,
-        partial(_runnable, original.model, random),
-        [partial(_runnable_part, folder / part.files[0], random) for part in manifest.parts],
-        partial(workload.batches, original),
+        Runs(folder, manifest, source, workload),
+        source.model,
         Settings(exact=True, threads=threads, custom_ops=workload.custom_ops),
-        cpu_tolerance(original.model, rewrites),
+        max(half_tolerance(source.model, manifest), SLICED_SUMS if reorders_sums else 0),
+        watch,
     )
     devices = workload.providers or ([CPU, _CUDA] if count_gpus() else [CPU])
-    if workload.feeds is not None and CPU in devices:
-        with suppress(Inconclusive, DeviceError):
-            try:
-                outputs.reference(CPU)
-            except RejectedInputs as error:
-                raise InputError(str(error)) from error
     same = "every node and weight is the model's, byte for byte"
-    contents = Check(CONTENTS, "passed", same + (", after the rewrites" if rewrites else ""))
-    checks = [contents, *map(outputs.check, devices)]
+    if manifest.rewrites:
+        same = "every output traces to the model's nodes and weights, byte for byte"
+    checks = [Check(CONTENTS, "passed", same), *(_check(outputs, d, workload) for d in devices)]
     if not workload.providers and _CUDA not in devices:
         checks.append(Check(_CUDA.name, "not run", "this machine has no NVIDIA GPU"))
     return Verification(tuple(checks))
 
 
-def _runnable(model: Model, random: bool) -> Path | InMemoryModel:
-    """Run the file itself wherever possible, so that the proof does not rest on our reader."""
-    if model.path and not random:
-        return model.path
-    return encode_mapped(seeded(model) if random else model)
+def _check(outputs: OutputCheck, device: Device, workload: Workload) -> Check:
+    try:
+        return Check(device.name, "passed", outputs.describe_match(device))
+    except Mismatch as error:
+        return Check(device.name, "failed", str(error))
+    except (Inconclusive, DeviceError) as error:
+        if isinstance(error, RejectedInputs) and workload.feeds is not None and device.is_cpu:
+            raise InputError(str(error)) from error
+        return Check(device.name, "not run", str(error))
 
 
-def _runnable_part(path: Path, random: bool) -> Path | InMemoryModel:
-    return _runnable(read_file(path), random) if random else path
+def _without_the_model(folder: Path, manifest: Manifest, damaged: str | None) -> Check:
+    try:
+        check_alone(folder, manifest)
+    except VerificationError as error:
+        damaged = damaged or str(error)
+    if damaged:
+        return Check(CONTENTS, "failed", damaged)
+    intact = "the files match their checksums, but " if manifest.checksums else ""
+    where = f"is no longer at {manifest.source!r}" if manifest.source else "was never a file"
+    return Check(CONTENTS, "not run", f"{intact}the model {where}. Pass {option('model')}.")
+
+
+def _check_rewrites_are_known(manifest: Manifest) -> None:
+    for entry in manifest.rewrites:
+        known = REWRITERS.get(entry.kind)
+        if known is None or entry.version > known.version:
+            raise InputError(
+                f"the manifest lists version {entry.version} of the rewrite {entry.kind!r}, which "
+                "this onnxsplit does not know. Upgrade onnxsplit."
+            )

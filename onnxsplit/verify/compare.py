@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 from ..arguments import option
 
+_TYPICAL_RANGE = 4  # times the typical magnitude
+_MASKS_FROM, _GAP_BELOW_MASKS, _SPREAD_OF_MASKS = 1e3, 100, 4
+
 
 class Mismatch(Exception):
     """An output differs. The message says which, and how."""
@@ -20,7 +23,7 @@ class Inconclusive(Exception):
 def largest_error(
     expected: Mapping[str, Any], actual: Mapping[str, Any], tolerance: float
 ) -> float:
-    """Return the largest difference between floats, as a fraction of its output's range.
+    """Return the largest difference between floats, as a fraction of the element's scale.
 
     Raise Mismatch if that passes `tolerance`. Labels and indices must be equal; but where floats
     may differ, rounding can flip a few, and that proves nothing either way.
@@ -31,7 +34,7 @@ def largest_error(
         if [(a.dtype, a.shape) for a in wanted] != [(a.dtype, a.shape) for a in got]:
             raise Mismatch(f"{name!r} has another shape or type than the model's")
         for ours, theirs in zip(wanted, got, strict=True):
-            if "float" in ours.dtype.name:
+            if "float" in ours.dtype.name or ours.dtype.kind == "c":
                 largest = max(largest, _error(ours, theirs))
             elif unequal := np.count_nonzero(ours != theirs):
                 flipped.append(
@@ -41,7 +44,7 @@ def largest_error(
                     raise Mismatch(flipped[-1])
         if largest > tolerance:
             limit = f"over the tolerance of {tolerance:g}" if tolerance else "not bit-identical"
-            amount = f" by {largest:.2g} of its range, {limit}" if largest < np.inf else ""
+            amount = f" by {largest:.2g} of an element's scale, {limit}" if largest < np.inf else ""
             raise Mismatch(f"{name!r} differs from the model's{amount}")
     if flipped:
         raise Inconclusive(
@@ -66,12 +69,38 @@ def _arrays(value: Any) -> Iterator[NDArray[Any]]:
 
 
 def _error(wanted: NDArray[Any], got: NDArray[Any]) -> float:
+    """An element's scale is its own magnitude, but no less than its output's typical range."""
     if wanted.tobytes() == got.tobytes():
         return 0.0
-    wanted, got = wanted.astype(np.float64), got.astype(np.float64)
+    wide = np.complex128 if wanted.dtype.kind == "c" else np.float64
+    wanted, got = wanted.astype(wide), got.astype(wide)
     finite = np.isfinite(wanted)
     if not np.array_equal(wanted[~finite], got[~finite], equal_nan=True):
         return np.inf
-    difference = np.abs(wanted[finite] - got[finite]).max(initial=0)
-    scale = np.abs(wanted[finite]).max(initial=0) or 1.0
-    return float(difference / scale) if np.isfinite(difference) else np.inf
+    magnitudes = np.abs(wanted[finite])
+    scales = np.maximum(magnitudes, _typical_range(magnitudes))
+    with np.errstate(all="ignore"):
+        error = (np.abs(wanted[finite] - got[finite]) / scales).max(initial=0)
+    return float(error) if np.isfinite(error) else np.inf
+
+
+def _typical_range(magnitudes: NDArray[Any]) -> float:
+    """A sum that cancels to nearly zero is rounded as coarsely as its neighbours, so it is judged
+    by them: by the ordinary ones, not by masked logits or by a few coordinates among scores."""
+    ordered = np.sort(magnitudes[magnitudes > 0])
+    ordinary = ordered[: _first_mask(ordered, has_zeros=len(ordered) < len(magnitudes))]
+    if not len(ordinary):
+        return 1.0
+    with np.errstate(over="ignore"):
+        typical = max(np.median(ordinary), min(np.sqrt(np.mean(ordinary**2)), 1))
+    return float(min(_TYPICAL_RANGE * typical, ordinary[-1]))
+
+
+def _first_mask(ordered: NDArray[Any], has_zeros: bool) -> int:
+    """Masks are large and far above the rest. Where they are the most, they are also alike."""
+    below = np.concatenate([[1 if has_zeros else np.inf], ordered])[:-1]
+    for first in np.flatnonzero((ordered >= _MASKS_FROM) & (ordered / _GAP_BELOW_MASKS > below)):
+        above = ordered[first:]
+        if len(above) <= first or np.median(above) / _SPREAD_OF_MASKS <= above[0]:
+            return int(first)
+    return len(ordered)

@@ -1,50 +1,150 @@
-"""Comparing the parts on disk with the model, byte for byte. Samples miss most of an embedding."""
+"""Comparing the parts on disk with the model's bytes. Samples would miss most of an embedding."""
 
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, VerificationError
 from ..folder.manifest import Manifest, PartEntry
+from ..graph.caches import find_caches
+from ..graph.flow import Flow
 from ..graph.interface import input_ports, output_ports
+from ..graph.operators import SHAPE_READERS
 from ..graph.step_constants import item_name
 from ..model.model import Item, Model, function_id
+from ..model.walk import names_read
+from ..parts.build import Part
+from ..parts.merge import merge_parts
 from ..parts.read import read_part
 from ..progress import Advance, phase
+from .equivalence import Equivalence
 from .items import difference
 
 
-def check_contents(folder: Path, manifest: Manifest, model: Model) -> None:
-    """Raise VerificationError unless the parts hold all of the model, and nothing else."""
+def check_contents(folder: Path, manifest: Manifest, source: Flow) -> bool:
+    """Raise VerificationError unless the parts hold the model. Tell if sums are reordered."""
+    model = source.model
     if (input_ports(model), output_ports(model)) != (manifest.inputs, manifest.outputs):
         raise VerificationError(f"{model.name!r} has other inputs or outputs than the parts")
-    unseen: set[Item[Any]] = {*model.nodes, *model.weights}
-    with phase("compare bytes", sum(entry.size for entry in manifest.parts)) as advance:
+    _check_caches(manifest, source)
+    with (
+        phase("compare bytes", sum(entry.size for entry in manifest.parts)) as advance,
+        _as_a_difference(),
+    ):
+        parts = (_checked_part(folder, entry, model) for entry in manifest.parts)
+        if not manifest.rewrites:
+            _check_unchanged(manifest, parts, model, advance)
+            return False
+        stored = list(parts)
+        _check_copies(manifest, stored)
+        equivalence = Equivalence(source, Flow(merge_parts(manifest, stored)))
+        equivalence.check(advance)
+        return equivalence.reorders_sums
+
+
+def check_alone(folder: Path, manifest: Manifest) -> None:
+    """Raise VerificationError unless the parts are what the manifest says, as far as it says."""
+    with _as_a_difference():
         for entry in manifest.parts:
-            try:
-                unseen.difference_update(_check_part(folder, entry, model, advance))
-            except InputError as error:
-                raise VerificationError(str(error).rpartition(". ")[0] or str(error)) from error
+            _check_wiring(entry, read_part(folder, entry).model)
+            if sum((folder / name).stat().st_size for name in entry.files) != entry.size:
+                raise VerificationError(
+                    f"{entry.files[0]!r} has another size than the manifest lists"
+                )
+
+
+@contextmanager
+def _as_a_difference() -> Iterator[None]:
+    """A part that cannot be read is a part that differs. The advice on mending it is left off."""
+    try:
+        yield
+    except InputError as error:
+        raise VerificationError(str(error).rpartition(". ")[0] or str(error)) from error
+
+
+def _checked_part(folder: Path, entry: PartEntry, model: Model) -> Part:
+    part, name = read_part(folder, entry), entry.files[0]
+    header = part.model.header
+    for field in ("ir_version", "metadata_props"):
+        if getattr(header, field) != getattr(model.header, field):
+            raise VerificationError(f"{name!r} has another {field} than the model")
+    if header.opset_import[: len(model.header.opset_import)] != model.header.opset_import[:]:
+        raise VerificationError(f"{name!r} has another opset_import than the model")  # or only more
+    _check_wiring(entry, part.model)
+    return part
+
+
+def _check_wiring(entry: PartEntry, part: Model) -> None:
+    """A pipeline feeds an unfilled tensor where the manifest says that only a shape is read."""
+    if unfilled := entry.shape_only_inputs:
+        read = [port.name for port in entry.outputs]
+        for item in part.nodes:
+            read += () if item.proto.op_type in SHAPE_READERS else names_read(item.proto)
+        if wrong := unfilled.intersection(read):
+            raise VerificationError(
+                f"the manifest says that {entry.files[0]!r} reads only the shape of "
+                f"{min(wrong)!r}, but it reads the data"
+            )
+
+
+def _check_caches(manifest: Manifest, source: Flow) -> None:
+    presents = {cache.past: cache.present for cache in find_caches(source)}
+    for cache in manifest.caches:
+        if presents.get(cache.input, cache.output) != cache.output:
+            raise VerificationError(
+                f"the manifest pairs the cache {cache.input!r} with another's output"
+            )
+
+
+def _check_unchanged(
+    manifest: Manifest, parts: Iterable[Part], model: Model, advance: Advance
+) -> None:
+    """Without rewrites, the parts hold all of the model and nothing else, encoded as it is."""
+    originals = _by_place(
+        Part(model, list(range(len(model.nodes))), list(range(len(model.weights))))
+    )
+    unseen: set[Item[Any]] = {*model.nodes, *model.weights}
+    for entry, part in zip(manifest.parts, parts, strict=True):
+        for place, item in _by_place(part).items():
+            if place not in originals:
+                raise VerificationError(f"{entry.files[0]!r} holds more than the model does")
+            if fault := difference(item, part.model.store, originals[place], model.store):
+                raise VerificationError(
+                    f"{item_name(item)!r} in {entry.files[0]!r} is not as in the model: it {fault}"
+                )
+            unseen.discard(originals[place])
+            advance(item.size)
     if unseen:
         raise VerificationError(f"no part holds {min(map(item_name, unseen))!r}")
 
 
-def _check_part(folder: Path, entry: PartEntry, model: Model, advance: Advance) -> list[Item[Any]]:
-    part, nodes, weights = read_part(folder, entry)
-    for field in ("ir_version", "opset_import", "metadata_props"):
-        if getattr(part.header, field) != getattr(model.header, field):
-            raise VerificationError(f"{entry.files[0]!r} has another {field} than the model")
-    functions = {function_id(item.proto): item for item in model.functions}
-    try:
-        originals: list[Item[Any]] = [model.nodes[index] for index in nodes]
-        originals += [model.weights[index] for index in weights]
-        originals += [functions[function_id(item.proto)] for item in part.functions]
-    except LookupError as error:
-        raise VerificationError(f"{entry.files[0]!r} holds more than the model does") from error
-    items: list[Item[Any]] = [*part.nodes, *part.weights, *part.functions]
-    for item, original in zip(items, originals, strict=True):
-        if fault := difference(item, part.store, original, model.store):
+def _check_copies(manifest: Manifest, parts: Sequence[Part]) -> None:
+    """Merging keeps one copy of what several parts hold, so the copies must be alike."""
+    first: dict[Hashable, tuple[Item[Any], Model]] = {}
+    for entry, part in zip(manifest.parts, parts, strict=True):
+        if part.model.header.opset_import != parts[0].model.header.opset_import:
             raise VerificationError(
-                f"{item_name(item)!r} in {entry.files[0]!r} is not as in the model: it {fault}"
+                f"{entry.files[0]!r} has another opset_import than the first part"
             )
-        advance(item.size)
-    return originals
+        for place, item in _by_place(part).items():
+            copied, holder = first.setdefault(place, (item, part.model))
+            if fault := difference(item, part.model.store, copied, holder.store):
+                raise VerificationError(
+                    f"{item_name(item)!r} in {entry.files[0]!r} is not as in an earlier part: "
+                    f"it {fault}"
+                )
+
+
+def _by_place(part: Part) -> dict[Hashable, Item[Any]]:
+    """Key a part's items by their places in the whole model."""
+    model = part.model
+    if len(set(part.nodes)) + len(set(part.weights)) != len(model.nodes) + len(model.weights):
+        raise VerificationError(f"the manifest gives two items of {model.name!r} one place")
+    return {
+        **{("node", index): item for index, item in zip(part.nodes, model.nodes, strict=True)},
+        **{
+            ("weight", index): item for index, item in zip(part.weights, model.weights, strict=True)
+        },
+        **{function_id(item.proto): item for item in model.functions},
+    }

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from onnx import FunctionProto, NodeProto, TensorProto
+import numpy as np
+from onnx import AttributeProto, FunctionProto, NodeProto, SparseTensorProto, TensorProto
 
-from ..model.model import Item, copy_of
+from ..model.lists import loaded
+from ..model.model import Item, Weight, copy_of
 from ..model.store import Store, blank_markers, markers
-from ..model.tensors import raw_bytes
+from ..model.tensors import raw_bytes, to_array
 from ..model.walk import all_tensors
 
 
@@ -47,3 +49,45 @@ def _tensors_in(proto: object) -> Iterator[TensorProto]:
         yield from all_tensors([proto])
     elif isinstance(proto, FunctionProto):
         yield from all_tensors([*proto.node, NodeProto(attribute=proto.attribute_proto)])
+
+
+def same_tensor(ours: Weight, our_store: Store, theirs: Weight, store: Store) -> bool:
+    """Compare two tensors' types, shapes and elements, whatever their names and remarks."""
+    if isinstance(ours, SparseTensorProto) and isinstance(theirs, SparseTensorProto):
+        halves = (ours.values, theirs.values), (ours.indices, theirs.indices)
+        return ours.dims == theirs.dims and all(
+            same_tensor(a, our_store, b, store) for a, b in halves
+        )
+    if not (isinstance(ours, TensorProto) and isinstance(theirs, TensorProto)):
+        return False
+    if (ours.data_type, ours.dims) != (theirs.data_type, theirs.dims):
+        return False
+    if ours.data_type == TensorProto.STRING:
+        return np.array_equal(to_array(ours, our_store), to_array(theirs, store))
+    return raw_bytes(ours, our_store).first_difference(raw_bytes(theirs, store)) is None
+
+
+def same_attribute(
+    ours: AttributeProto, our_store: Store, theirs: AttributeProto, store: Store
+) -> bool:
+    """Compare the values of two attributes that hold no graph."""
+    our_tensors, tensors = _held_tensors(ours), _held_tensors(theirs)
+    if our_tensors or tensors:
+        pairs = zip(our_tensors, tensors, strict=True)
+        return len(our_tensors) == len(tensors) and all(
+            same_tensor(a, our_store, b, store) for a, b in pairs
+        )
+    return _bare(ours, our_store) == _bare(theirs, store)
+
+
+def _held_tensors(attribute: AttributeProto) -> list[Weight]:
+    single = [
+        getattr(attribute, name) for name in ("t", "sparse_tensor") if attribute.HasField(name)
+    ]
+    return [*single, *attribute.tensors, *attribute.sparse_tensors]
+
+
+def _bare(attribute: AttributeProto, store: Store) -> bytes:
+    bare = copy_of(loaded(attribute, store))
+    bare.name = bare.doc_string = ""
+    return bare.SerializeToString()

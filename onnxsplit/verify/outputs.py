@@ -1,142 +1,159 @@
-"""Running a model and its parts on the same inputs, one session in memory at a time."""
+"""Comparing the outputs of the parts with the model's: as written, and then as people run them."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
-from dataclasses import dataclass
-from pathlib import Path
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
-from ..arguments import option
-from ..errors import DeviceError, InfeasibleError, RunError
-from ..folder.manifest import Manifest
+import numpy as np
+
+from ..model.model import Model
 from ..ort.devices import CPU, Device, require
 from ..ort.feeds import Feeds
-from ..ort.sessions import InMemoryModel, Settings
-from ..ort.stage import Stage, Values
-from ..progress import note, phase
-from ..runtime.routing import Router
+from ..ort.sessions import Settings
+from ..ort.stage import Values
+from ..progress import in_background
 from ..units import plural
-from .compare import Inconclusive, Mismatch, largest_error, says_something
-from .tolerances import DEVICE_TOLERANCE
-from .verdict import Check
+from .compare import Inconclusive, Mismatch, largest_error
+from .runs import Reference, Results, Runs
+from .tolerances import ANOTHER_DEVICE, OPTIMISED, rounds_coarsely
 
-Opener = Callable[[], Path | InMemoryModel]
-Samples = Callable[[], Iterable[Sequence[Feeds]]]
-"""Gives batches of samples to try in turn. A batch counts if the model accepts its first."""
-
-
-@dataclass(frozen=True)
-class _Reference:
-    """The samples that the model accepted, and its outputs for each."""
-
-    samples: list[Feeds]
-    outputs: list[Values]
-
-
-class RejectedInputs(Inconclusive):
-    """The model loads, but runs on none of the samples."""
+_PREPACKED_UP_TO = 2**28
+"""Prepacking loads the weights, so a larger model's parts are optimised without it."""
+_AS_FAR_AS_THE_MODEL = 10
+"""Optimising may move the parts' outputs this many times as far as it moves the model's own."""
 
 
 @dataclass
 class OutputCheck:
     """Compares the outputs of a chain of parts with those of its model."""
 
-    manifest: Manifest
-    model: Opener
-    parts: Sequence[Opener]
-    samples: Samples
-    settings: Settings
+    runs: Runs
+    model: Model
+    exact: Settings
     tolerance: float
-    """On the CPU, where 0 asks for identical bits."""
+    """On the CPU with optimisations off, where 0 asks for identical bits."""
+    watch: Callable[[int, Feeds, Values], None] | None = None
 
     def __post_init__(self) -> None:
-        self._references: dict[str, _Reference | Inconclusive] = {}
+        self._references: dict[str, Reference] = {}
 
-    def check(self, device: Device) -> Check:
-        """Compare the chain on a device with the model on the CPU or, failing that, on the device.
+    def describe_match(self, device: Device) -> str:
+        """Say what matched on a device. Raise Mismatch, or Inconclusive or DeviceError."""
+        require(device)
+        if device.is_cpu:  # sessions load on one core, so two are loaded at a time
+            reference, against = self._reference(CPU), ""
+            with in_background(partial(self._run_optimised, device, reference)) as optimised:
+                error, results = self._as_written(device, reference), optimised()
+        else:
+            model_device, error = self._as_written_on(device)
+            reference = self._reference(model_device)
+            against = f", against the model on {model_device.name}"
+            results = self._run_optimised(device, reference)
+        outputs = plural(len(reference.outputs[0]), "output")
+        closeness = _closeness(error, self._tolerance(device))
+        as_written = f"{outputs} {closeness} on {_described(reference.samples)}{against}"
+        return f"{as_written}; {self._judge_optimised(device, reference, results)}"
+
+    @property
+    def _optimised(self) -> Settings:
+        return replace(self.exact, exact=False, prepack=self.model.size <= _PREPACKED_UP_TO)
+
+    def _run_optimised(self, device: Device, reference: Reference) -> Results:
+        return self.runs.parts(device, self._optimised, reference.samples)
+
+    def _reference(self, device: Device) -> Reference:
+        if device.name not in self._references:
+            self._references[device.name] = self.runs.reference(device, self.exact)
+        return self._references[device.name]
+
+    def _tolerance(self, device: Device) -> float:
+        return self.tolerance if device.is_cpu else max(self.tolerance, ANOTHER_DEVICE)
+
+    def _as_written_on(self, device: Device) -> tuple[Device, float]:
+        """Compare with the model on the CPU or, failing that, on the device. Return which it was.
 
         The model may well be too large for the device; but where it is not, and the device's own
         rounding sets it apart from the CPU, that is no fault of the parts.
         """
-        faults: list[Exception] = []
         try:
-            require(device)
-            for model_device in [CPU] if device == CPU else [CPU, device]:
-                try:
-                    return self._compare(device, model_device)
-                except (Inconclusive, Mismatch, RunError) as error:
-                    faults.append(error)
-        except DeviceError as error:
-            return Check(device.name, "not run", str(error))
-        # A provider that cannot run the model cannot be expected to run its parts.
-        unable = isinstance(faults[-1], Inconclusive) and not isinstance(faults[0], Mismatch)
-        blamed = next((fault for fault in faults if not isinstance(fault, Inconclusive)), faults[0])
-        return Check(device.name, "not run" if unable else "failed", str(blamed))
-
-    def reference(self, device: Device) -> _Reference:
-        if device.name not in self._references:
+            return CPU, self._as_written(device, self._reference(CPU))
+        except (Inconclusive, Mismatch) as against_the_cpu:
             try:
-                with phase(f"run the model on {device.name}"):
-                    self._references[device.name] = self._run_model(device)
-            except Inconclusive as error:
-                self._references[device.name] = error
-        found = self._references[device.name]
-        if isinstance(found, Inconclusive):
-            raise found
-        return found
+                reference = self._reference(device)
+            except Inconclusive:
+                # A provider that cannot run the model cannot be expected to run its parts.
+                if isinstance(against_the_cpu, CannotRun):
+                    raise Inconclusive(str(against_the_cpu)) from None
+                raise against_the_cpu from None
+        return device, self._as_written(device, reference)
 
-    def _compare(self, device: Device, model_device: Device) -> Check:
-        reference = self.reference(model_device)
-        tolerance = self.tolerance if device == CPU else max(self.tolerance, DEVICE_TOLERANCE)
-        results = self._run_parts(device, reference.samples)
-        error = max(map(largest_error, reference.outputs, results, [tolerance] * len(results)))
-        outcome = f"within {error:.1e} (tolerance {tolerance:g})" if error else "bit-identical"
-        outputs, samples = plural(len(results[0]), "output"), plural(len(results), "sample")
-        against = "" if device == CPU else f", against the model on {model_device.name}"
-        return Check(device.name, "passed", f"{outputs} {outcome} on {samples}{against}")
+    def _as_written(self, device: Device, reference: Reference) -> float:
+        results = self.runs.parts(device, self.exact, reference.samples, self.watch)
+        return max(
+            _error(expected, result, self._tolerance(device))
+            for expected, result in zip(reference.outputs, results, strict=True)
+        )
 
-    def _run_model(self, device: Device) -> _Reference:
-        try:
-            stage = Stage(self.model(), "the model", device, self.settings)
-        except RunError as error:
-            raise Inconclusive(str(error)) from error
-        faults: list[Inconclusive] = []
-        with closing(stage):
+    def _judge_optimised(self, device: Device, reference: Reference, results: Results) -> str:
+        """Fusions round otherwise. The model is optimised too only if there is that to explain."""
+        where = "in default sessions" + ("" if self._optimised.prepack else " without prepacking")
+        tolerance = max(self._tolerance(device), OPTIMISED)
+        error = max(map(_distance, reference.outputs, results))
+        if error <= tolerance:
+            return f"{where}, {_closeness(error, tolerance)}"
+        own = self.runs.model(device, self._optimised, reference.samples)
+        own_errors = list(map(_distance, reference.outputs, own))
+        for place, (expected, result) in enumerate(zip(reference.outputs, results, strict=True)):
+            allowed = max(tolerance, _AS_FAR_AS_THE_MODEL * own_errors[place])
+            if isinstance(result, str) and not isinstance(own[place], str):
+                raise CannotRun(f"{where}, {result}")
             try:
-                for batch in self.samples():
-                    found = _Reference([], [])
-                    try:
-                        for feeds in batch:
-                            found.outputs.append(stage.run_to_host(feeds))
-                            found.samples.append(feeds)
-                    except RunError as error:
-                        note(f"a sample was refused: {error}")
-                        faults.append(RejectedInputs(f"{error}. Pass valid {option('inputs')}."))
-                    if any(map(says_something, found.outputs)):
-                        return found
-                    if found.outputs:
-                        faults.append(_says_nothing())
-            except InfeasibleError as error:
-                faults.append(Inconclusive(str(error)))
-        raise faults[0]
-
-    def _run_parts(self, device: Device, samples: Sequence[Feeds]) -> list[Values]:
-        router, used = Router(self.manifest), False
-        requests = [router.request(None, feeds) for feeds in samples]
-        with phase(f"run the parts on {device.name}", len(self.parts), "part") as advance:
-            for index, (entry, part) in enumerate(
-                zip(self.manifest.parts, self.parts, strict=True)
-            ):
-                with closing(Stage(part(), entry.files[0], device, self.settings)) as stage:
-                    used |= stage.uses_device
-                    for request in requests:
-                        router.advance(index, request, stage.run_to_host)
-                advance(1)
-        if not used:
-            raise DeviceError(f"onnxruntime placed no node on {device.name}; all ran on the CPU")
-        return [{name: each.values[name] for name in each.wanted} for each in requests]
+                if allowed < math.inf:
+                    _error(expected, result, allowed)
+            except Mismatch as fault:
+                if device.is_cpu and not rounds_coarsely(self.model):
+                    raise Mismatch(f"{where}, {fault}") from fault
+                raise Inconclusive(f"{where}, {fault}, which rounding may explain") from fault
+        if any(isinstance(result, str) for result in results):
+            return f"{where}, the parts run on each sample that the model itself runs on"
+        ours, theirs = _amount(error), _amount(max(own_errors))
+        return f"{where}, off by {ours}, as the model itself is by {theirs}"
 
 
-def _says_nothing() -> Inconclusive:
-    return Inconclusive(
-        f"the model's outputs are all NaN or empty, which proves nothing. Pass {option('inputs')}."
-    )
+class CannotRun(Mismatch):
+    """A part did not load, or refused a sample that the model accepts."""
+
+
+def _error(expected: Values, result: Values | str, tolerance: float) -> float:
+    if isinstance(result, str):
+        raise CannotRun(result)
+    return largest_error(expected, result, tolerance)
+
+
+def _distance(expected: Values, result: Values | str) -> float:
+    """Infinite where there is no result, or its shapes or labels differ."""
+    try:
+        return _error(expected, result, math.inf)
+    except (Mismatch, Inconclusive):
+        return math.inf
+
+
+def _closeness(error: float, tolerance: float) -> str:
+    return f"within {error:.1e} (tolerance {tolerance:g})" if error else "bit-identical"
+
+
+def _amount(error: float) -> str:
+    return f"{error:.1e}" if error < math.inf else "a label or a shape"
+
+
+def _described(samples: Sequence[Feeds]) -> str:
+    """Count the samples, and give the shapes of the input that varies most among them."""
+    shapes = {
+        name: list(dict.fromkeys(str(list(np.shape(feeds.get(name, value)))) for feeds in samples))
+        for name, value in samples[0].items()
+        if isinstance(value, np.ndarray)
+    }
+    counted = plural(len(samples), "sample")
+    name = max(shapes, key=lambda name: len(shapes[name]), default=None)
+    return counted if name is None else f"{counted} ({name} {', '.join(shapes[name])})"

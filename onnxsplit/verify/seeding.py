@@ -9,7 +9,7 @@ from onnx import FunctionProto, NodeProto, helper
 from ..graph.operators import is_random
 from ..model.model import Item, Model, copy_of
 from ..model.read import make_item
-from ..model.walk import all_nodes, attribute
+from ..model.walk import all_nodes, attribute, every_node
 
 Holder = TypeVar("Holder", NodeProto, FunctionProto)
 
@@ -17,6 +17,10 @@ Holder = TypeVar("Holder", NodeProto, FunctionProto)
 def needs_seeds(model: Model) -> bool:
     in_functions = any(_unseeded(item.proto) for item in model.functions)
     return in_functions or any(_unseeded(item.proto) for item in model.nodes)
+
+
+def has_random_nodes(model: Model) -> bool:
+    return any(map(is_random, every_node(model)))
 
 
 def seeded(model: Model) -> Model:

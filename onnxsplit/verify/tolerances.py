@@ -1,23 +1,36 @@
-"""How far the outputs of right parts may be from the model's."""
-
-from collections.abc import Sequence
+"""How far the outputs of right parts may be from the model's. `compare` has the measure."""
 
 from onnx import TensorProto
 
+from ..folder.manifest import Manifest
 from ..model.model import Model, weight_type
-from ..model.walk import all_nodes, attribute
-from ..rewrite.request import Applied
+from ..model.walk import every_node, subgraphs
 
-_SLICED_SUMS_TOLERANCE = 1e-4
-_HALF_TOLERANCES = {TensorProto.FLOAT16: 1e-2, TensorProto.BFLOAT16: 5e-2}
-DEVICE_TOLERANCE = 1e-3
+SLICED_SUMS = 1e-4
+ANOTHER_DEVICE = 1e-3
+OPTIMISED = 1e-3
+
+_HALVES = {TensorProto.FLOAT16: 1e-2, TensorProto.BFLOAT16: 5e-2}
+_NAME_A_TYPE = {"to", "dtype", "output_dtype"}
 
 
-def cpu_tolerance(model: Model, rewrites: Sequence[Applied]) -> float:
+def half_tolerance(model: Model, manifest: Manifest) -> float:
     """The CPU computes half precision in single, so a cut forces a rounding that it would skip."""
-    nodes = all_nodes([item.proto for item in model.nodes])
-    elements = {attribute(node, "to") for node in nodes if node.op_type == "Cast"}
-    elements |= {weight_type(item.proto) for item in model.weights}
-    elements |= {value.type.tensor_type.elem_type for value in model.header.graph.input}
-    sums = 0.0 if all(applied.exact for applied in rewrites) else _SLICED_SUMS_TOLERANCE
-    return max([sums, *(limit for half, limit in _HALF_TOLERANCES.items() if half in elements)])
+    ports = [port for part in manifest.parts for port in (*part.inputs, *part.outputs)]
+    elements = {weight_type(item.proto) for item in model.weights}
+    for half in _HALVES:
+        spelled = f"tensor({TensorProto.DataType.Name(half).lower()})"
+        elements.update(half for port in ports if spelled in port.type)
+    for node in every_node(model):
+        for held in node.attribute:
+            named = [held.i] if held.name in _NAME_A_TYPE else []
+            elements.update(named, [held.t.data_type, held.sparse_tensor.values.data_type])
+        for graph in subgraphs(node):
+            elements.update(weight.data_type for weight in graph.initializer)
+    return max((limit for half, limit in _HALVES.items() if half in elements), default=0.0)
+
+
+def rounds_coarsely(model: Model) -> bool:
+    """Tell whether a model quantises activations, which the least change can move a whole step."""
+    quantisers = ("DynamicQuantize", "QuantizeLinear", "MatMulNBits", "QAttention", "QMoE")
+    return any(node.op_type.startswith(quantisers) for node in every_node(model))

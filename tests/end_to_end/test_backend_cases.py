@@ -1,48 +1,35 @@
 """The multi-node cases of onnx's own backend tests, against their expected outputs."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper
-from onnx.backend.test.case.node import collect_testcases
 
 from onnxsplit import InfeasibleError, split_onnx
 
+from ..models.backend import node_cases
 from ..support import assert_same, normal, run_model, run_parts, session
 
 LIGHT = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx"))
 
 
-def outputs_as_expected(case, feeds, expected):
+def outputs_as_expected(case):
     """Return onnxruntime's outputs for the whole model, if it runs it and gets them right."""
     try:
-        outputs = run_model(case.model, feeds)
-        for name, value in expected.items():
+        outputs = run_model(case.model, case.feeds)
+        for name, value in case.expected.items():
             np.testing.assert_allclose(outputs[name], value, case.rtol, case.atol)
     except Exception:
         return None
     return outputs
 
 
-def as_array(value):
-    if isinstance(value, onnx.TensorProto):
-        return numpy_helper.to_array(value)
-    return np.asarray(value) if isinstance(value, np.generic) else value
-
-
 def test_expanded_function_bodies_split_into_equal_chains():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        cases = [c for c in collect_testcases(None) if c.model and len(c.model.graph.node) > 1]
-    split = 0
+    cases, split = [case for case in node_cases() if len(case.model.graph.node) > 1], 0
     for case in cases:
-        graph, (inputs, outputs) = case.model.graph, case.data_sets[0]
-        feeds = {v.name: as_array(x) for v, x in zip(graph.input, inputs, strict=True)}
-        expected = {v.name: as_array(x) for v, x in zip(graph.output, outputs, strict=True)}
-        if (whole := outputs_as_expected(case, feeds, expected)) is None:
+        graph, feeds = case.model.graph, case.feeds
+        if (whole := outputs_as_expected(case)) is None:
             continue
         halves = any(np.asarray(value).dtype == np.float16 for value in whole.values())
         for n_parts in (2, 3):

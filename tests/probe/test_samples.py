@@ -50,4 +50,4 @@ def test_generated_samples_suit_the_model(text, tmp_path):
 
 def test_both_branches_of_a_switch_are_run(awkward, tmp_path):
     verification = split_to_folder(awkward("if_outer_scope"), tmp_path / "out", 2).verification
-    assert "on 2 samples" in verification.checks[1].detail
+    assert "on 3 samples" in verification.checks[1].detail

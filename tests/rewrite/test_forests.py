@@ -6,9 +6,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from onnxsplit import plan_split, split_onnx, split_to_folder
+from onnxsplit import VerificationError, plan_split, split_onnx, split_to_folder
+from onnxsplit.rewrite.trees import Trees
 
-from ..support import assert_chain_equals, assert_same, normal, passes_checker, run_model, run_parts
+from ..support import (
+    assert_chain_equals,
+    assert_same,
+    normal,
+    parse,
+    passes_checker,
+    run_model,
+    run_parts,
+)
 
 X = normal(400, 6)
 SCORE = X[:, 0] * X[:, 1] + X[:, 2] + normal(400, seed=1)
@@ -99,10 +108,9 @@ def test_base_values_averaging_and_the_transform_are_applied_once(
     assert_chain_equals(model, parts, {"x": X}, 1e-5)
 
 
-@given(st.integers(8, 30), st.integers(0, 1))
-def test_the_newer_operator_divides_too(trees, aggregate):
+def positioned_trees(trees, aggregate=1):
     ids = np.arange(trees)  # each tree is a root, one inner node and three leaves
-    model = forest_model(
+    return forest_model(
         "TreeEnsemble",
         5,
         2,
@@ -118,6 +126,11 @@ def test_the_newer_operator_divides_too(trees, aggregate):
         leaf_targetids=(np.arange(3 * trees) % 2).tolist(),
         leaf_weights=numpy_helper.from_array(normal(3 * trees, seed=4)),
     )
+
+
+@given(st.integers(8, 30), st.integers(0, 1))
+def test_the_newer_operator_divides_too(trees, aggregate):
+    model = positioned_trees(trees, aggregate)
     assert_chain_equals(model, split_onnx(model, 3, slice=True), {"x": X}, 1e-5)
 
 
@@ -133,3 +146,46 @@ def test_what_cannot_be_summed_is_left_whole_with_the_reason(attributes, reason)
     model.graph.output[0].name = "z"
     model.opset_import.add(domain="", version=18)
     assert reason in plan_split(model, 2, slice=True).notes[0]
+
+
+def voting_stumps(trees, scale=1.0, **attributes):
+    """A classifier of three classes, whose leaves give votes of about `scale`."""
+    node = stumps(trees, 3).graph.node[0]
+    described = {
+        each.name.replace("target_", "class_"): helper.get_attribute_value(each)
+        for each in node.attribute
+        if each.name != "n_targets"
+    }
+    described["class_weights"] = (np.abs(described["class_weights"]) * scale).tolist()
+    model = parse(
+        """g (float[N,6] x) => (int64[N] label, float[N,3] votes) {
+            label, votes = ai.onnx.ml.TreeEnsembleClassifier<classlabels_int64s=[0,1,2]>(x) }""",
+        '"": 18, "ai.onnx.ml": 3',
+    )
+    model.graph.node[0].attribute.extend(
+        helper.make_attribute(*each) for each in (described | attributes).items()
+    )
+    return model
+
+
+@pytest.mark.parametrize("scale", [1e-9, 1e-5, 1, 1e6])
+@pytest.mark.parametrize("base", [0, 100])
+def test_labels_do_not_depend_on_the_scale_of_the_votes(scale, base, tmp_path):
+    model = voting_stumps(30, scale, base_values=[float(base * scale)] * 3)
+    assert split_to_folder(model, tmp_path / "out", 3, slice=True).verification.passed
+    feeds = {"x": normal(2000, 6)}
+    assert_same(run_model(model, feeds)["label"], run_parts(tmp_path / "out", feeds)["label"])
+
+
+def test_a_piece_of_the_newer_operator_with_a_wrong_leaf_fails(tmp_path, monkeypatch):
+    assert split_to_folder(positioned_trees(12), tmp_path / "a", 3, slice=True).verification.passed
+    original = Trees._select_by_root
+
+    def select(self, start, stop):
+        chosen = original(self, start, stop)
+        chosen["leaf_weights"][-1] *= np.float32(1.000001)
+        return chosen
+
+    monkeypatch.setattr(Trees, "_select_by_root", select)
+    with pytest.raises(VerificationError, match="do not hold the model's trees"):
+        split_to_folder(positioned_trees(12), tmp_path / "b", 3, slice=True)

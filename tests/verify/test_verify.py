@@ -95,7 +95,7 @@ def test_parts_that_give_other_outputs_are_not_kept(parts, tmp_path):
     )
     before = sorted(parts.iterdir())
     with pytest.MonkeyPatch.context() as patch, pytest.raises(VerificationError, match="differs"):
-        patch.setattr("onnxsplit.verify.checker.needs_seeds", lambda model: False)
+        patch.setattr("onnxsplit.verify.runs.needs_seeds", lambda model: False)
         split_to_folder(model, parts, 3, force=True)
     assert sorted(parts.iterdir()) == before
     assert split_to_folder(model, parts, 3, force=True).verification.passed
@@ -140,6 +140,11 @@ class TestUnknownOperators:
         (np.float32([1, 2]), np.float32([1, np.nan]), 0.1),
         (np.float32([np.inf, 2]), np.float32([-np.inf, 2]), 0.1),
         (np.float32([1, 1]), np.float32([1]), 0.1),
+        (np.float32([-1e9, 1, 2]), np.float32([-1e9, 1, 2.1]), 1e-3),
+        (np.float32([-1e9] * 99 + [2]), np.float32([-1e9] * 99 + [2.1]), 1e-3),
+        (np.float32([-1e4, -1.2e4, 0.01]), np.float32([-1e4, -1.2e4, 0.011]), 1e-3),
+        (np.float32([640, 300] + [0.01] * 80), np.float32([640, 300] + [0.02] * 80), 1e-3),
+        (np.float32([1e-8, 2e-8]), np.float32([1e-8, 2.1e-8]), 1e-3),
         (np.int64([1000]), np.int64([1001]), 0.1),
         ([{"a": 0.5}], [{"b": 0.5}], 0.1),
     ],
@@ -148,6 +153,12 @@ def test_differences_are_noticed(expected, actual, tolerance):
     assert largest_error({"y": expected}, {"y": expected}, tolerance) == 0
     with pytest.raises(Mismatch):
         largest_error({"y": expected}, {"y": actual}, tolerance)
+
+
+@pytest.mark.parametrize("scale", [1e-8, 1, 1e6])
+def test_a_sum_that_cancels_is_judged_by_its_neighbours(scale):
+    expected = np.append(normal(50), np.float32([0, 1e-9])) * np.float32(scale)
+    assert largest_error({"y": expected}, {"y": expected + np.float32(1e-6 * scale)}, 1e-5) > 0
 
 
 def test_a_few_flipped_labels_fail_only_where_bits_must_match():

@@ -1,0 +1,65 @@
+"""Checksums of a folder's files, which show damage without the model.
+
+They are CRC-32, which is quick and in every Python. They do not guard against forgery.
+"""
+
+import zlib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ..errors import InputError
+from ..progress import phase
+from .manifest import NAME, Manifest
+from .publish import whole_file
+
+_CHUNK = 1 << 20
+
+
+def checksums_of(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    """Read those of the files that are there. The manifest cannot hold its own checksum."""
+    paths = {name: folder / name for name in names if name != NAME and (folder / name).is_file()}
+    found = {}
+    with phase("checksum", sum(path.stat().st_size for path in paths.values())) as advance:
+        for name, path in paths.items():
+            checksum = 0
+            with path.open("rb") as file:
+                while chunk := file.read(_CHUNK):
+                    checksum = zlib.crc32(chunk, checksum)
+                    advance(len(chunk))
+            found[name] = f"crc32:{checksum:08x}"
+    return found
+
+
+def damage(manifest: Manifest, found: Mapping[str, str]) -> str | None:
+    """Say which file is not as it was recorded, if any."""
+    for name, recorded in (manifest.checksums or {}).items():
+        if name in manifest.files and found.get(name) != recorded:
+            fault = "does not match its checksum" if name in found else "is missing"
+            return f"{name!r} {fault}"
+    return None
+
+
+def intact_checksums(folder: Path, manifest: Manifest) -> dict[str, str]:
+    """Return the checksums of the parts' files, which are about to be copied, or raise."""
+    names = [name for part in manifest.parts for name in part.files]
+    found = checksums_of(folder, names)
+    if fault := damage(replace(manifest, extra_files=[]), found):
+        raise InputError(
+            f"{str(folder)!r} is damaged: {fault}. Copy it again, or split the model again."
+        )
+    return found
+
+
+def record(folder: Path, manifest: Manifest, found: dict[str, str]) -> None:
+    """Add the checksums that a manifest has left open, unless it is read-only or has changed."""
+    path = folder / NAME
+    with suppress(OSError):
+        if (
+            manifest.checksums == {}
+            and not path.is_symlink()
+            and path.read_bytes() == manifest.encoded()
+        ):
+            with whole_file(path) as file:
+                file.write(replace(manifest, checksums=found).encoded())

@@ -1,0 +1,192 @@
+"""Where onnx's inference and onnxruntime's kernels agree on an operator's output shapes.
+
+`tests/graph/test_agreement.py` compares the two, over each operator's attributes. An operator that
+it does not cover keeps its inferred rank, and no size.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from ..model.walk import attribute
+from .operators import Operation
+from .value_type import Dim, ValueType
+
+Dims = tuple[Dim, ...]
+
+ALWAYS_AGREED = frozenset(
+    re.findall(
+        r"\w+",
+        """
+        Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh Attention BatchNormalization
+        Binarizer BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow Cast CastLike
+        Ceil Celu CenterCropPad Clip Col2Im Compress Constant ConstantOfShape Conv ConvInteger Cos
+        Cosh CumSum DepthToSpace DequantizeLinear Det Div Dropout DynamicQuantizeLinear Elu Equal
+        Erf Exp Expand EyeLike Flatten Floor GRU Gather GatherElements GatherND Gelu Gemm
+        GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual GridSample
+        GroupNormalization HammingWindow HannWindow HardSigmoid HardSwish Hardmax Identity
+        InstanceNormalization IsInf IsNaN LRN LSTM LabelEncoder LayerNormalization LeakyRelu Less
+        LessOrEqual LinearClassifier Log LogSoftmax LpNormalization MatMul MatMulInteger Max
+        MaxUnpool Mean MeanVarianceNormalization Min Mish Mod Mul Neg Not OneHot Or Pad Pow
+        QLinearConv QLinearMatMul QuantizeLinear RMSNormalization RNN Reciprocal ReduceL1 ReduceL2
+        ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
+        ReduceSumSquare Relu Reshape ReverseSequence RoiAlign RotaryEmbedding Round ScatterElements
+        ScatterND Selu Shape Shrink Sigmoid Sign Sin Sinh Size Softmax Softplus Softsign
+        SpaceToDepth Split Sqrt Sub Sum Tan Tanh ThresholdedRelu Tile TopK Transpose Trilu
+        Unsqueeze Where Xor
+        """,
+    )
+)
+_LEAST_OPEN_END = 2**31 - 1
+
+
+def agreed(operation: Operation, inferred: ValueType) -> ValueType:
+    """Return as much of an inferred type as onnxruntime is sure to bear out."""
+    op = operation.node.op_type
+    if inferred.dims is None or op in ALWAYS_AGREED:
+        return inferred
+    if op not in PARTLY_AGREED:
+        return inferred.rank_only()
+    return inferred._replace(dims=PARTLY_AGREED[op](operation, inferred.dims))
+
+
+def _concat(operation: Operation, dims: Dims) -> Dims:
+    """onnxruntime lets an empty operand have any shape, so it is no witness to the others'."""
+    shapes = [operation.dims(place) for place in range(len(operation.node.input))]
+    filled = [s for s in shapes if s and all(isinstance(size, int) and size for size in s)]
+    witnesses = [s if s and len(s) == len(dims) else (None,) * len(dims) for s in filled or shapes]
+    along = attribute(operation.node, "axis", 0) % max(len(dims), 1)
+    return tuple(
+        dim if axis == along or all(shape[axis] == dim for shape in witnesses) else None
+        for axis, dim in enumerate(dims)
+    )
+
+
+def _conv_transpose(operation: Operation, dims: Dims) -> Dims | None:
+    """They differ on SAME with `output_padding`, and onnx drops axes from some `output_shape`s."""
+    node, image = operation.node, operation.dims(0)
+    if attribute(node, "output_shape"):
+        return image and (image[0], *[None] * (len(image) - 1))
+    if attribute(node, "auto_pad", b"").startswith(b"SAME"):
+        return (*dims[:2], *[None] * len(dims[2:]))
+    return dims
+
+
+def _einsum(operation: Operation, dims: Dims) -> Dims:
+    """onnx takes each axis from its first operand, where onnxruntime broadcasts."""
+    return tuple(dim if isinstance(dim, int) and dim > 1 else None for dim in dims)
+
+
+def _non_zero(operation: Operation, dims: Dims) -> Dims:
+    """onnxruntime takes a scalar for a vector."""
+    return dims if operation.dims(0) else (None, None)
+
+
+def _pool(operation: Operation, dims: Dims) -> Dims:
+    """onnxruntime drops a last window that starts in the padding, and pads SAME undilated."""
+    node, rank = operation.node, len(dims) - 2
+    image = operation.dims(0) or (None,) * len(dims)
+    ones = [1] * rank
+    strides, dilations = attribute(node, "strides", ones), attribute(node, "dilations", ones)
+    kernel, pads = attribute(node, "kernel_shape", ones), attribute(node, "pads", [0] * 2 * rank)
+    same, ceil = attribute(node, "auto_pad", b"").startswith(b"SAME"), attribute(node, "ceil_mode")
+
+    def agree(axis: int, before: Dim, after: Dim) -> bool:
+        if not (isinstance(before, int) and isinstance(after, int)):
+            return False
+        if same:
+            return not ceil and dilations[axis] == 1
+        window = (kernel[axis] - 1) * dilations[axis] + 1
+        fits = window <= before + pads[axis] + pads[rank + axis]
+        return bool(fits and (after - 1) * strides[axis] < before + pads[axis])
+
+    sizes = enumerate(zip(image[2:], dims[2:], strict=True))
+    return (
+        *dims[:2],
+        *(after if agree(axis, before, after) else None for axis, (before, after) in sizes),
+    )
+
+
+def _prelu(operation: Operation, dims: Dims) -> Dims | None:
+    """onnxruntime also broadcasts the input to the slope, which onnx does not expect."""
+    slope = operation.dims(1)
+    if slope is None or len(slope) > len(dims):
+        return None
+    padded = (*[1] * (len(dims) - len(slope)), *slope)
+    return tuple(
+        dim if other in (1, dim) or (isinstance(dim, int) and dim > 1) else None
+        for dim, other in zip(dims, padded, strict=True)
+    )
+
+
+def _range(operation: Operation, dims: Dims) -> Dims:
+    """They round a count of floats differently."""
+    return dims if all(value.dtype.kind in "iu" for value in operation.values.values()) else (None,)
+
+
+def _resize(operation: Operation, dims: Dims) -> Dims:
+    """onnxruntime multiplies by a scale in single precision, and onnx in double."""
+    node, image = operation.node, operation.dims(0)
+    axes = attribute(node, "axes", range(len(dims)))
+    if (
+        attribute(node, "keep_aspect_ratio_policy", b"stretch") != b"stretch"
+        or min(axes, default=0) < 0
+    ):
+        return (None,) * len(dims)
+    if operation.elements(3):
+        return dims
+    scales = attribute(node, "scales") or operation.elements(2 if len(node.input) > 2 else 1)
+    if not (image and scales and len(scales) == len(axes)):
+        return (None,) * len(dims)
+    sizes = list(image)
+    for axis, scale in zip(axes, scales, strict=True):
+        size = image[axis]
+        if scale != 1:
+            scaled = (
+                np.floor(np.float32(scale) * np.float32(size)) if isinstance(size, int) else None
+            )
+            sizes[axis] = dims[axis] if dims[axis] == scaled else None
+    return tuple(sizes)
+
+
+def _slice(operation: Operation, dims: Dims) -> Dims:
+    """Going backwards, onnxruntime takes a very large end for the start. And at opset 10, onnx
+    leaves a sliced axis its name."""
+    node = operation.node
+    ends = attribute(node, "ends") or operation.elements(2)
+    axes = (
+        operation.elements(3)
+        if operation.operand(3)
+        else attribute(node, "axes", range(len(ends or ())))
+    )
+    steps = operation.elements(4) if operation.operand(4) else [1] * len(ends or ())
+    if not (ends and axes and steps) or not all(isinstance(n, int) for n in (*ends, *axes, *steps)):
+        return (None,) * len(dims)
+    sizes = list(dims)
+    for axis, end, step in zip(axes, ends, steps, strict=False):
+        if isinstance(dims[axis], str) or (step < 0 and end >= _LEAST_OPEN_END):
+            sizes[axis] = None
+    return tuple(sizes)
+
+
+def _squeeze(operation: Operation, dims: Dims) -> Dims | None:
+    """An empty list of axes means none to onnx, and all to onnxruntime."""
+    return None if [] in (operation.elements(1), attribute(operation.node, "axes")) else dims
+
+
+PARTLY_AGREED: Mapping[str, Callable[[Operation, Dims], Dims | None]] = {
+    "AveragePool": _pool,
+    "Concat": _concat,
+    "ConvTranspose": _conv_transpose,
+    "Einsum": _einsum,
+    "LpPool": _pool,
+    "MaxPool": _pool,
+    "NonZero": _non_zero,
+    "PRelu": _prelu,
+    "Range": _range,
+    "Resize": _resize,
+    "Slice": _slice,
+    "Squeeze": _squeeze,
+    "Upsample": _resize,
+}

@@ -1,0 +1,148 @@
+"""Our own rules for output shapes, where inference knows less than is certain, or is wrong."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
+
+from onnx import TensorProto
+
+from ..model.model import standard
+from ..model.walk import attribute
+from .inference import Types
+from .operators import MICROSOFT, ML, Operation, is_standard
+from .value_type import Dim, ValueType
+
+Dims = tuple[Dim, ...] | None
+
+_LIKE_THE_FIRST_INPUT = {
+    **dict.fromkeys(["BiasGelu", "FastGelu", "Gelu", "QuickGelu", "RotaryEmbedding"], (0,)),
+    **dict.fromkeys(["DequantizeLinear", "QuantizeLinear", "SimplifiedLayerNormalization"], (0,)),
+    **dict.fromkeys(["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"], (0, 3)),
+}
+"""onnxruntime's own operators, and their outputs that have the shape of their first input."""
+
+_ML_RANKS = {
+    **dict.fromkeys(
+        ["DictVectorizer", "FeatureVectorizer", "LinearRegressor", "SVMRegressor"], (2,)
+    ),
+    "TreeEnsembleRegressor": (2,),
+    "TreeEnsembleClassifier": (1, 2),
+    "SVMClassifier": (1, 2),
+}
+
+
+def by_our_rules(operation: Operation, inferred: Types) -> Types:
+    node, found = operation.node, list(inferred)
+    domain, op = standard(node.domain), node.op_type
+    if domain == ML:
+        return _by_ml_rules(operation, found)
+    if op == "STFT" and not any(found):
+        found = [operation.types.get(operation.operand(0))]
+    if domain in ("", MICROSOFT) and op in _RULES and found and found[0]:
+        found[0] = found[0]._replace(dims=_RULES[op](operation))
+    if domain in ("", MICROSOFT) and not is_standard(domain, op) and operation.dims(0) is not None:
+        for place in _LIKE_THE_FIRST_INPUT.get(op, ()):
+            if place < len(found) and (typed := found[place]):
+                found[place] = typed._replace(dims=operation.dims(0))
+    return found
+
+
+def _listed(operation: Operation, place: int) -> list[Dim] | None:
+    """Return the sizes that an operand lists, with None for the unknown ones."""
+    return operation.elements(place) if len(operation.dims(place) or ()) == 1 else None
+
+
+def _constant_of_shape(operation: Operation) -> Dims:
+    sizes = _listed(operation, 0)
+    return None if sizes is None else tuple(sizes)
+
+
+def _expand(operation: Operation) -> Dims:
+    dims, sizes = operation.dims(0), _listed(operation, 1)
+    if dims is None or sizes is None:
+        return None
+    pairs = zip_longest(reversed(dims), reversed(sizes), fillvalue=1)
+    return tuple(itertools.starmap(_broadcast, pairs))[::-1]
+
+
+def _broadcast(first: Dim, second: Dim) -> Dim:
+    if first == second or second == 1:
+        return first
+    if first == 1:
+        return second
+    return next((dim for dim in (first, second) if isinstance(dim, int)), None)
+
+
+def _reshape(operation: Operation) -> Dims:
+    dims, sizes = operation.dims(0), _listed(operation, 1)
+    if sizes is None:
+        return None
+    for axis, size in enumerate(sizes):
+        if size == 0 and not attribute(operation.node, "allowzero"):
+            sizes[axis] = dims[axis] if dims and axis < len(dims) else None
+    others = [size for size in sizes if size != -1]
+    return tuple(_remainder(dims, others) if size == -1 else size for size in sizes)
+
+
+def _remainder(dims: Dims, others: Sequence[Dim]) -> Dim:
+    """Return the size that, times the others, makes as many elements as `dims` does."""
+    if dims is None or None in (*dims, *others):
+        return None
+    names, other_names = (Counter(d for d in each if isinstance(d, str)) for each in (dims, others))
+    count, other_count = (
+        math.prod(d for d in each if isinstance(d, int)) for each in (dims, others)
+    )
+    left = list((names - other_names).elements())
+    if other_names - names or other_count < 1 or count % other_count:
+        return None
+    if not left:
+        return count // other_count
+    return left[0] if len(left) == 1 and count == other_count else None
+
+
+def _stft(operation: Operation) -> Dims:
+    """torch leaves out the axis for real and imaginary parts. onnx then fails; onnxruntime runs."""
+    signal, step, window = (
+        operation.dims(0) or (None, None),
+        operation.elements(1),
+        operation.dims(2),
+    )
+    length = (window or operation.elements(3) or [None])[0]
+    if not isinstance(length, int):
+        return signal[0], None, None, 2
+    bins = length // 2 + 1 if attribute(operation.node, "onesided", 1) else length
+    samples, hop = signal[1 % len(signal)], (step or [None])[0]
+    known = isinstance(samples, int) and isinstance(hop, int) and hop > 0 and samples >= length
+    return signal[0], (samples - length) // hop + 1 if known else None, bins, 2  # type: ignore[operator]
+
+
+def _matmul_nbits(operation: Operation) -> Dims:
+    dims = operation.dims(0)
+    return (*dims[:-1], attribute(operation.node, "N")) if dims else None
+
+
+_RULES: Mapping[str, Callable[[Operation], Dims]] = {
+    "ConstantOfShape": _constant_of_shape,
+    "Expand": _expand,
+    "MatMulNBits": _matmul_nbits,
+    "Reshape": _reshape,
+    "STFT": _stft,
+}
+
+
+def _by_ml_rules(operation: Operation, found: list[ValueType | None]) -> Types:
+    """onnx infers no shape, or a wrong one, for these scikit-learn operators."""
+    op, first = operation.node.op_type, operation.types.get(operation.operand(0))
+    if first and op in ("Imputer", "Normalizer", "Scaler"):
+        return [first if op == "Imputer" else first._replace(element=TensorProto.FLOAT)]
+    if first and op == "ArrayFeatureExtractor":  # a vector gives one row
+        return [first._replace(dims=(*(first.dims[:-1] or [1]), None) if first.dims else None)]
+    for place, rank in enumerate(_ML_RANKS.get(op, ())[: len(found)]):
+        typed = found[place]
+        if typed and not typed.ranked:
+            found[place] = typed._replace(dims=(None,) * rank)
+        elif not typed and rank == 2:  # scores are floats; labels may be anything
+            found[place] = ValueType(TensorProto.FLOAT, (None, None))
+    return found

@@ -1,0 +1,168 @@
+"""Proving that a rewritten model computes what its source does, with none of the rewriting code.
+
+Both are walked back from their outputs, side by side. Each value must come from the same operator,
+with the same attributes, on operands of which the same holds, down to the inputs and the weights'
+bytes. Dead nodes, merged duplicates, inlined calls and opened Ifs make no difference to that. Where
+an operator was sliced, one value of the source stands against several pieces.
+"""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from itertools import zip_longest
+
+from onnx import NodeProto
+
+from ..errors import VerificationError
+from ..graph.flow import Flow
+from ..graph.operators import is_random
+from ..model.model import standard, weight_type
+from ..model.tensors import byte_size
+from ..progress import Advance
+from .forests import FORESTS, HIT_RATES, check_forest
+from .items import same_attribute, same_tensor
+from .origins import Body, Value, origin, slot_of
+from .slices import slices_difference
+
+_EXACT_WHEN_SLICED = {"ConvInteger", "Gather", "GatherBlockQuantized", "MatMulInteger"}
+_SLICEABLE = {*_EXACT_WHEN_SLICED, "Conv", "ConvTranspose", "Gemm", "MatMul", "MatMulNBits"}
+_PREPARE_WEIGHTS = {"Cast", "DequantizeLinear", "Transpose"}
+
+
+class Equivalence:
+    """The comparison of a source with the model that its parts make when merged."""
+
+    def __init__(self, source: Flow, merged: Flow) -> None:
+        self.reorders_sums = False
+        """Whether a product or a forest was sliced, so that results may round otherwise."""
+        self._source, self._merged = Body.of(source), Body.of(merged)
+        self._pending: list[tuple[Value, Sequence[Value]]] = []
+        self._paired_bodies = {(self._source, self._merged)}
+        self._random_nodes: dict[Hashable, Hashable] = {}
+
+    def check(self, advance: Advance) -> None:
+        """Raise VerificationError at the first difference."""
+        for name in (*self._source.outputs, *self._source.inputs):
+            self._pending.append((Value(self._source, name), [Value(self._merged, name)]))
+        self._advance, seen = advance, set()
+        while self._pending:
+            source, pieces = self._pending.pop()
+            try:
+                theirs, ours = origin(source), tuple(map(origin, pieces))
+                ours = ours[:1] if len(set(ours)) == 1 else ours
+                fault = None if (theirs, ours) in seen else self._compare(theirs, ours)
+            except LookupError as error:
+                fault = f"is broken: {error}"
+            if fault:
+                raise VerificationError(f"what stands for {source.name!r} in the parts {fault}")
+            seen.add((theirs, ours))
+
+    def _compare(self, theirs: Value | None, found: Sequence[Value | None]) -> str | None:
+        ours = [value for value in found if value]
+        if theirs is None or len(ours) < len(found):
+            return "is not left out just where it is in the model" if theirs or ours else None
+        if not all(self._same_input(theirs, value) for value in ours):
+            return "is another input than in the model"
+        if theirs.tensor is not None or any(value.tensor is not None for value in ours):
+            return self._compare_tensors(theirs, ours)
+        nodes = [node for value in ours if (node := value.node) is not None]
+        if (node := theirs.node) is None:
+            return None
+        if len(ours) == 1 and nodes[0].op_type != node.op_type:
+            if node.op_type in FORESTS:
+                self.reorders_sums = True
+                self._pending.append(
+                    (Value(theirs.body, node.input[0]), check_forest(theirs, ours[0]))
+                )
+                return None
+            if node.op_type in _SLICEABLE and nodes[0].op_type == "Concat":
+                self.reorders_sums |= node.op_type not in _EXACT_WHEN_SLICED
+                self._pending.append(
+                    (theirs, [Value(ours[0].body, name) for name in nodes[0].input])
+                )
+                return None
+        return self._compare_nodes(theirs, node, list(zip(ours, nodes, strict=True)))
+
+    def _same_input(self, theirs: Value, ours: Value) -> bool:
+        """Both are the same input, or neither is one. A subgraph's inputs go by place."""
+        are_inputs = [name in body.inputs for body, name in (theirs, ours)]
+        if not all(are_inputs):
+            return not any(are_inputs)
+        if (theirs.body, ours.body) not in self._paired_bodies:
+            return False
+        if theirs.body.outer is None:
+            return theirs.name == ours.name
+        return theirs.body.inputs.index(theirs.name) == ours.body.inputs.index(ours.name)
+
+    def _compare_tensors(self, theirs: Value, ours: Sequence[Value]) -> str | None:
+        whole, store, our_store = theirs.tensor, self._source.model.store, self._merged.model.store
+        pieces = [tensor for value in ours if (tensor := value.tensor) is not None]
+        if whole is None or len(pieces) < len(ours):
+            return "is not a weight just where it is in the model"
+        self._advance(byte_size(weight_type(whole), whole.dims))
+        if all(piece.dims == whole.dims for piece in pieces):
+            same = all(same_tensor(piece, our_store, whole, store) for piece in pieces)
+            return None if same else "has other data"
+        return slices_difference(pieces, our_store, whole, store)
+
+    def _compare_nodes(
+        self, theirs: Value, node: NodeProto, ours: Sequence[tuple[Value, NodeProto]]
+    ) -> str | None:
+        if any(_form(value, piece) != _form(theirs, node) for value, piece in ours):
+            return f"does not come from the same {node.op_type}"
+        if len(ours) > 1 and node.op_type not in _SLICEABLE | _PREPARE_WEIGHTS:
+            return f"comes from pieces of a {node.op_type}, which cannot be sliced"
+        if is_random(node) and not self._draws_alone(theirs, ours[0][0]):
+            return "does not draw its own random numbers, as the model does"
+        wanted = theirs.body.attributes_of(node)
+        given = [value.body.attributes_of(piece) for value, piece in ours]
+        for name in sorted({*wanted, *itertools.chain(*given)} - HIT_RATES, key=str):
+            if name not in wanted or not all(name in each for each in given):
+                return f"does not have the attribute {name!r} just where the model does"
+            held = wanted[name].proto
+            if held.HasField("g") or held.graphs:
+                same = self._pair_subgraphs(theirs, ours[0][0], name)
+            elif (node.op_type, name) == ("MatMulNBits", "N"):
+                same = sum(each[name].proto.i for each in given) == held.i
+            else:
+                our_store, store = self._merged.model.store, self._source.model.store
+                same = all(
+                    same_attribute(each[name].proto, our_store, held, store) for each in given
+                )
+            if not same:
+                return f"has another {name!r}"
+        operands = [[Value(value.body, name) for name in piece.input] for value, piece in ours]
+        absent = Value(theirs.body, "")
+        for source, *pieces in zip_longest(
+            (Value(theirs.body, name) for name in node.input), *operands, fillvalue=absent
+        ):
+            self._pending.append((source, pieces))
+        return None
+
+    def _pair_subgraphs(self, theirs: Value, ours: Value, name: str) -> bool:
+        """Each output of an If is compared apart, since an opened If spreads them over pieces."""
+        bodies = [body.subgraphs(body.producers[value], name) for body, value in (theirs, ours)]
+        if [len(each.inputs) for each in bodies[0]] != [len(each.inputs) for each in bodies[1]]:
+            return False
+        for source, merged in zip(*bodies, strict=True):
+            self._paired_bodies.add((source, merged))
+            if theirs.node and theirs.node.op_type == "If":
+                pairs = [(source.outputs[slot_of(theirs)], merged.outputs[slot_of(ours)])]
+            else:
+                pairs = list(zip_longest(source.outputs, merged.outputs, fillvalue=""))
+            self._pending += [(Value(source, a), [Value(merged, b)]) for a, b in pairs]
+        return True
+
+    def _draws_alone(self, theirs: Value, ours: Value) -> bool:
+        """Random nodes must pair off one to one, though they look alike."""
+        first, second = ((body, body.producers[name]) for body, name in (theirs, ours))
+        pairs = self._random_nodes
+        return (
+            pairs.setdefault(first, second) == second and pairs.setdefault(second, first) == first
+        )
+
+
+def _form(value: Value, node: NodeProto) -> Hashable:
+    """Return a node's operator and, but for an If, which of how many outputs a value is."""
+    domain = standard(node.domain)
+    outputs = () if node.op_type == "If" else (slot_of(value), len(node.output))
+    return domain, node.op_type, value.body.opsets.get(domain), *outputs

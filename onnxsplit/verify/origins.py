@@ -1,0 +1,172 @@
+"""Tracing a value to the node, weight or input that gives it, through all that only passes it on.
+
+That is Identity nodes, calls of local functions, and the Ifs into which one If was opened.
+"""
+
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+from typing import NamedTuple
+
+from onnx import AttributeProto, FunctionProto, NodeProto
+
+from ..graph.flow import Flow
+from ..graph.scope import opsets_of
+from ..limits import MAX_NODES
+from ..model.model import FunctionId, Model, Weight, called_id, standard, weight_name
+
+_HANDED_ON = re.compile(r".*/handed_*", re.DOTALL)
+"""How the values between an opened If's pieces are named. It says only where to look."""
+
+
+class Value(NamedTuple):
+    """A name within one body."""
+
+    body: "Body"
+    name: str
+
+    @property
+    def node(self) -> NodeProto | None:
+        found = self.body.producers.get(self.name)
+        return None if found is None else self.body.nodes[found]
+
+    @property
+    def tensor(self) -> Weight | None:
+        """What it holds, if it is a weight or a Constant node's tensor."""
+        node = self.node
+        if node is None or (standard(node.domain), node.op_type) != ("", "Constant"):
+            return self.body.weights.get(self.name)
+        held = self.body.attributes_of(node).get("value")
+        return held and held.proto.t
+
+
+class Attribute(NamedTuple):
+    """An attribute's value, and the body in which it is written."""
+
+    proto: AttributeProto
+    home: "Body"
+
+
+@dataclass(eq=False)
+class Body:
+    """A model's graph, a subgraph, or a function's body for one call."""
+
+    model: Model
+    functions: Mapping[FunctionId, FunctionProto]
+    opsets: Mapping[str, int]
+    nodes: Sequence[NodeProto]
+    outputs: Sequence[str]
+    inputs: Sequence[str] = ()
+    weights: Mapping[str, Weight] = field(default_factory=dict)
+    outer: "Body | None" = None
+    """The body whose values a subgraph may capture."""
+    branch: tuple[str, str] | None = None
+    """For a branch of an If, the condition's name and which branch it is."""
+    arguments: Mapping[str, Value] = field(default_factory=dict)
+    call_attributes: Mapping[str, Attribute] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.producers = {name: k for k, node in enumerate(self.nodes) for name in node.output}
+        self.own = {*self.producers, *self.inputs, *self.weights}
+        self._inner: dict[Hashable, Body] = {}
+
+    @classmethod
+    def of(cls, flow: Flow) -> "Body":
+        return cls(
+            flow.model,
+            {name: item.proto for name, item in flow.functions.items.items()},
+            opsets_of(flow.model.header.opset_import),
+            flow.nodes,
+            list(flow.declared_outputs),
+            [*flow.inputs, *flow.overridable],
+            {name: item.proto for name, item in flow.weights.items()},
+        )
+
+    def attributes_of(self, node: NodeProto) -> dict[str, Attribute]:
+        """Return a node's attributes, with those that refer to a call's given their values."""
+        found = {
+            each.name: self.call_attributes.get(each.ref_attr_name)
+            if each.ref_attr_name
+            else Attribute(each, self)
+            for each in node.attribute
+        }
+        return {name: each for name, each in found.items() if each}
+
+    def subgraphs(self, index: int, name: str) -> list["Body"]:
+        """Return the graphs in one attribute of a node."""
+        node = self.nodes[index]
+        held, home = self.attributes_of(node)[name]
+        graphs = [held.g] if held.HasField("g") else held.graphs
+        for place, graph in enumerate(graphs):
+            if (index, name, place) not in self._inner:
+                weights: list[Weight] = [*graph.initializer, *graph.sparse_initializer]
+                self._inner[index, name, place] = replace(
+                    home,
+                    nodes=graph.node,
+                    outputs=[value.name for value in graph.output],
+                    inputs=[value.name for value in graph.input],
+                    weights={weight_name(weight): weight for weight in weights},
+                    outer=home,
+                    branch=(node.input[0], name) if node.op_type == "If" and home is self else None,
+                    arguments={},
+                )
+        return [self._inner[index, name, place] for place in range(len(graphs))]
+
+    def called(self, index: int) -> "Body":
+        """Return the body of the function that a node calls."""
+        if index not in self._inner:
+            node = self.nodes[index]
+            function = self.functions[called_id(node)]
+            actuals = zip_longest(function.input, node.input[: len(function.input)], fillvalue="")
+            defaults = {each.name: Attribute(each, self) for each in function.attribute_proto}
+            self._inner[index] = Body(
+                self.model,
+                self.functions,
+                {**self.opsets, **opsets_of(function.opset_import)},
+                function.node,
+                function.output,
+                arguments={formal: Value(self, actual) for formal, actual in actuals},
+                call_attributes=defaults | self.attributes_of(node),
+            )
+        return self._inner[index]
+
+
+def origin(value: Value) -> Value | None:
+    """Return None for an input that is left out. Raise LookupError if nothing gives the value."""
+    taken: dict[Value, str] = {}  # within a branch, each If on that condition takes the same side
+    for _ in range(MAX_NODES):
+        body, name = value
+        node = value.node
+        if not name:
+            return None
+        if name in body.arguments:
+            value = body.arguments[name]
+        elif name not in body.own:
+            if body.outer is None:
+                break
+            if body.branch:
+                taken[Value(body.outer, body.branch[0])] = body.branch[1]
+            value = Value(body.outer, name)
+        elif node is None:
+            return value
+        elif called_id(node) in body.functions:
+            inner = body.called(body.producers[name])
+            value = Value(inner, inner.outputs[slot_of(value)])
+        elif (standard(node.domain), node.op_type) == ("", "Identity"):
+            value = Value(body, node.input[0])
+        elif (
+            node.op_type == "If"
+            and Value(body, node.input[0]) in taken
+            and _HANDED_ON.fullmatch(str(name))
+        ):
+            (inner,) = body.subgraphs(body.producers[name], taken[Value(body, node.input[0])])
+            value = Value(inner, inner.outputs[slot_of(value)])
+        else:
+            return value
+    raise LookupError(f"nothing gives {value.name!r}")
+
+
+def slot_of(value: Value) -> int:
+    """Tell which of its node's outputs a value is."""
+    return list(value.body.nodes[value.body.producers[value.name]].output).index(value.name)

@@ -1,0 +1,160 @@
+"""Running a model, or its parts, on some samples, with one session in memory at a time."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from ..arguments import option
+from ..errors import DeviceError, InfeasibleError, RunError
+from ..folder.manifest import Manifest, PartEntry
+from ..graph.flow import Flow
+from ..model.read import read_file
+from ..model.write import encode_mapped
+from ..ort.devices import Device
+from ..ort.feeds import Feeds
+from ..ort.sessions import Settings
+from ..ort.stage import Stage, Values
+from ..probe.variants import other_samples
+from ..probe.workload import Workload
+from ..progress import note, phase
+from ..runtime.routing import Router
+from .compare import Inconclusive, says_something
+from .seeding import has_random_nodes, needs_seeds, seeded
+
+Results = list[Values | str]
+"""For each sample, the model's outputs, or onnxruntime's reason for refusing it."""
+
+
+class RejectedInputs(Inconclusive):
+    """The model loads, but runs on none of the samples."""
+
+
+class Reference(NamedTuple):
+    """The samples that the model accepted, and its outputs for each."""
+
+    samples: list[Feeds]
+    outputs: list[Values]
+
+
+class Runs:
+    """Opens a model and the parts of a folder, with the same seeds for their random nodes."""
+
+    def __init__(self, folder: Path, manifest: Manifest, source: Flow, workload: Workload) -> None:
+        self._folder, self._manifest = folder, manifest
+        self._source, self._workload = source, workload
+        self._needs_seeds = needs_seeds(source.model)
+        self._skipped = False
+        """Whether the last search passed over a sample."""
+
+    def reference(self, device: Device, settings: Settings) -> Reference:
+        """Find a sample that the model accepts, then others unlike it. Or raise Inconclusive."""
+        with phase(f"run the model on {device.name}"):
+            try:
+                stage = self._open_model(device, settings)
+            except RunError as error:
+                raise Inconclusive(str(error)) from error
+            with closing(stage):
+                first, outputs = self._first_accepted(stage)
+                found = Reference([first], [outputs])
+                for alternatives in other_samples(self._source, first):
+                    for feeds in alternatives:
+                        if not isinstance(result := _attempt(stage.run_to_host, feeds), str):
+                            found.samples.append(feeds)
+                            found.outputs.append(result)
+                            break
+                        self._skipped = True
+        if self._skipped and has_random_nodes(self._source.model):
+            # The samples that were passed over drew random numbers, which the parts will not.
+            again = self.model(device, settings, found.samples)
+            if reason := next((each for each in again if isinstance(each, str)), None):
+                raise Inconclusive(reason)
+            found.outputs[:] = [each for each in again if not isinstance(each, str)]
+        return found
+
+    def model(self, device: Device, settings: Settings, samples: Sequence[Feeds]) -> Results:
+        with phase(f"run the model on {device.name}"):
+            try:
+                stage = self._open_model(device, settings)
+            except RunError as error:
+                return [str(error)] * len(samples)
+            with closing(stage):
+                return [_attempt(stage.run_to_host, feeds) for feeds in samples]
+
+    def parts(
+        self,
+        device: Device,
+        settings: Settings,
+        samples: Sequence[Feeds],
+        watch: Callable[[int, Feeds, Values], None] | None = None,
+    ) -> Results:
+        """Route the samples as a pipeline does. `watch` sees what each part is about to read."""
+        router, entries, used = Router(self._manifest), self._manifest.parts, False
+        requests = [router.request(None, feeds) for feeds in samples]
+        faults: dict[int, str] = {}
+        with phase(f"run the parts on {device.name}", len(entries), "part") as advance:
+            for index, entry in enumerate(entries):
+                try:
+                    stage = self._open_part(entry, device, settings)
+                except RunError as error:
+                    return [str(error)] * len(samples)
+                with closing(stage):
+                    used |= stage.uses_device
+                    for place, request in enumerate(requests):
+                        if place in faults:
+                            continue
+                        if watch:
+                            watch(index, samples[place], router.inputs(index, request))
+                        try:
+                            router.advance(index, request, stage.run_to_host)
+                        except RunError as error:
+                            faults[place] = str(error)
+                advance(1)
+        if not used:
+            raise DeviceError(f"onnxruntime placed no node on {device.name}; all ran on the CPU")
+        return [
+            faults.get(place) or {name: request.values[name] for name in request.wanted}
+            for place, request in enumerate(requests)
+        ]
+
+    def _first_accepted(self, stage: Stage) -> tuple[Feeds, Values]:
+        refusal, ran, self._skipped = "", False, False
+        try:
+            for feeds in self._workload.samples(self._source):
+                result = _attempt(stage.run_to_host, feeds)
+                if isinstance(result, str):
+                    refusal = refusal or result
+                elif says_something(result):
+                    return feeds, result
+                else:
+                    ran = True
+                self._skipped = True
+        except InfeasibleError as error:
+            if not self._skipped:
+                raise Inconclusive(str(error)) from error
+        if ran:
+            raise Inconclusive(
+                "the model's outputs are all NaN or empty, which proves nothing. "
+                f"Pass {option('inputs')}."
+            )
+        raise RejectedInputs(f"{refusal}. Pass valid {option('inputs')}.")
+
+    def _open_model(self, device: Device, settings: Settings) -> Stage:
+        """Run the file itself wherever possible, so that the proof does not rest on our reader."""
+        model = self._source.model
+        if self._needs_seeds:
+            return Stage(encode_mapped(seeded(model)), "the model", device, settings)
+        return Stage(model.path or encode_mapped(model), "the model", device, settings)
+
+    def _open_part(self, entry: PartEntry, device: Device, settings: Settings) -> Stage:
+        path = self._folder / entry.files[0]
+        part = encode_mapped(seeded(read_file(path))) if self._needs_seeds else path
+        return Stage(part, entry.files[0], device, settings, entry.shape_only_inputs)
+
+
+def _attempt(run: Callable[[Feeds], Values], feeds: Feeds) -> Values | str:
+    try:
+        return run(feeds)
+    except RunError as error:
+        note(f"a sample was refused: {error}")
+        return str(error)

@@ -1,0 +1,137 @@
+"""Inferred types against what onnxruntime really makes, operator by operator."""
+
+import os
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from onnxsplit.graph.agreement import ALWAYS_AGREED, PARTLY_AGREED
+from onnxsplit.graph.arithmetic import OPERATORS, evaluate
+from onnxsplit.graph.value_type import value_type
+from onnxsplit.model.read import read_model
+from onnxsplit.probe.workload import Workload
+
+from ..models.backend import node_cases
+from ..models.operators import RECIPES, draw_model
+from ..support import normal, parse, run_model
+
+DRAWS = 3 * int(os.environ.get("ONNXSPLIT_EXAMPLES", 60))
+
+
+def our_types(model):
+    return Workload.of(()).analyse(read_model(model)).types
+
+
+def onnx_types(model):
+    outputs = onnx.shape_inference.infer_shapes(model).graph.output
+    return {value.name: value_type(value.type) for value in outputs}
+
+
+def outputs_of(model, feeds):
+    """Return the tensors that a model gives, or none if it is not valid."""
+    try:
+        outputs = run_model(model, feeds, threads=1)
+    except Exception:
+        return {}
+    return {name: value for name, value in outputs.items() if isinstance(value, np.ndarray)}
+
+
+def holds(types, model, feeds, outputs):
+    sizes = {
+        dim.dim_param: size
+        for value in model.graph.input
+        if isinstance(feeds.get(value.name), np.ndarray)
+        for dim, size in zip(
+            value.type.tensor_type.shape.dim, feeds[value.name].shape, strict=False
+        )
+    }
+    for name, array in outputs.items():
+        if (typed := types.get(name)) and typed.dims is not None:
+            claimed = [sizes.get(dim, dim) for dim in typed.dims]
+            pairs = zip(claimed, array.shape, strict=False)
+            if len(claimed) != array.ndim or any(dim not in (None, size) for dim, size in pairs):
+                return False
+    return True
+
+
+@pytest.mark.parametrize("op_type", RECIPES)
+def test_what_we_infer_holds_over_an_operators_attributes(op_type):
+    ran = ranked = 0
+    for seed in range(DRAWS if op_type in PARTLY_AGREED else DRAWS // 3):
+        model, feeds = draw_model(op_type, seed)
+        if outputs := outputs_of(model, feeds):
+            types = our_types(model)
+            assert holds(types, model, feeds, outputs), onnx.printer.to_text(model)
+            ran, ranked = ran + 1, ranked + ("out0" in types and types["out0"].ranked)
+    assert ran >= 3 and ranked > ran / 2
+
+
+@pytest.mark.parametrize("op_type", PARTLY_AGREED)
+def test_onnx_alone_is_wrong_wherever_we_doubt_it(op_type):
+    """If this fails, a newer onnx or onnxruntime has mended it. The rule stays for older ones."""
+    cases = (draw_model(op_type, seed) for seed in range(3000))
+    assert not all(holds(onnx_types(m), m, feeds, outputs_of(m, feeds)) for m, feeds in cases)
+
+
+def test_what_we_infer_holds_on_onnxs_own_cases_which_cover_the_other_operators():
+    covered = {name.rpartition(":")[2] for name in RECIPES}
+    for case in node_cases():
+        model, feeds = onnx.ModelProto(), dict(case.feeds)
+        model.CopyFrom(case.model)
+        for value in model.graph.output:
+            value.ClearField("type")
+        for value in list(model.graph.input):  # so that inference reads them
+            if isinstance(feed := feeds[value.name], np.ndarray) and feed.size < 9:
+                model.graph.initializer.append(
+                    numpy_helper.from_array(feeds.pop(value.name), value.name)
+                )
+                model.graph.input.remove(value)
+        if outputs := outputs_of(model, feeds):
+            assert holds(our_types(model), model, feeds, outputs), case.name
+            covered.update(node.op_type for node in model.graph.node)
+    assert covered >= {*ALWAYS_AGREED, *PARTLY_AGREED}
+
+
+ARITHMETIC = [
+    *(f"{op}(a, b)" for op in ("Add", "Sub", "Mul", "Div", "Mod", "Mod<fmod=1>", "Max", "Min")),
+    *(f"{op}(a, b)" for op in ("Equal", "Less", "Greater", "Concat<axis=0>")),
+    *("Abs(a)", "Neg(a)", "Identity(a)", "Transpose(a)", "ReduceProd(a)", "Cast<to=1>(a)"),
+    *("Ceil(f)", "Floor(f)", "Sqrt(f)", "Cast<to=7>(f)", "Div(f, f)", "Not(c)", "Where(c, a, b)"),
+    *(
+        "Gather(a, i)",
+        "Unsqueeze(a, zero)",
+        "Squeeze(i, zero)",
+        "Reshape(a, any)",
+        "Expand(i, four)",
+    ),
+    *("Slice(a, i, j, zero, k)", "ConstantOfShape(four)", "Range(p, q, r)"),
+]
+
+
+def test_shape_arithmetic_gives_what_onnxruntime_does():
+    random, evaluated = np.random.default_rng(0), set()
+    for text in ARITHMETIC * 12:
+        values = {
+            "a": random.integers(-9, 9, 4) * random.choice([1, 2**55]),
+            "b": random.choice([-4, -1, 2, 3], 4),
+            "f": np.abs(normal(4, seed=int(random.integers(99)))) * 9,
+            "c": random.random(4) < 0.5,
+            **{name: random.integers(-6, 6, 1) for name in "ij"},
+            "k": random.choice([-2, -1, 1, 3], 1),
+            **{name: np.array(random.choice([-3, -1, 2, 5])) for name in "pqr"},
+            "zero": np.int64([0]),
+            "any": np.int64([-1, 2]),
+            "four": np.int64([4]),
+        }
+        if "Prod" in text or "fmod" in text:
+            values["a"] = random.integers(-9, 9, 4)
+        model = parse(f"g () => (float y) {{ y = {text} }}", **values)
+        model.graph.output[0].ClearField("type")
+        (node,) = model.graph.node
+        ours, theirs = evaluate(node, [values[name] for name in node.input]), outputs_of(model, {})
+        if ours is not None and theirs:
+            np.testing.assert_array_equal(ours, theirs["y"], text, strict=True)
+            evaluated.add(node.op_type)
+    assert evaluated == OPERATORS.keys()
