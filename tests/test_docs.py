@@ -39,8 +39,12 @@ def test_links_lead_to_files_and_python_examples_run(page, tmp_path, monkeypatch
 
 
 def test_the_readme_shows_what_the_demo_prints(cli):
-    shown = blocks(README, "text")[0].splitlines()
-    assert shown[:-1] == cli("demo")[1].splitlines()[: len(shown) - 1]  # the last is about CUDA
+    """The rounding error, and the last line, which is about CUDA, depend on the machine."""
+    shown, printed = (
+        re.sub(r"within .*|(?<=sessions, )bit-identical", "", text).splitlines()
+        for text in (blocks(README, "text")[0], cli("demo")[1])
+    )
+    assert shown[:-1] == printed[: len(shown) - 1]
 
 
 def test_the_readmes_commands_run(cli):

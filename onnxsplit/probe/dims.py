@@ -32,7 +32,7 @@ class Scale(NamedTuple):
 
 
 PLANNING = Scale(1, 32, 32, 224, 16000)
-SMALL = Scale(1, 2, 4, 64, 4000)
+SMALL = Scale(1, 4, 4, 64, 4000)
 UNLIKE = [
     Scale(2, 3, 6, 64, 4480, "axes"),
     Scale(2, 3, 6, 64, 4480, "places"),
