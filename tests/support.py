@@ -1,13 +1,16 @@
 """Running models and parts with plain onnxruntime, which knows nothing of onnxsplit."""
 
 import copy
+import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import numpy_helper
 
 ROOT = Path(__file__).parent.parent
@@ -110,3 +113,9 @@ def snapshot(folder):
 def python(*arguments, **options):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def custom_ops_library():
+    # Importing it would switch every later subprocess to protobuf's slow Python parser.
+    with patch.dict(os.environ):
+        return pytest.importorskip("onnxruntime_extensions").get_library_path()

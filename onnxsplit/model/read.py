@@ -1,6 +1,7 @@
 """Opening a model, from a file or from memory, without loading its weights."""
 
 import os
+import re
 import stat
 from collections.abc import Iterable
 from dataclasses import replace
@@ -83,7 +84,7 @@ def read_file(path: Path) -> Model:
     except WireError as error:
         raise not_a_model(path, str(error)) from error
     except DecodeError as error:
-        if "depth" in str(error).lower():
+        if re.search("Depth|nesting", str(error)):  # as its C and its Python parser say
             raise too_deep() from error
         raise not_a_model(path, "protobuf cannot parse it") from error
     if fault := _missing_from(model.header):

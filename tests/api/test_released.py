@@ -15,7 +15,7 @@ import pytest
 import onnxsplit
 
 from ..models.decoder import tiny_decoder
-from ..support import ROOT, assert_same, feeds_of, python, run_model
+from ..support import ROOT, assert_same, custom_ops_library, feeds_of, python, run_model
 
 PLAN_KEYS = {
     *("model", "size", "balance", "parts", "boundaries", "heaviest", "lower_bound", "held_by"),
@@ -204,7 +204,7 @@ def test_a_sequence(tmp_path):
 @pytest.fixture
 def command(cli, chain, parts):
     """Run a line that must succeed, and give its stdout."""
-    library = pytest.importorskip("onnxruntime_extensions").get_library_path()
+    library = custom_ops_library()
     paths = {"MODEL": chain, "DIR": parts, "NPZ": chain.with_suffix(".inputs.npz"), "LIB": library}
 
     def run(line):

@@ -11,7 +11,7 @@ import pytest
 from onnxsplit import VerificationError, split_to_folder, verify_folder
 from onnxsplit.verify.compare import Inconclusive, Mismatch, largest_error
 
-from ..support import assert_chain_equals, normal, parse, saved
+from ..support import assert_chain_equals, custom_ops_library, normal, parse, saved
 
 
 def edit(path, change):
@@ -126,7 +126,7 @@ class TestUnknownOperators:
         assert cli(self.model(tmp_path), "-n", 2)[0] == 0
 
     def test_their_library_types_verifies_and_runs_them(self, cli, tmp_path):
-        library = ["--custom-ops", pytest.importorskip("onnxruntime_extensions").get_library_path()]
+        library = ["--custom-ops", custom_ops_library()]
         assert cli(self.model(tmp_path), "-n", 3, "--verify", *library)[0] == 0
         np.save("words.npy", ["quiet"])
         assert cli("run", "m.parts", "--inputs", "words.npy", "-o", "y.npz", *library)[0] == 0
