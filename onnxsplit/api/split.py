@@ -132,10 +132,23 @@ def _write(
             manifest = replace(manifest, checksums=checksums)
             if verification.failed:
                 raise VerificationError(
-                    f"the parts differ from the model, so they were not kept.\n{verification}"
+                    f"the parts differ from the model, so they were not kept.{_advice(manifest)}\n"
+                    f"{verification}"
                 )
         manifest.write(staging)
     return manifest, verification
+
+
+def _advice(manifest: Manifest) -> str:
+    crossing = (
+        port for part in manifest.parts for port in part.inputs if port.from_part is not None
+    )
+    if half := next((port.name for port in crossing if port.type == "tensor(float16)"), None):
+        return (
+            f" A cut stores {half!r} as float16, where it may overflow, while the CPU would have "
+            "kept it in float32: try another cut."
+        )
+    return ""
 
 
 def _loosen(

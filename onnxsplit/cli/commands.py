@@ -19,8 +19,6 @@ from .console import warn
 from .results import show, show_export, show_split, verdict_json, verification_status, write_report
 from .status import DONE
 
-_RESULT_SUFFIXES = (".html", ".htm", ".npz")
-
 
 def split(options: Namespace) -> int:
     arguments = split_arguments(options)
@@ -41,7 +39,7 @@ def split(options: Namespace) -> int:
 def demo(options: Namespace) -> int:
     folder = options.output or Path("demo.parts")
     model, encoded = folder / "demo.onnx", onnxsplit.demo_model().SerializeToString()
-    _check_result_file(options.report, lambda: [model], folder)
+    _check_result_file(options.report, _is_a_page, lambda: [model], folder)
     if folder.is_file() or (model.exists() and model.read_bytes() != encoded):
         raise InputError(f"{str(model)!r} is in the way. Choose another folder with -o.")
     # A demo may replace itself, and nothing else, without --force.
@@ -88,7 +86,7 @@ def export(options: Namespace) -> int:
 
 
 def run(options: Namespace) -> int:
-    from ..export.runner import save
+    from ..export.runner import holds_arrays, save
 
     folder, manifest = open_folder(options.folder)
     protected = [
@@ -96,7 +94,7 @@ def run(options: Namespace) -> int:
         source_of(folder, manifest),
         *(folder / name for name in manifest.files),
     ]
-    _check_result_file(options.output, lambda: protected, folder)
+    _check_result_file(options.output, holds_arrays, lambda: protected, folder)
     feeds = load_feeds(options.inputs, manifest.inputs)
     with onnxsplit.Pipeline(folder, **_placement(options), custom_ops=options.custom_ops) as pipe:
         outputs = pipe.run(None, feeds)
@@ -163,6 +161,7 @@ def _placement(options: Namespace) -> dict[str, Any]:
 
 def _check_result_file(
     path: Path | None,
+    is_of_its_kind: Callable[[Path], bool],
     protected: Callable[[], Iterable[Path | None]],
     parts_folder: Path | None = None,
 ) -> None:
@@ -171,9 +170,14 @@ def _check_result_file(
         return
     check_writable(path, parts_folder)
     target = real_path(path)
-    is_foreign = target.exists() and not (target.is_file() and target.suffix in _RESULT_SUFFIXES)
+    is_foreign = target.exists() and not (target.is_file() and is_of_its_kind(target))
     if is_foreign or target in (real_path(source) for source in protected() if source):
         raise InputError(f"writing {str(path)!r} would destroy it. Name another file.")
+
+
+def _is_a_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return path.suffix.lower() in (".html", ".htm") or file.read(15) == b"<!doctype html>"
 
 
 def _check_report(options: Namespace, parts_folder: Path | None = None) -> None:
@@ -182,7 +186,7 @@ def _check_report(options: Namespace, parts_folder: Path | None = None) -> None:
         if options.report.exists():
             yield from read_file(options.model).data_files
 
-    _check_result_file(options.report, sources, parts_folder)
+    _check_result_file(options.report, _is_a_page, sources, parts_folder)
 
 
 def _parts_folder(options: Namespace) -> Path:

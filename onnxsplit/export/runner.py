@@ -69,11 +69,11 @@ def save(file: BinaryIO, values: dict[str, Any]) -> None:
                 np.save(member, value.astype(str) if value.dtype == object else value)
 
 
-def _is_replaceable(path: Path) -> bool:
+def holds_arrays(path: Path) -> bool:
     """Only earlier outputs are written over: never a model, a part or a manifest."""
-    if not path.exists() or (path.is_file() and path.suffix == ".npz"):
+    if path.suffix.lower() == ".npz":
         return True
-    if not (path.is_file() and zipfile.is_zipfile(path)):
+    if not zipfile.is_zipfile(path):
         return False
     with zipfile.ZipFile(path) as archive:
         return all(name.endswith(".npy") for name in archive.namelist())
@@ -97,7 +97,7 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         outputs = Path(os.path.realpath(arguments.outputs))
-        if not _is_replaceable(outputs):
+        if outputs.exists() and not (outputs.is_file() and holds_arrays(outputs)):
             raise ValueError(f"writing {str(outputs)!r} would destroy it. Name another file.")
         chain = Chain(Path(__file__).parent, arguments.cpu)
         _write_whole(outputs, chain.run(dict(np.load(arguments.inputs))))

@@ -44,6 +44,8 @@ _LEAST_OPEN_END = 2**31 - 1
 def agreed(operation: Operation, inferred: ValueType) -> ValueType:
     """Return as much of an inferred type as onnxruntime is sure to bear out."""
     op = operation.node.op_type
+    if op == "SplitToSequence" and operation.operand(1):  # they differ on `keepdims` then
+        return inferred if attribute(operation.node, "keepdims", 1) else inferred.element_only()
     if inferred.dims is None or op in ALWAYS_AGREED:
         return inferred
     if op not in PARTLY_AGREED:

@@ -19,12 +19,12 @@ from ..model.walk import (
 from .arithmetic import OPERATORS, Array, evaluate, measure
 from .flow import Flow
 from .inference import Inference, Types
+from .known import Known, is_followed, opsets_of
 from .operators import SHAPE_READERS, Operation, is_standard
 from .rules import by_our_rules
-from .scope import Scope, is_followed, opsets_of
 from .value_type import ValueType, value_type
 
-Known = tuple[ValueType | None, Array | None]
+Found = tuple[ValueType | None, Array | None]
 """A value's type, and its elements if it is small."""
 
 _READ_VALUES = {
@@ -41,7 +41,7 @@ class Propagation(ABC):
 
     def __init__(self, flow: Flow, inference: Inference) -> None:
         self._flow, self._inference = flow, inference
-        self._seen: dict[Hashable, Sequence[Known]] = {}
+        self._seen: dict[Hashable, Sequence[Found]] = {}
 
     @abstractmethod
     def believe(self, operation: Operation, inferred: ValueType) -> ValueType:
@@ -49,7 +49,7 @@ class Propagation(ABC):
 
     @abstractmethod
     def complete(
-        self, scope: Scope, node: NodeProto, name: str, typed: ValueType | None
+        self, known: Known, node: NodeProto, name: str, typed: ValueType | None
     ) -> ValueType | None:
         """Return the type of a node's output, given what was inferred of it."""
 
@@ -63,35 +63,35 @@ class Propagation(ABC):
 
     def run(self, inputs: Mapping[str, ValueType]) -> dict[str, ValueType]:
         flow, header = self._flow, self._flow.model.header
-        scope = Scope(
+        known = Known(
             opsets_of(header.opset_import), [*header.graph.value_info, *header.graph.output]
         )
         for name, weight in flow.weights.items():
-            scope.set_tensor(name, weight.proto)
+            known.set_tensor(name, weight.proto)
         for name in (*flow.inputs, *flow.overridable):
-            scope.set(name, inputs.get(name))
+            known.set(name, inputs.get(name))
         for index in flow.order:
-            self._visit(scope, flow.nodes[index], flow.reads[index])
-        return scope.types
+            self._visit(known, flow.nodes[index], flow.reads[index])
+        return known.types
 
-    def _visit(self, scope: Scope, node: NodeProto, reads: Sequence[str]) -> None:
+    def _visit(self, known: Known, node: NodeProto, reads: Sequence[str]) -> None:
         op, outputs = node.op_type, node.output[:]
         if op == "Constant" and outputs and (tensor := constant_value(node)) is not None:
-            scope.set_tensor(outputs[0], tensor)
+            known.set_tensor(outputs[0], tensor)
             return
         for name, (inferred, value) in zip(
-            outputs, self._outputs(scope, node, reads), strict=False
+            outputs, self._outputs(known, node, reads), strict=False
         ):
-            if name and (typed := self.complete(scope, node, name, inferred)):
+            if name and (typed := self.complete(known, node, name, inferred)):
                 if value is None and (op in OPERATORS or op in SHAPE_READERS):
-                    value = _computed(scope, node, typed)
-                scope.set(name, typed, value)
+                    value = _computed(known, node, typed)
+                known.set(name, typed, value)
 
-    def _outputs(self, scope: Scope, node: NodeProto, reads: Sequence[str]) -> Sequence[Known]:
+    def _outputs(self, known: Known, node: NodeProto, reads: Sequence[str]) -> Sequence[Found]:
         """Layers repeat, so each operator is worked out once for each set of operands."""
         op, operands, functions = node.op_type, node.input[:], self._flow.functions.items
         function = functions.get(called_id(node)) if functions else None
-        form: list[Hashable] = [node.domain, op, function, scope.opsets.get(node.domain)]
+        form: list[Hashable] = [node.domain, op, function, known.opsets.get(node.domain)]
         if node.attribute:
             form += [each.SerializeToString() for each in node.attribute]
             if any(True for _ in subgraphs(node)):
@@ -99,25 +99,26 @@ class Propagation(ABC):
                 form += operands
         values = {}
         if function or op in _READ_VALUES or op in ("If", "Loop") or op[:6] == "Reduce":
-            values = {name: value for name in reads if (value := scope.value(name)) is not None}
+            values = {name: value for name in reads if (value := known.value(name)) is not None}
             form += [tuple(values[name].flat) if name in values else None for name in operands]
-        types = scope.types
+        types = known.types
         key = (*form, *[name and types.get(name) for name in operands], *map(bool, node.output[:]))
         if key not in self._seen:
             if function:
-                found = self._call(scope, node, function.proto)
+                found = self._call(known, node, function.proto)
             elif op == "If" and len(list(subgraphs(node))) == 2:
-                found = self._if(scope, node)
+                found = self._if(known, node)
             elif op == "Loop" and isinstance(body := attribute(node, "body"), GraphProto):
-                found = self._loop(scope, node, body)
+                found = self._loop(known, node, body)
             else:
                 read = {name: types.get(name) for name in reads}
-                operation = Operation(node, scope.opsets, read, values)
-                found = [(typed, None) for typed in self._operator(operation)]
+                operation = Operation(node, known.opsets, read, values)
+                found = [(typed, None) for typed in self.infer(operation)]
             self._seen[key] = [*found, *[(None, None)] * len(node.output)]
         return self._seen[key]
 
-    def _operator(self, operation: Operation) -> Types:
+    def infer(self, operation: Operation) -> Types:
+        """Return the output types of an operator that is neither a call, an If nor a Loop."""
         node, opsets, types, _ = operation
         if is_standard(node.domain, node.op_type):
             found = self._inference.by_onnx(node, opsets, types, operation.whole_values)
@@ -126,10 +127,10 @@ class Propagation(ABC):
             found = self._inference.by_onnxruntime(node, opsets, types)
         return by_our_rules(operation, found)
 
-    def _call(self, outer: Scope, call: NodeProto, function: FunctionProto) -> list[Known]:
-        scope = Scope({**outer.opsets, **opsets_of(function.opset_import)}, function.value_info)
+    def _call(self, outer: Known, call: NodeProto, function: FunctionProto) -> list[Found]:
+        known = Known({**outer.opsets, **opsets_of(function.opset_import)}, function.value_info)
         for formal, actual in zip(function.input, call.input, strict=False):
-            scope.set(formal, outer.types.get(actual), outer.value(actual))
+            known.set(formal, outer.types.get(actual), outer.value(actual))
         given = {
             formal for formal, actual in zip(function.input, call.input, strict=False) if actual
         }
@@ -138,44 +139,44 @@ class Propagation(ABC):
         bind_attributes(body, call, function, self._flow.model.store)
         for node in body:
             rename(node, omitted)
-            self._visit(scope, node, names_read(node))
-        return [(scope.types.get(name), scope.value(name)) for name in function.output]
+            self._visit(known, node, names_read(node))
+        return [(known.types.get(name), known.value(name)) for name in function.output]
 
     def _subgraph(
-        self, outer: Scope, node: NodeProto, graph: GraphProto, inputs: Types = ()
-    ) -> list[Known]:
-        scope, own = Scope(outer.opsets, [*graph.value_info, *graph.output]), defined_names(graph)
+        self, outer: Known, node: NodeProto, graph: GraphProto, inputs: Types = ()
+    ) -> list[Found]:
+        known, own = Known(outer.opsets, [*graph.value_info, *graph.output]), defined_names(graph)
         for name in set(names_read(node)) - own:
-            scope.set(name, outer.types.get(name), outer.value(name))
+            known.set(name, outer.types.get(name), outer.value(name))
         weights: list[Weight] = [*graph.initializer, *graph.sparse_initializer]
         for weight in weights:
-            scope.set_tensor(weight_name(weight), weight)
+            known.set_tensor(weight_name(weight), weight)
         for value, typed in zip(graph.input, inputs, strict=False):
-            scope.set(value.name, typed)
+            known.set(value.name, typed)
         for inner in graph.node:
-            self._visit(scope, inner, names_read(inner))
-        return [(scope.types.get(value.name), scope.value(value.name)) for value in graph.output]
+            self._visit(known, inner, names_read(inner))
+        return [(known.types.get(value.name), known.value(value.name)) for value in graph.output]
 
-    def _if(self, scope: Scope, node: NodeProto) -> list[Known]:
+    def _if(self, known: Known, node: NodeProto) -> list[Found]:
         then, otherwise = attribute(node, "then_branch"), attribute(node, "else_branch")
         if not (node.input and then and otherwise):
             return []
-        if (condition := scope.value(node.input[0])) is not None and condition.size == 1:
-            return self._subgraph(scope, node, then if condition.item() else otherwise)
-        first, second = self._subgraph(scope, node, then), self._subgraph(scope, node, otherwise)
+        if (condition := known.value(node.input[0])) is not None and condition.size == 1:
+            return self._subgraph(known, node, then if condition.item() else otherwise)
+        first, second = self._subgraph(known, node, then), self._subgraph(known, node, otherwise)
         return [
             (a and b and self.either(a, b), None)
             for (a, _), (b, _) in zip(first, second, strict=False)
         ]
 
-    def _loop(self, scope: Scope, node: NodeProto, body: GraphProto) -> list[Known]:
+    def _loop(self, known: Known, node: NodeProto, body: GraphProto) -> list[Found]:
         """Turn the loop until the types of its state stop changing."""
         # onnxruntime gives the turn's number and the condition the ranks that the body declares.
         counters = [value_type(value.type) for value in body.input[:2]]
-        state = [scope.types.get(name) for name in node.input[2:]]
+        state = [known.types.get(name) for name in node.input[2:]]
         while True:
             made = [
-                typed for typed, _ in self._subgraph(scope, node, body, [*counters, *state])[1:]
+                typed for typed, _ in self._subgraph(known, node, body, [*counters, *state])[1:]
             ]
             turned = [a and b and self.carried(a, b) for a, b in zip(state, made, strict=False)]
             if turned == state:
@@ -194,15 +195,15 @@ def _stacked(each: ValueType | None, declared: ValueInfoProto) -> ValueType | No
     return each._replace(dims=None if dims is None else (None, *dims))
 
 
-def _computed(scope: Scope, node: NodeProto, typed: ValueType) -> Array | None:
+def _computed(known: Known, node: NodeProto, typed: ValueType) -> Array | None:
     """Return the elements of a node's output, if it is part of the model's shape arithmetic."""
     if not is_followed(typed) or standard(node.domain) or not (inputs := node.input[:]):
         return None
     if node.op_type in SHAPE_READERS:
-        measured = scope.types.get(inputs[0])
+        measured = known.types.get(inputs[0])
         value = None if measured is None or measured.dims is None else measure(node, measured.dims)
-    elif any(map(scope.may_know, inputs)):
-        operands = [scope.value(name) for name in inputs]
+    elif any(map(known.may_know, inputs)):
+        operands = [known.value(name) for name in inputs]
         unknown = any(name and x is None for name, x in zip(inputs, operands, strict=True))
         value = None if unknown else evaluate(node, operands)
     else:

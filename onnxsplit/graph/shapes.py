@@ -13,9 +13,9 @@ from onnx import NodeProto, TensorProto
 from ..model.walk import attribute
 from .flow import Flow
 from .inference import Inference
+from .known import Known
 from .operators import Operation
 from .propagation import Propagation
-from .scope import Scope
 from .value_type import ValueType, value_type
 
 Shape = tuple[int, ...]
@@ -62,13 +62,13 @@ class _Estimate(Propagation):
         return inferred
 
     def complete(
-        self, scope: Scope, node: NodeProto, name: str, typed: ValueType | None
+        self, known: Known, node: NodeProto, name: str, typed: ValueType | None
     ) -> ValueType:
         """Fill what inference left open from the operator's rule, the file, or else a guess."""
         if typed and typed.dims is not None and None not in typed.dims:
             return typed
-        operands = [_sizes(scope.types.get(read)) for read in node.input] or [()]
-        hint = value_type(scope.hints[name], self._named_sizes) if name in scope.hints else None
+        operands = [_sizes(known.types.get(read)) for read in node.input] or [()]
+        hint = value_type(known.hints[name], self._named_sizes) if name in known.hints else None
         evidence = [
             typed and typed.dims,
             _by_rule(node, list(node.output).index(name), operands),

@@ -4,27 +4,28 @@ All follow from the model's inputs, which onnxruntime checks at each run. What t
 other values may date from one traced run, so it gives an element type at most.
 """
 
-from collections import Counter
 from collections.abc import Container, Mapping
 
 from onnx import NodeProto
 
 from .agreement import agreed
+from .axis_names import NamedAxes, axis_names
 from .flow import Flow
-from .inference import Inference
+from .inference import Inference, Types
+from .known import Known
 from .operators import Operation
 from .propagation import Propagation
-from .scope import Scope
 from .value_type import ValueType, value_type
-
-_PLACEHOLDERS = {"", "?", "*", "-1", "None"}
 
 
 def infer_types(flow: Flow, inference: Inference) -> dict[str, ValueType]:
     """Return the type of every value that has a known one."""
     names = axis_names(flow)
     declared = {name: value_type(value.type, names) for name, value in flow.declared_inputs.items()}
-    types = _Certain(flow, inference).run({name: t for name, t in declared.items() if t})
+    inputs = {name: typed for name, typed in declared.items() if typed}
+    axes = NamedAxes()
+    aliased = {name: axes.aliased(typed) for name, typed in inputs.items()}
+    types = axes.restored(_Certain(flow, inference, axes).run(aliased))
     # A name that is not UTF-8 cannot be declared, so it cannot cross a cut.
     return {name: typed for name, typed in types.items() if isinstance(name, str)}
 
@@ -51,29 +52,23 @@ def loosened(
     return {value: weaken(typed) if value in doubted else typed for value, typed in types.items()}
 
 
-def axis_names(flow: Flow) -> set[str]:
-    """Return the names on the inputs' axes that stand for one size each.
-
-    A name on two axes of one input is taken for an exporter's word for any size.
-    """
-    names, repeated = set(), set()
-    for value in flow.declared_inputs.values():
-        counts = Counter(dim.dim_param for dim in value.type.tensor_type.shape.dim)
-        names |= {name for name in counts if isinstance(name, str)}
-        repeated |= {name for name, count in counts.items() if count > 1}
-    return names - repeated - _PLACEHOLDERS
-
-
 class _Certain(Propagation):
     """Leaves out whatever is in doubt."""
+
+    def __init__(self, flow: Flow, inference: Inference, axes: NamedAxes) -> None:
+        super().__init__(flow, inference)
+        self._axes = axes
+
+    def infer(self, operation: Operation) -> Types:
+        return super().infer(self._axes.lined_up(operation))
 
     def believe(self, operation: Operation, inferred: ValueType) -> ValueType:
         return agreed(operation, inferred)
 
     def complete(
-        self, scope: Scope, node: NodeProto, name: str, typed: ValueType | None
+        self, known: Known, node: NodeProto, name: str, typed: ValueType | None
     ) -> ValueType | None:
-        if typed is None and name in scope.hints and (hint := value_type(scope.hints[name])):
+        if typed is None and name in known.hints and (hint := value_type(known.hints[name])):
             return hint.element_only()
         return typed
 

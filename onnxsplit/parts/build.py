@@ -78,9 +78,24 @@ def _header(
     header.graph.input.extend(map(declare, dict.fromkeys([*contents.inputs, *listed])))
     for name in contents.outputs:
         returned = flow.declared_outputs.get(name)
-        passes = name in contents.inputs and not is_last
-        header.graph.output.append(declare(name) if returned is None or passes else returned)
+        if returned is None or (name in contents.inputs and not is_last):
+            returned = declare(name)
+        elif name in flow.readers and name in types:
+            returned = _without_doubtful_sizes(returned, types[name])
+        header.graph.output.append(returned)
     return header
+
+
+def _without_doubtful_sizes(declared: ValueInfoProto, typed: ValueType) -> ValueInfoProto:
+    """The nodes that read an output would believe a size that dates from one traced run."""
+    value = copy_of(declared)
+    dims = value.type.tensor_type.shape.dim
+    if dims and typed.dims is not None and len(typed.dims) != len(dims):
+        return typed.declare(value.name)
+    for dim, known in zip(dims, typed.dims or [None] * len(dims), strict=False):
+        if dim.HasField("dim_value") and dim.dim_value != known:
+            dim.ClearField("dim_value")
+    return value
 
 
 def _annotate(

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnx import NodeProto, ValueInfoProto
+from onnx import NodeProto, ValueInfoProto, helper
 
 from ..folder.manifest import Manifest
 from ..graph.flow import Flow
+from ..graph.interface import port_of
 from ..model.model import Item, Model, Weight, copy_of, function_id, weight_name
 from ..model.store import Store
+from ..ort.ports import Port
 from .build import Part
 
 
@@ -30,7 +32,7 @@ def merge_parts(manifest: Manifest, stored: Sequence[Part]) -> Model:
     header = copy_of(parts[0].header)
     for field, values in {
         "input": [inputs[name] for name in dict.fromkeys(fed)],
-        "output": [outputs[port.name] for port in manifest.outputs],
+        "output": [_as_in_the_model(outputs[port.name], port) for port in manifest.outputs],
         "value_info": hints.values(),
         "quantization_annotation": annotations.values(),
     }.items():
@@ -48,3 +50,13 @@ def merge_parts(manifest: Manifest, stored: Sequence[Part]) -> Model:
     )
     Flow(model)  # refuses parts that do not add up to a model
     return model
+
+
+def _as_in_the_model(output: ValueInfoProto, port: Port) -> ValueInfoProto:
+    """A part may declare less of an output's shape than the model did."""
+    if port_of(output).shape == port.shape:
+        return output
+    restored = copy_of(output)
+    element = output.type.tensor_type.elem_type
+    restored.type.CopyFrom(helper.make_tensor_type_proto(element, port.shape))
+    return restored

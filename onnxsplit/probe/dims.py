@@ -8,11 +8,11 @@ from typing import Literal, NamedTuple
 from onnx import TensorProto
 
 from ..errors import InputError, suggest
+from ..graph.axis_names import axis_names
 from ..graph.caches import Cache, find_caches
 from ..graph.flow import Flow
 from ..graph.interface import port_of
 from ..graph.shapes import Shape
-from ..graph.types import axis_names
 from ..graph.value_type import Dim
 from ..model.walk import attribute
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from onnx import AttributeProto, FunctionProto, NodeProto
 
 from ..graph.flow import Flow
-from ..graph.scope import opsets_of
+from ..graph.known import opsets_of
 from ..limits import MAX_NODES
 from ..model.model import FunctionId, Model, Weight, called_id, standard, weight_name
 
@@ -69,6 +69,8 @@ class Body:
     def __post_init__(self) -> None:
         self.producers = {name: k for k, node in enumerate(self.nodes) for name in node.output}
         self.own = {*self.producers, *self.inputs, *self.weights}
+        self.origins: dict[str, Value] = {}
+        """Of the names that have been traced."""
         self._inner: dict[Hashable, Body] = {}
 
     @classmethod
@@ -135,36 +137,43 @@ class Body:
 def origin(value: Value) -> Value | None:
     """Return None for an input that is left out. Raise LookupError if nothing gives the value."""
     taken: dict[Value, str] = {}  # within a branch, each If on that condition takes the same side
+    passed: list[Value] = []
     for _ in range(MAX_NODES):
-        body, name = value
-        node = value.node
-        if not name:
+        if not value.name:
             return None
-        if name in body.arguments:
-            value = body.arguments[name]
-        elif name not in body.own:
-            if body.outer is None:
-                break
-            if body.branch:
-                taken[Value(body.outer, body.branch[0])] = body.branch[1]
-            value = Value(body.outer, name)
-        elif node is None:
+        if not taken:  # so that a long row of Identity nodes is walked once
+            value = value.body.origins.get(value.name, value)
+            passed.append(value)
+        if (before := _handed_on_from(value, taken)) is None:
+            for body, name in passed:
+                body.origins[name] = value
             return value
-        elif called_id(node) in body.functions:
-            inner = body.called(body.producers[name])
-            value = Value(inner, inner.outputs[slot_of(value)])
-        elif (standard(node.domain), node.op_type) == ("", "Identity"):
-            value = Value(body, node.input[0])
-        elif (
-            node.op_type == "If"
-            and Value(body, node.input[0]) in taken
-            and _HANDED_ON.fullmatch(str(name))
-        ):
-            (inner,) = body.subgraphs(body.producers[name], taken[Value(body, node.input[0])])
-            value = Value(inner, inner.outputs[slot_of(value)])
-        else:
-            return value
+        value = before
     raise LookupError(f"nothing gives {value.name!r}")
+
+
+def _handed_on_from(value: Value, taken: dict[Value, str]) -> Value | None:
+    (body, name), node = value, value.node
+    if name in body.arguments:
+        return body.arguments[name]
+    if name not in body.own:
+        if body.outer is None:
+            raise LookupError(f"nothing gives {name!r}")
+        if body.branch:
+            taken[Value(body.outer, body.branch[0])] = body.branch[1]
+        return Value(body.outer, name)
+    if node is None:
+        return None
+    if called_id(node) in body.functions:
+        inner = body.called(body.producers[name])
+        return Value(inner, inner.outputs[slot_of(value)])
+    if (standard(node.domain), node.op_type) == ("", "Identity"):
+        return Value(body, node.input[0])
+    side = taken.get(Value(body, node.input[0])) if node.op_type == "If" else None
+    if side and _HANDED_ON.fullmatch(str(name)):
+        (inner,) = body.subgraphs(body.producers[name], side)
+        return Value(inner, inner.outputs[slot_of(value)])
+    return None
 
 
 def slot_of(value: Value) -> int:

@@ -16,7 +16,7 @@ from ..progress import in_background
 from ..units import plural
 from .compare import Inconclusive, Mismatch, largest_error
 from .runs import Reference, Results, Runs
-from .tolerances import ANOTHER_DEVICE, OPTIMISED, rounds_coarsely
+from .tolerances import ANOTHER_DEVICE, OPTIMISED, OPTIMISED_COARSELY, rounds_coarsely
 
 _PREPACKED_UP_TO = 2**28
 """Prepacking loads the weights, so a larger model's parts are optimised without it."""
@@ -98,26 +98,24 @@ class OutputCheck:
     def _judge_optimised(self, device: Device, reference: Reference, results: Results) -> str:
         """Fusions round otherwise. The model is optimised too only if there is that to explain."""
         where = "in default sessions" + ("" if self._optimised.prepack else " without prepacking")
-        tolerance = max(self._tolerance(device), OPTIMISED)
+        coarse = rounds_coarsely(self.model)
+        tolerance = max(self._tolerance(device), OPTIMISED_COARSELY if coarse else OPTIMISED)
         error = max(map(_distance, reference.outputs, results))
         if error <= tolerance:
             return f"{where}, {_closeness(error, tolerance)}"
         own = self.runs.model(device, self._optimised, reference.samples)
-        own_errors = list(map(_distance, reference.outputs, own))
-        for place, (expected, result) in enumerate(zip(reference.outputs, results, strict=True)):
-            allowed = max(tolerance, _AS_FAR_AS_THE_MODEL * own_errors[place])
-            if isinstance(result, str) and not isinstance(own[place], str):
+        for expected, result, own_result in zip(reference.outputs, results, own, strict=True):
+            if isinstance(result, str) and not isinstance(own_result, str):
                 raise CannotRun(f"{where}, {result}")
             try:
-                if allowed < math.inf:
-                    _error(expected, result, allowed)
+                _check_against_the_models_own(expected, result, own_result, tolerance)
             except Mismatch as fault:
-                if device.is_cpu and not rounds_coarsely(self.model):
+                if device.is_cpu and not coarse:
                     raise Mismatch(f"{where}, {fault}") from fault
                 raise Inconclusive(f"{where}, {fault}, which rounding may explain") from fault
         if any(isinstance(result, str) for result in results):
             return f"{where}, the parts run on each sample that the model itself runs on"
-        ours, theirs = _amount(error), _amount(max(own_errors))
+        ours, theirs = _amount(error), _amount(max(map(_distance, reference.outputs, own)))
         return f"{where}, off by {ours}, as the model itself is by {theirs}"
 
 
@@ -137,6 +135,16 @@ def _distance(expected: Values, result: Values | str) -> float:
         return _error(expected, result, math.inf)
     except (Mismatch, Inconclusive):
         return math.inf
+
+
+def _check_against_the_models_own(
+    expected: Values, result: Values | str, own: Values | str, tolerance: float
+) -> None:
+    """Allow each output of the parts to move about as far as that output of the model does."""
+    for name, value in expected.items():
+        allowed = max(tolerance, _AS_FAR_AS_THE_MODEL * _distance({name: value}, own))
+        if allowed < math.inf:
+            _error({name: value}, result, allowed)
 
 
 def _closeness(error: float, tolerance: float) -> str:

@@ -9,6 +9,7 @@ from ..model.walk import every_node, subgraphs
 SLICED_SUMS = 1e-4
 ANOTHER_DEVICE = 1e-3
 OPTIMISED = 1e-3
+OPTIMISED_COARSELY = 5e-2
 
 _HALVES = {TensorProto.FLOAT16: 1e-2, TensorProto.BFLOAT16: 5e-2}
 _NAME_A_TYPE = {"to", "dtype", "output_dtype"}
@@ -31,6 +32,12 @@ def half_tolerance(model: Model, manifest: Manifest) -> float:
 
 
 def rounds_coarsely(model: Model) -> bool:
-    """Tell whether a model quantises activations, which the least change can move a whole step."""
-    quantisers = ("DynamicQuantize", "QuantizeLinear", "MatMulNBits", "QAttention", "QMoE")
+    """Tell whether activations may be quantised, so that the least change can move a whole step.
+
+    Default sessions fuse a dequantised weight and its product into a kernel that does so.
+    """
+    quantisers = (
+        *("DequantizeLinear", "DynamicQuantize", "QuantizeLinear"),
+        *("MatMulNBits", "QAttention", "QMoE"),
+    )
     return any(node.op_type.startswith(quantisers) for node in every_node(model))

@@ -145,3 +145,12 @@ def test_a_manifest_with_absurd_indices_is_damaged(refused, parts):
     manifest["parts"][0]["nodes"] = "0-" + "9" * 20
     (parts / "manifest.json").write_text(json.dumps(manifest))
     assert "is damaged" in refused("verify", parts)
+
+
+def test_a_result_replaces_only_a_file_of_its_own_kind(chain, parts, cli, refused):
+    inputs = chain.with_suffix(".inputs.npz")
+    assert "would destroy" in refused("inspect", chain, "--report", inputs)
+    for _ in range(2):
+        assert cli("inspect", chain, "--report", "PLAN")[0] == 0
+        assert cli("run", parts, "--inputs", inputs, "-o", "outputs")[0] == 0
+    assert "would destroy" in refused("run", parts, "--inputs", inputs, "-o", "PLAN")

@@ -4,9 +4,11 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxsplit import split_onnx
+from onnxsplit import merge_folder, split_onnx, split_to_folder
+from onnxsplit.model.read import read_model
+from onnxsplit.probe.workload import Workload
 
-from ..support import parse, passes_checker
+from ..support import assert_chain_equals, default_session, normal, parse, passes_checker, run_parts
 
 
 def test_a_rank_that_the_feeds_decide_is_not_taken_from_the_file(awkward):
@@ -155,3 +157,47 @@ def test_operators_with_no_kernel_for_bfloat16_are_typed_all_the_same(element):
         getattr(onnx.TensorProto, element.upper()),
         3,
     )
+
+
+@pytest.mark.parametrize(
+    ("joining", "dims"),
+    [("Add(a, k)", ("batch", "seq", 8)), ("Concat<axis=1>(a, k)", ("batch", None, 8))],
+)
+def test_a_name_on_two_inputs_is_kept_only_if_the_model_lines_them_up(joining, dims):
+    model = parse(
+        f"""g (float[batch,seq,8] q, float[batch,seq,8] k) => (float[?,?,8] y) {{
+            a = Neg(q)  y = {joining} }}"""
+    )
+    assert Workload.of(()).analyse(read_model(model)).types["a"].dims == dims
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "n = Shape<end=1>(x)  c = Concat<axis=0>(n, rest)  s = Reshape(z, c)",
+        "q = SplitToSequence<axis=1, keepdims=0>(x, one)  s = SequenceAt(q, one)",
+    ],
+)
+def test_no_size_or_rank_follows_from_what_onnxruntime_does_not_enforce(nodes):
+    model = parse(
+        f"g (float[N,4] x, float[N,4] z) => (float y) {{ {nodes}  y = Neg(s) }}",
+        rest=np.int64([-1]),
+        one=np.int64(1),
+    )
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    parts = split_onnx(model, cut_points=["s"])
+    assert_chain_equals(model, parts, {"x": normal(2, 4), "z": normal(6, 4)})
+
+
+def test_an_outputs_stale_size_does_not_mislead_the_nodes_that_read_it(tmp_path):
+    model = parse(
+        """g (float[b,4] x) => (float[1,4] o, int64[2] y) {
+            e = com.microsoft.FusedMatMul(x, w)  o = Neg(e)  y = Shape(o) }""",
+        '"": 21, "com.microsoft": 1',
+        w=(4, 4),
+    )
+    split_to_folder(model, tmp_path / "out", cut_points=["e"], verify=False)
+    outputs = run_parts(tmp_path / "out", {"x": normal(2, 4)}, opener=default_session)
+    assert outputs["y"].tolist() == [2, 4]
+    (merged,) = merge_folder(tmp_path / "out", tmp_path / "m.onnx")
+    assert onnx.load(merged).graph.output == model.graph.output

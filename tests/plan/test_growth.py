@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onnxsplit import plan_split, split_onnx
+from onnxsplit import plan_split, split_onnx, split_to_folder
 
 from ..models.net import LOCAL, Net
 from ..support import assert_chain_equals, normal, parse, saved
@@ -81,3 +81,16 @@ def test_timing_does_not_load_sliced_weights(tmp_path):
     )
     tracemalloc.stop()
     assert plan.rewrites and peak < 20e6
+
+
+def test_verifying_a_value_that_is_handed_on_from_node_to_node(tmp_path):
+    def calls_to_verify(links):
+        body = " ".join(
+            f"x{k + 1} = Add(x{k}, m{k})  m{k + 1} = Identity(m{k})" for k in range(links)
+        )
+        model = parse(f"g (float[8] x0, float[8] m0) => (float[8] x{links}) {{ {body} }}")
+        with cProfile.Profile() as profile:
+            split_to_folder(model, tmp_path / str(links), 2, strip=True)
+        return pstats.Stats(profile).total_calls
+
+    assert calls_to_verify(800) < 5 * calls_to_verify(200)

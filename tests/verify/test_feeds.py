@@ -12,6 +12,8 @@ from onnx import helper, numpy_helper
 from onnxsplit import VerificationError, split_to_folder, verify_folder
 from onnxsplit.graph import types
 from onnxsplit.graph.value_type import ValueType
+from onnxsplit.verify import outputs
+from onnxsplit.verify.compare import Mismatch
 
 from ..support import assert_chain_equals, normal, parse, python, saved
 
@@ -229,3 +231,22 @@ print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])"""
         int(python("-c", code, path, tmp_path / n, n, check=True).stdout) for n in ("4", "40")
     )
     assert many < 1.3 * few  # keeping each crossing tensor would take 330 MB more
+
+
+def test_a_tied_quantised_weight_that_only_a_part_fuses_is_verified(tmp_path):
+    model = parse(
+        """g (float[b,256] x) => (float[b,256] y) {
+            w = DequantizeLinear<block_size=32, axis=0>(q, s)
+            a = MatMul(x, w)  y = MatMul(a, w) }""",
+        q=np.random.default_rng(0).integers(-7, 7, (256, 256), np.int8),
+        s=np.abs(normal(8, 256)) / 30,
+    )
+    assert split_to_folder(model, tmp_path / "out", cut_points=["a"]).verification.passed
+
+
+def test_a_label_that_optimising_flips_excuses_no_other_output():
+    expected = {"label": np.int64([1, 2, 3]), "score": np.float32([4])}
+    own = {"label": np.int64([1, 2, 4]), "score": np.float32([4])}
+    outputs._check_against_the_models_own(expected, own, own, 1e-3)
+    with pytest.raises(Mismatch, match="'score'"):
+        outputs._check_against_the_models_own(expected, own | {"score": np.float32([3])}, own, 1e-3)

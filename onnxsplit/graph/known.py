@@ -12,7 +12,7 @@ from .arithmetic import FOLLOWED_ELEMENTS, Array
 from .value_type import ValueType, type_of_weight
 
 
-class Scope:
+class Known:
     """The types of one graph's values so far, and the contents of the small ones."""
 
     def __init__(self, opsets: Mapping[str, int], hints: Iterable[ValueInfoProto] = ()) -> None:
