@@ -8,6 +8,7 @@ from numbers import Real
 from .errors import InputError, InputTypeError
 
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|b)", re.IGNORECASE | re.ASCII)
+_RATE = re.compile(r"(.*?)(b|bits?|bytes?)(?:\s*/\s*s(?:ec)?|ps)", re.IGNORECASE | re.ASCII)
 
 
 def parse_size(size: str | float) -> int:
@@ -38,6 +39,23 @@ def _bytes_in(text: str) -> int:
     if re.fullmatch(r"[\d.]+", text):
         raise InputError(f"the size {text!r} has no unit. Write {text}MB or {text}GB, say.")
     raise InputError(f"cannot read the size {text!r}. Write it like 500MB, 1.5G or 2 GiB.")
+
+
+def parse_bandwidth(rate: str | float) -> float:
+    """Return the bytes a second in a rate. A number is already that.
+
+    >>> parse_bandwidth("1GB/s"), parse_bandwidth("10 Gbit/s"), parse_bandwidth("800Mbps")
+    (1000000000.0, 1250000000.0, 100000000.0)
+    """
+    if not isinstance(rate, str):
+        return float(parse_size(rate))
+    match = _RATE.fullmatch(rate.strip())
+    if not match or not _SIZE.fullmatch(f"{match[1].strip()}B"):
+        raise InputError(f"cannot read the bandwidth {rate!r}. Write it like 1GB/s or 10Gbit/s.")
+    amount, unit = match.groups()
+    if unit == "b" and not rate.strip().endswith("bps") and amount == amount.lower():
+        raise InputError(f"the bandwidth {rate!r} may be in bits or bytes. Write GB/s or Gbit/s.")
+    return parse_size(f"{amount}B") / (8 if unit == "b" or "bit" in unit.lower() else 1)
 
 
 def format_size(count: float) -> str:

@@ -42,10 +42,13 @@ def inspect_model(
         with suppress(InfeasibleError):
             plans[count] = summarise(divide_heavy_nodes(whole.in_parts(count)))
     schedule, size = whole.schedules.first, analysis.step_constants.total_size
-    cut_points = []
-    for name in schedule.articulation_points:
-        before = schedule.size.between(0, schedule.articulation_spans[name].start)
-        cut_points.append(CutPoint(name, before / size, analysis.sizes.get(name, 0)))
+    cut_points, places = [], {}
+    for point in schedule.articulation_points:
+        position = schedule.articulation_spans[point].start
+        crossing = sum(analysis.sizes.get(name, 0) for name in point)
+        cut_points.append(CutPoint(point[0], schedule.size.between(0, position) / size, crossing))
+        if place := schedule.place_of(position):
+            places[point[0]] = place
     items = heapq.nlargest(_HEAVIEST, [*source.weights, *source.nodes], key=lambda item: item.size)
     return Inspection(
         model=source.name,
@@ -57,4 +60,5 @@ def inspect_model(
         heaviest={item_name(item): item.size for item in items},
         most_parts=Search(whole.schedules, whole.goal).most_parts(),
         plans=plans,
+        places=places,
     )

@@ -83,7 +83,7 @@ class OnnxSplitting:
         """`ends` gives the main tensor at each position between two segments."""
         self._schedule, self._ends, self._log = schedule, ends, log
         self._positions = [0, *sorted(ends), len(schedule)]
-        self.cutting_points = list(schedule.articulation_points)
+        self.cutting_points = list(_articulation_tensors(schedule))
         """The articulation tensors, in order."""
         self.segments = [
             OnnxSegment(schedule, run, *map(ends.get, run)) for run in pairwise(self._positions)
@@ -156,6 +156,9 @@ def split_onnx(
     dims: Mapping[str, int] | None = ...,
     providers: Providers | None = ...,
     custom_ops: Libraries | None = ...,
+    bandwidth: Size | Iterable[Size] | None = ...,
+    fill: bool = ...,
+    fix_dims: bool = ...,
 ) -> list[ModelProto]: ...
 @overload
 def split_onnx(
@@ -181,6 +184,9 @@ def split_onnx(
     dims: Mapping[str, int] | None = ...,
     providers: Providers | None = ...,
     custom_ops: Libraries | None = ...,
+    bandwidth: Size | Iterable[Size] | None = ...,
+    fill: bool = ...,
+    fix_dims: bool = ...,
 ) -> tuple[list[ModelProto], dict[str, Any]]: ...
 def split_onnx(
     onnx_model: ModelSource,
@@ -205,6 +211,9 @@ def split_onnx(
     dims: Mapping[str, int] | None = None,
     providers: Providers | None = None,
     custom_ops: Libraries | None = None,
+    bandwidth: Size | Iterable[Size] | None = None,
+    fill: bool = False,
+    fix_dims: bool = False,
 ) -> list[ModelProto] | tuple[list[ModelProto], dict[str, Any]]:
     """Split a ModelProto or a path into `n_parts`, or at `cut_points`, and return the parts.
 
@@ -226,6 +235,9 @@ def split_onnx(
         strip=strip,
         relay=relay,
         external_data=external_data,
+        bandwidth=bandwidth,
+        fill=fill,
+        fix_dims=fix_dims,
     )
     workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops)
     chosen = choose_plan(workload.analyse(source), goal, workload)
@@ -260,13 +272,18 @@ def _stats(partition: Partition, log: Log) -> dict[str, Any]:
     }
 
 
+def _articulation_tensors(schedule: Schedule) -> dict[str, list[int]]:
+    points = schedule.articulation_points
+    return {point[0]: positions for point, positions in points.items() if len(point) == 1}
+
+
 def _segment_ends(schedule: Schedule) -> dict[int, str]:
     """Each articulation point gets the position, of those that it spans, where least crosses."""
 
     def crossing(position: int) -> tuple[float, float]:
         return schedule.crossing_bytes[position], schedule.crossing_count[position]
 
-    points = schedule.articulation_points
+    points = _articulation_tensors(schedule)
     return {min(positions, key=crossing): name for name, positions in points.items()}
 
 

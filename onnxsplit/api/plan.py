@@ -36,12 +36,15 @@ def plan_split(
     dims: Mapping[str, int] | None = None,
     providers: Providers | None = None,
     custom_ops: Libraries | None = None,
+    bandwidth: Size | Iterable[Size] | None = None,
+    fill: bool = False,
+    fix_dims: bool = False,
 ) -> Plan:
     """Choose cuts for a model, a path or a ModelProto, and write nothing.
 
     Args:
         n_parts: The number of parts. Give this, `cut_points`, `speeds` or a cap.
-        cut_points: For each cut, a tensor's name or a list of names.
+        cut_points: For each cut, the name of a tensor, a node or a scope, or a list of names.
         strategy: `single` for one tensor per boundary, `best` for the best balance, or `auto` for
             articulation points where they come within 15% of that.
         balance: What to even out: `size`, `flops` or measured `time`.
@@ -58,6 +61,9 @@ def plan_split(
         dims: Instead of `inputs`, sizes for named dimensions.
         providers: Where to verify. Times are measured on the first.
         custom_ops: Libraries of custom operators.
+        bandwidth: Of all links, or of each: `"10Gbit/s"`, or bytes a second.
+        fill: With `max_memory`, give each device all that fits before the next gets any.
+        fix_dims: Make the parts static, at the sizes of `dims` or `inputs`.
     """
     source = read_model(model)
     goal = make_goal(
@@ -74,6 +80,9 @@ def plan_split(
         strip=strip,
         relay=relay,
         external_data=external_data,
+        bandwidth=bandwidth,
+        fill=fill,
+        fix_dims=fix_dims,
     )
     workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops)
     chosen = choose_plan(workload.analyse(source), goal, workload)

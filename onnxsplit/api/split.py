@@ -66,6 +66,9 @@ def split_to_folder(
     dims: Mapping[str, int] | None = None,
     providers: Providers | None = None,
     custom_ops: Libraries | None = None,
+    bandwidth: Size | Iterable[Size] | None = None,
+    fill: bool = False,
+    fix_dims: bool = False,
 ) -> SplitResult:
     """Split a model of any size into `folder`, with the options of `plan_split`.
 
@@ -94,6 +97,9 @@ def split_to_folder(
         strip=strip,
         relay=relay,
         external_data=external_data,
+        bandwidth=bandwidth,
+        fill=fill,
+        fix_dims=fix_dims,
     )
     workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops)
     if goal.profile and not goal.profile.exists():
@@ -123,7 +129,8 @@ def _write(
     with phase("build parts"):
         parts = build_parts(chosen.partition, types)
         encoded = encode_parts(parts, chosen.goal.external_data)
-        manifest = describe(chosen.partition, parts, encoded, chosen.rewrites)
+        lean = bool(chosen.goal.max_memory)
+        manifest = describe(chosen.partition, parts, encoded, chosen.rewrites, lean)
     verification = None
     with destination.staged(manifest.files, sum(part.size for part in encoded)) as staging:
         write_files(staging, {name: data for part in encoded for name, data in part.files.items()})

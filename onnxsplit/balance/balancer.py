@@ -135,7 +135,7 @@ def _reach(limits: Sequence[Limit]) -> Iterator[Reachable]:
             reachable[1:] &= limit.allows_alone(part)
         # Any other end is best reached from the last start before it.
         for start in np.flatnonzero(reachable[1:] & ~starts[1:]).tolist():
-            reachable[start + 1 : _last_stop(limits, part, start) + 1] = True
+            reachable[start + 1 : last_stop(limits, part, start) + 1] = True
         yield reachable
 
 
@@ -143,12 +143,14 @@ def _fits(limits: Sequence[Limit], part: int, start: int, stop: int) -> bool:
     return all(limit.allows(part, start, stop) for limit in limits)
 
 
-def _last_stop(limits: Sequence[Limit], part: int, start: int) -> int:
+def last_stop(limits: Sequence[Limit], part: int, start: int) -> int:
+    """Return where the longest run that a part may hold from `start` on stops."""
     stops = range(start + 1, len(limits[0].load) + 1)
     return start + bisect_left(stops, True, key=lambda stop: not _fits(limits, part, start, stop))
 
 
-def _first_start(limits: Sequence[Limit], part: int, stop: int) -> int:
+def first_start(limits: Sequence[Limit], part: int, stop: int) -> int:
+    """Return where the longest run that a part may hold up to `stop` starts."""
     return bisect_left(range(stop), True, key=lambda start: _fits(limits, part, start, stop))
 
 
@@ -208,6 +210,6 @@ def _windows(limits: Sequence[Limit]) -> list[list[int]]:
     reachable = list(_reach(limits))
     windows = [[len(limits[0].load)]]
     for part in reversed(range(len(reachable) - 1)):
-        first = _first_start(limits, part, windows[-1][0])
+        first = first_start(limits, part, windows[-1][0])
         windows.append((first + np.flatnonzero(reachable[part][first : windows[-1][-1]])).tolist())
     return windows[::-1]

@@ -57,7 +57,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, Namespace]:
 
 
 def _split(parser: ArgumentParser) -> None:
-    parser.usage = "%(prog)s MODEL (-n N | --cut TENSOR | --max-size SIZE | --max-memory SIZE) ..."
+    parser.usage = "%(prog)s MODEL (-n N | --cut NAME | --max-size SIZE | --max-memory SIZE) ..."
     parser.add_argument("model", metavar="MODEL", type=_path, help="the .onnx file")
     parser.add_argument("--version", action="version", version=f"onnxsplit {__version__}")
     add = parser.add_argument_group("how many parts").add_argument
@@ -65,11 +65,12 @@ def _split(parser: ArgumentParser) -> None:
     add(
         "--cut",
         action="append",
-        metavar="TENSOR[,TENSOR...]",
-        help="cut here; repeat for more cuts",
+        metavar="NAME[,NAME...]",
+        help="cut at a tensor, or after a node or a scope such as layers.15; repeat for more cuts",
     )
     add("--max-size", metavar="SIZE", help="the most that a part's files may take, such as 2GB")
     add("--max-memory", metavar="SIZE[,SIZE...]", type=_sizes, help="for all devices, or for each")
+    add("--fill", action="store_true", help="each device takes all that fits before the next")
     add = parser.add_argument_group("planning").add_argument
     add(
         "--strategy",
@@ -80,6 +81,7 @@ def _split(parser: ArgumentParser) -> None:
     )
     add("--balance", choices=["size", "flops", "time"], default="size", help="what to even out")
     add("--speeds", metavar="1,2.5", type=_numbers(float), help="each device's relative speed")
+    add("--bandwidth", metavar="1GB/s[,...]", type=_sizes, help="of all links, or of each")
     add("--profile", metavar="FILE", type=_path, help="use these node times, or save them if new")
     add("--slice", action="store_true", help="divide operators that are too heavy for one part")
     add("--dedupe", action="store_true", help="store identical weights once per part")
@@ -88,6 +90,7 @@ def _split(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("output").add_argument
     _output(add, "DIR", "the parts folder (default: ./<model>.parts)", required=False)
     _external_data(add)
+    add("--fix-dims", action="store_true", help="static parts, at the sizes of --dim or --inputs")
     add("--dry-run", action="store_true", help="show the plan, and write no parts")
     _results(add)
     add("--timings", action="store_true", help="print time and peak memory for each phase")
@@ -170,7 +173,7 @@ def _output(add: Add, name: str, meaning: str, required: bool = True) -> None:
 
 
 def _external_data(add: Add) -> None:
-    meaning = "keep weights in a .data file; auto: as the source does, and always near 2 GiB"
+    meaning = "keep weights in a .data file; auto: as the source does, or where it is needed"
     add("--external-data", choices=["auto", "always", "never"], default="auto", help=meaning)
 
 

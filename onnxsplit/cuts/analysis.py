@@ -13,6 +13,7 @@ from ..graph.value_type import ValueType
 from ..model.model import Model
 from ..model.tensors import byte_size
 from ..progress import phase
+from .scopes import Scopes
 from .trunk import Trunk
 
 
@@ -40,6 +41,10 @@ class Analysis:
     @cached_property
     def trunk(self) -> Trunk:
         return Trunk(self.flow, self.step_constants)
+
+    @cached_property
+    def scopes(self) -> Scopes:
+        return Scopes(self.flow, self.step_constants)
 
     @cached_property
     def caches(self) -> list[Cache]:

@@ -1,65 +1,134 @@
-"""Cuts at tensors that the caller names."""
+"""Cuts that the caller names: at a tensor, or after a node or a scope."""
 
 from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
 
 from ..arguments import worded
 from ..errors import InputError, suggest
 from ..graph.flow import Flow
 from ..graph.operators import SHAPE_READERS
-from .trunk import Trunk
+from ..model.walk import all_nodes
+from .analysis import Analysis
 
 Names = Sequence[str]
 
 
-def cut_at(
-    flow: Flow, trunk: Trunk, order: Sequence[int], named_cuts: Sequence[Names]
-) -> tuple[list[list[int]], list[Names]]:
-    """Return each part's steps, and the cuts in the order in which they fall.
+class _Cut(NamedTuple):
+    """One cut, as it was asked for."""
 
-    A part holds what its named tensors need, and the twigs and dead nodes that hang off that.
-    """
-    named_cuts = [_resolve(flow, names) for names in named_cuts]
-    before = sorted(
-        ((flow.ancestors(names), names) for names in named_cuts), key=lambda c: len(c[0])
-    )
-    named_cuts = [names for _, names in before]
-    named = {name for names in named_cuts for name in names}
-    part_of: dict[int, int] = {}
-    for step in order:
-        part = next((k for k, (steps, _) in enumerate(before) if step in steps), len(named_cuts))
-        hangs = step not in flow.live or (step in trunk.steps and step not in trunk.core)
-        measures = flow.ops[step] in SHAPE_READERS and named.isdisjoint(flow.reads[step])
-        if step not in flow.live or (flow.sources[step] and (hangs or measures)):
-            part = min(part, max((part_of[source] for source in flow.sources[step]), default=0))
-        part_of[step] = part
-    groups: list[list[int]] = [[] for _ in range(len(named_cuts) + 1)]
+    names: Names
+    before: set[int]
+    """The nodes that are named, and all that they need."""
+    leading: list[str]
+    """What the named nodes give, which leads the boundary."""
+
+
+def cut_at(
+    analysis: Analysis, order: Sequence[int], named_cuts: Sequence[Names]
+) -> tuple[list[list[int]], list[Names]]:
+    """Return each part's steps, and the leading tensors of each cut, in the order of the cuts."""
+    flow = analysis.flow
+    cuts = sorted((_resolve(analysis, names) for names in named_cuts), key=lambda c: len(c.before))
+    part_of = _parts(analysis, order, cuts, twigs_stay=True)
+    if not any(part == len(cuts) and step in flow.live for step, part in part_of.items()):
+        part_of = _parts(analysis, order, cuts, twigs_stay=False)  # the last part is a light head
+    groups: list[list[int]] = [[] for _ in range(len(cuts) + 1)]
     for step in order:
         groups[part_of[step]].append(step)
-    for part, names in enumerate(named_cuts):
-        _check(flow, names, part, part_of, groups)
-    return groups, named_cuts
+    for part, cut in enumerate(cuts):
+        _check(flow, cut.names, part, part_of, groups)
+    return groups, [cut.leading or cut.names for cut in cuts]
 
 
-def _resolve(flow: Flow, names: Names) -> Names:
+def separated(flow: Flow, names: Names) -> Names:
     """The command line hands over `a,b` whole, since a name may itself hold a comma."""
-    if len(names) == 1 and names[0] not in flow.producer and names[0] not in flow.readers:
-        pieces = names[0].split(",")
-        names = [p if p in flow.producer else p.strip() for p in pieces if p.strip()] or names
+    if (
+        len(names) > 1
+        or "," not in names[0]
+        or names[0] in flow.readers
+        or named_exactly(flow, names[0])
+    ):
+        return list(dict.fromkeys(names))
+    pieces = (piece if piece in flow.producer else piece.strip() for piece in names[0].split(","))
+    return list(dict.fromkeys(filter(None, pieces))) or names
+
+
+def named_exactly(flow: Flow, name: str) -> list[int]:
+    """Return the node that gives a tensor of this name or, failing that, has the name itself."""
+    if name in flow.producer:
+        return [flow.producer[name]]
+    return [index for index, node in enumerate(flow.nodes) if name and node.name == name]
+
+
+def in_scope(analysis: Analysis, name: str) -> list[int]:
+    """Return a scope's steps. One known by its weights runs on to where the trunk next narrows."""
+    scopes, trunk = analysis.scopes, analysis.trunk
+    members = scopes.members(name)
+    if members is None or not members.by_weights:
+        return members.steps if members else []
+    flow, steps = analysis.flow, set(members.steps)
+    needed = flow.ancestors(value for step in steps for value in flow.writes[step])
+    for point in trunk.articulation_points:
+        end = flow.producer[point[0]]
+        if end not in needed:
+            between = flow.ancestors(point) - needed
+            if not any(trunk.has_weights(s) or scopes.has_named_weight(s) for s in between):
+                steps.add(end)
+            break
+    return sorted(steps)
+
+
+def _resolve(analysis: Analysis, names: Names) -> _Cut:
+    flow, ends = analysis.flow, set()
+    leading: list[str] = []
+    names = separated(flow, names)
     for name in names:
         if name in flow.inputs or name in flow.constants:
             what = "a constant" if name in flow.constants else "an input of the model"
             raise InputError(f"cannot cut at {name!r}: it is {what}. {_hint()}")
-        if name not in flow.producer:
-            near = suggest(name, flow.producer)
-            raise InputError(f"{flow.model.name!r} has no tensor {name!r}.{near} {_hint()}")
-    return list(dict.fromkeys(names))
+        if nodes := named_exactly(flow, name):
+            leading += [name] if name in flow.producer else flow.writes[nodes[0]]
+        ends.update(nodes or in_scope(analysis, name) or _refuse_unknown(flow, name))
+    return _Cut(names, ends | flow.ancestors(n for end in ends for n in flow.reads[end]), leading)
+
+
+def _refuse_unknown(flow: Flow, name: str) -> NoReturn:
+    for step in sorted(flow.control_flow):
+        if any(name == node.name or name in node.output for node in all_nodes([flow.nodes[step]])):
+            raise InputError(
+                f"cannot cut at {name!r}: it lies within {flow.label(step)}, in a subgraph that "
+                f"stays whole. Cut at {flow.writes[step][0]!r} instead."
+            )
+    near = suggest(name, flow.producer) or suggest(name, (node.name for node in flow.nodes))
+    raise InputError(f"{flow.model.name!r} has no tensor, node or scope {name!r}.{near} {_hint()}")
+
+
+def _parts(
+    analysis: Analysis, order: Sequence[int], cuts: Sequence[_Cut], twigs_stay: bool
+) -> dict[int, int]:
+    """A part holds what its cut needs, and the twigs and dead nodes that hang off that."""
+    flow, trunk = analysis.flow, analysis.trunk
+    leading = {name for cut in cuts for name in cut.leading}
+    part_of: dict[int, int] = {}
+    for step in order:
+        part = next((k for k, cut in enumerate(cuts) if step in cut.before), len(cuts))
+        is_twig = (
+            twigs_stay and part == len(cuts) and step in trunk.steps and step not in trunk.core
+        )
+        measures = flow.ops[step] in SHAPE_READERS and leading.isdisjoint(flow.reads[step])
+        if step not in flow.live or (flow.sources[step] and (is_twig or measures)):
+            part = min(part, max((part_of[source] for source in flow.sources[step]), default=0))
+        part_of[step] = part
+    return part_of
 
 
 def _check(
     flow: Flow, names: Names, part: int, part_of: dict[int, int], groups: list[list[int]]
 ) -> None:
-    for name in names:
-        if not any(part_of[reader] > part for reader in flow.readers.get(name, ())):
+    for name in (name for name in names if name in flow.producer):
+        ends_a_head = name in flow.declared_outputs and groups[-1]
+        read_later = any(part_of[reader] > part for reader in flow.readers.get(name, ()))
+        if not (ends_a_head or read_later):
             several = worded(
                 "A list within `cut_points` is one cut.", "Repeat --cut to ask for several cuts."
             )
@@ -68,7 +137,7 @@ def _check(
     if not all(flow.live.intersection(steps) for steps in groups[part : part + 2]):
         raise InputError(
             f"the cut at {', '.join(map(repr, names))} leaves a part with nothing to compute. "
-            "Name each cut once."
+            "Name each cut once, and none at the model's end."
         )
 
 

@@ -1,13 +1,16 @@
 """A model's steps in one order, as the numbers that the balancer needs."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..balance.links import Transfers
 from ..balance.load import Floats, Load, Positions
+from ..graph.operators import SHAPE_READERS
 from ..graph.step_constants import is_small
 from ..graph.value_type import type_text
 from ..model.tensors import LARGE
@@ -15,10 +18,12 @@ from ..ort.ports import numpy_lacks
 from .analysis import Analysis
 from .fusion import cache_groups, fused_pairs
 from .order import candidate_orders
+from .trunk import Point
 
 Mask = NDArray[np.bool_]
 
 _ONE_ORDER_FROM = 20_000  # steps
+_MOST_KEPT_BY_MALLOC = 24e6  # bytes
 
 
 class Schedule:
@@ -93,22 +98,22 @@ class Schedule:
         return np.asarray(self._covered(list(map(min, spans)), list(map(max, spans))) == 0)
 
     @cached_property
-    def articulation_spans(self) -> dict[str, range]:
+    def articulation_spans(self) -> dict[Point, range]:
         """The positions at which each articulation point is all of the trunk that crosses."""
-        flow, trunk, place = self._flow, self.analysis.trunk, self.place
+        readers, trunk, place = self._flow.readers, self.analysis.trunk, self.place
         spans = {}
-        for name in trunk.articulation_points:
-            readers = (place[step] for step in flow.readers[name] if step in trunk.core)
-            spans[name] = range(self._made[name] + 1, min(readers) + 1)
+        for point in trunk.articulation_points:
+            first = min(place[s] for name in point for s in readers[name] if s in trunk.core)
+            spans[point] = range(self._made[point[0]] + 1, first + 1)
         return spans
 
     @cached_property
-    def articulation_points(self) -> dict[str, list[int]]:
+    def articulation_points(self) -> dict[Point, list[int]]:
         """Those at which a cut can fall, in order, each with its possible positions."""
         possible = self.possible.tolist()
         return {
-            name: positions
-            for name, span in self.articulation_spans.items()
+            point: positions
+            for point, span in self.articulation_spans.items()
             if (positions := [position for position in span if possible[position]])
         }
 
@@ -116,6 +121,35 @@ class Schedule:
     def at_articulation_point(self) -> Mask:
         spans = self.articulation_spans.values()
         return np.asarray(self._covered([s.start for s in spans], [s.stop for s in spans]) > 0)
+
+    def place_of(self, position: int) -> str | None:
+        """Say where a position is among the model's scopes, if it has any."""
+        steps = self._core_steps
+        return self.analysis.scopes.place(
+            steps, bisect_left(steps, position, key=self.place.__getitem__)
+        )
+
+    @cached_property
+    def _core_steps(self) -> list[int]:
+        core = self.analysis.trunk.core
+        return [step for step in self.order if step in core]
+
+    @cached_property
+    def transfers(self) -> tuple[Transfers, Transfers]:
+        """What runs receive, and what they send. A tensor goes straight to its readers, once."""
+        flow, sizes, end = self._flow, self.analysis.sizes, len(self) + 1
+        received, sent = [], []
+        for name, first, after_last in zip(self._names, self._from, self._until, strict=True):
+            size = sizes.get(name, 0)
+            if self.relay:
+                received.append((size, first, after_last, 0, end))
+                sent.append((size, 0, end, first, after_last))
+                continue
+            readers = (step for step in flow.readers[name] if flow.ops[step] not in SHAPE_READERS)
+            after_reads = [first, *sorted(self.place[step] + 1 for step in readers)]
+            received += [(size, *starts, starts[1], end) for starts in pairwise(after_reads)]
+            sent.append((size, 0, first, first, after_reads[-1]))
+        return Transfers.of(received), Transfers.of(sent)
 
     def cost(self, by_node: Sequence[float]) -> Load:
         return Load.of(np.array(by_node)[list(self.order)])
@@ -133,7 +167,7 @@ class Schedule:
     @cached_property
     def memory(self) -> Load:
         """Weights, the constants made from them, the model's inputs and outputs, and the peak
-        of the other live values."""
+        of the other live values, with the freed ones that the allocator keeps."""
         flow, sizes = self._flow, self.analysis.sizes
         folded = [n for n in flow.constants - flow.weights.keys() if flow.reads[flow.producer[n]]]
         held = [
@@ -150,7 +184,10 @@ class Schedule:
             [self._last_read.get(name, self._made[name]) + 1 for name in inner],
             [sizes.get(name, 0) for name in inner],
         )
-        return self._bytes_held(with_small=False, extra=held, peaks=live[:-1])
+        peaks = live[:-1] + np.minimum(2 * live[:-1], _MOST_KEPT_BY_MALLOC)
+        for step in (step for step in self.order if flow.ops[step] == "MatMulNBits"):
+            peaks[self.place[step]] += self.analysis.step_constants.step_sizes[step]  # prepacking
+        return self._bytes_held(with_small=False, extra=held, peaks=peaks)
 
     def _bytes_held(
         self,

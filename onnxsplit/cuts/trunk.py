@@ -1,4 +1,4 @@
-"""The trunk of a model, and the tensors at which it narrows to one.
+"""The trunk of a model, and the points at which it narrows to one tensor or one node.
 
 The trunk is the data flow without constants and side values. Side values are the masks, positions
 and shapes that bypass it: they come from Shape nodes, or from the inputs through a negligible
@@ -16,6 +16,9 @@ from ..graph.step_constants import StepConstants, is_small
 
 NEGLIGIBLE = 0.01
 """A fraction of the bytes of the model's weights."""
+
+Point = tuple[str, ...]
+"""An articulation point: one tensor, or all that one node gives to the trunk."""
 
 Vertex = int | str
 _START, _END = -1, -2
@@ -48,20 +51,21 @@ class Trunk:
         """The trunk's steps between its start and its end, without the twigs that hang off it."""
 
     @cached_property
-    def articulation_points(self) -> list[str]:
-        """The tensors whose removal separates the trunk's start from its end, in order."""
+    def articulation_points(self) -> list[Point]:
+        """The tensors and nodes whose removal parts the trunk's start from its end, in order."""
         graph: nx.Graph[Vertex] = nx.Graph()
         vertex_of, edges = self._reduced_graph()
         graph.add_edges_from(edges)
         # Every vertex lies on a path from start to end, so each articulation point parts the two.
         points, writes = set(nx.articulation_points(graph)), self._flow.writes
         return [
-            name
+            tuple(name for name in writes[step] if len(writes[step]) == 1 or name in graph)
             for step, vertex in vertex_of.items()
-            if step not in self._ends
-            for name in writes[step]
-            if (name if len(writes[step]) > 1 else vertex) in points
+            if vertex in points and step not in self._ends
         ]
+
+    def has_weights(self, step: int) -> bool:
+        return step in self.depth and self._size[step] > 0
 
     def _reduced_graph(self) -> tuple[dict[int, int], list[tuple[Vertex, Vertex]]]:
         """Return each core step's vertex, and the edges.

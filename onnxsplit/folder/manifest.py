@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import types
-from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass, replace
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any, get_args, get_origin, get_type_hints
@@ -12,6 +12,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 from ..arguments import worded
 from ..errors import InputError, InputTypeError
 from ..ort.ports import Port
+from ..ort.sessions import Settings
 
 NAME = "manifest.json"
 FORMAT, FORMAT_VERSION = "onnxsplit", 1
@@ -40,6 +41,12 @@ class PartEntry:
     weights: str
     """Like `nodes`, their indices in the rewritten model, as ranges."""
     device: str | None = None
+    lean: bool = False
+    """Whether it was planned under a cap on memory, which its session must keep to."""
+    prepack: bool = True
+
+    def settings(self, common: Settings) -> Settings:
+        return replace(common, lean=self.lean, prepack=self.prepack)
 
     @property
     def shape_only_inputs(self) -> set[str]:

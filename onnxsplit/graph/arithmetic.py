@@ -6,7 +6,7 @@ of the model's axes, and None.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ Array = NDArray[Any]
 FOLLOWED_ELEMENTS = 64
 """The values of larger tensors are not followed."""
 
-_MOVERS = {"Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
+_MOVERS = {"Concat", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze"}
 """Operators that only move the elements of their data, and so need not know them."""
 
 
@@ -57,6 +57,25 @@ def _reshape(node: NodeProto, data: Array, shape: Array) -> Array:
     return data.reshape([size or data.shape[axis] for axis, size in enumerate(shape.tolist())])
 
 
+def _reduce(function: np.ufunc, node: NodeProto, data: Array, axes: Array | None = None) -> Any:
+    along = _axes(node, axes)
+    if not along and attribute(node, "noop_with_empty_axes"):
+        return data
+    keepdims = bool(attribute(node, "keepdims", 1))
+    return function.reduce(data, along or None, data.dtype, keepdims=keepdims)
+
+
+def _clip(node: NodeProto, data: Array, low: Array | None = None, high: Array | None = None) -> Any:
+    bounds = attribute(node, "min", low), attribute(node, "max", high)
+    return np.clip(data, *bounds)
+
+
+def _split(node: NodeProto, data: Array, lengths: Array | None = None) -> list[Array]:
+    listed = attribute(node, "split", lengths)
+    sections = len(node.output) if listed is None else np.cumsum(listed)[:-1]
+    return np.split(data, sections, attribute(node, "axis", 0))
+
+
 def _fill(node: NodeProto, shape: Array) -> Array:
     value = attribute(node, "value")
     filler = np.float32(0) if value is None else numpy_helper.to_array(value).flat[0]
@@ -70,41 +89,52 @@ def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
 OPERATORS: dict[str, Any] = {
     "Abs": _elementwise(np.abs),
     "Add": _elementwise(np.add),
+    "And": _elementwise(np.logical_and),
     "Cast": lambda node, x: x.astype(helper.tensor_dtype_to_np_dtype(attribute(node, "to"))),
     "Ceil": _elementwise(np.ceil),
+    "Clip": _clip,
     "Concat": lambda node, *xs: np.concatenate(xs, attribute(node, "axis")),
     "ConstantOfShape": _fill,
     "Div": _divide,
     "Equal": _elementwise(np.equal),
     "Expand": lambda node, x, shape: x * np.ones(shape.tolist(), x.dtype),
+    "Flatten": lambda node, x: x.reshape(math.prod(x.shape[: attribute(node, "axis", 1)]), -1),
     "Floor": _elementwise(np.floor),
     "Gather": lambda node, x, index: np.take(x, index, attribute(node, "axis", 0)),
     "Greater": _elementwise(np.greater),
+    "GreaterOrEqual": _elementwise(np.greater_equal),
     "Identity": lambda node, x: x,
     "Less": _elementwise(np.less),
+    "LessOrEqual": _elementwise(np.less_equal),
     "Max": lambda node, *xs: reduce(np.maximum, xs),
     "Min": lambda node, *xs: reduce(np.minimum, xs),
     "Mod": lambda node, x, y: (np.fmod if attribute(node, "fmod") else np.mod)(x, y),
     "Mul": _elementwise(np.multiply),
     "Neg": _elementwise(np.negative),
     "Not": _elementwise(np.logical_not),
+    "Or": _elementwise(np.logical_or),
     "Range": _range,
-    "ReduceProd": lambda node, x, axes=None: np.prod(
-        x, _axes(node, axes), keepdims=bool(attribute(node, "keepdims", 1))
-    ),
+    "Reciprocal": _elementwise(np.reciprocal),
+    "ReduceMax": partial(_reduce, np.maximum),
+    "ReduceMin": partial(_reduce, np.minimum),
+    "ReduceProd": partial(_reduce, np.multiply),
+    "ReduceSum": partial(_reduce, np.add),
     "Reshape": _reshape,
+    "Round": _elementwise(np.round),
     "Slice": _slice,
+    "Split": _split,
     "Sqrt": _elementwise(np.sqrt),
     "Squeeze": lambda node, x, axes=None: np.squeeze(x, _axes(node, axes)),
     "Sub": _elementwise(np.subtract),
+    "Tile": _elementwise(np.tile),
     "Transpose": lambda node, x: np.transpose(x, attribute(node, "perm")),
     "Unsqueeze": lambda node, x, axes=None: np.expand_dims(x, _axes(node, axes) or ()),
     "Where": _elementwise(np.where),
 }
 
 
-def evaluate(node: NodeProto, operands: Sequence[Array | None]) -> Array | None:
-    """Return a node's one output, or None if its operands do not decide it."""
+def evaluate(node: NodeProto, operands: Sequence[Array | None], output: int = 0) -> Array | None:
+    """Return one of a node's outputs, or None if its operands do not decide it."""
     partly = [place for place, x in enumerate(operands) if x is not None and x.dtype == object]
     if partly and node.op_type == "Cast" and attribute(node, "to") == TensorProto.INT64:
         return operands[0]
@@ -113,6 +143,7 @@ def evaluate(node: NodeProto, operands: Sequence[Array | None]) -> Array | None:
     try:
         with np.errstate(all="ignore"):
             result = OPERATORS[node.op_type](node, *operands)
+            result = result[output] if node.op_type == "Split" else result
     except (ValueError, TypeError, IndexError, KeyError, AttributeError, ArithmeticError):
         return None
     return dims_array(result) if partly else np.asarray(result)

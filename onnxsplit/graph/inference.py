@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 from onnx import (
     ModelProto,
     NodeProto,
@@ -20,11 +21,12 @@ from ..model.model import Model, copy_of, standard
 from ..model.read import make_item
 from ..model.walk import all_nodes, all_subgraphs, rename
 from .arithmetic import Array
+from .operators import Operation
 from .value_type import ValueType, forget_shape, value_type
 
 Types = Sequence[ValueType | None]
-AskOnnxruntime = Callable[[Model], Types]
-"""Gives the types and ranks of a model's outputs, or nothing if it cannot be loaded."""
+AskOnnxruntime = Callable[[Model, Mapping[str, Array] | None], Types]
+"""Gives the types and ranks of a model's outputs or, with feeds, their shapes; or nothing."""
 
 _INFERENCE_ERRORS = (shape_inference.InferenceError, checker.ValidationError, ValueError)
 _OURS = "model:"
@@ -76,17 +78,29 @@ class Inference:
             self._unloadable.add(kernel)
         return [None] * len(node.output)
 
+    def by_running(self, operation: Operation) -> Types:
+        """Return the types of a node's outputs, on zeros where its operands are not known."""
+        types = {name: typed for name, typed in operation.types.items() if typed}
+        feeds = {
+            name: np.zeros(typed.sizes, helper.tensor_dtype_to_np_dtype(typed.element))
+            for name, typed in types.items()
+        }
+        return self._load(operation.node, operation.opsets, types, feeds | operation.whole_values)
+
     def _load(
-        self, node: NodeProto, opsets: Mapping[str, int], types: Mapping[str, ValueType]
+        self,
+        node: NodeProto,
+        opsets: Mapping[str, int],
+        types: Mapping[str, ValueType],
+        feeds: Mapping[str, Array] | None = None,
     ) -> Types:
         alone, names = self._alone(node, types)
         header = _header(self._model, opsets)
         header.graph.input.extend(typed.declare(names[name]) for name, typed in types.items())
         header.graph.output.extend(ValueInfoProto(name=name) for name in alone.output if name)
         nodes = [make_item(alone, self._model.store)]
-        found = list(
-            self._ask(replace(self._model, header=header, nodes=nodes, weights=[], functions=[]))
-        )
+        model = replace(self._model, header=header, nodes=nodes, weights=[], functions=[])
+        found = list(self._ask(model, feeds and {names[name]: feeds[name] for name in feeds}))
         return found and [found.pop(0) if name else None for name in alone.output]
 
     def _load_as_half(

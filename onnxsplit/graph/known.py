@@ -52,9 +52,7 @@ class Known:
 
 def is_followed(typed: ValueType) -> bool:
     """Tell whether a tensor is static, and small enough for its value to be followed."""
-    sizes = [dim for dim in typed.dims or () if isinstance(dim, int) and dim >= 0]
-    static = typed.dims is not None and len(sizes) == len(typed.dims)
-    return static and math.prod(sizes) <= FOLLOWED_ELEMENTS
+    return typed.is_static and math.prod(typed.sizes) <= FOLLOWED_ELEMENTS
 
 
 def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:

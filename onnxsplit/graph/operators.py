@@ -15,6 +15,8 @@ from .value_type import Dim, ValueType
 
 MICROSOFT, ML = "com.microsoft", "ai.onnx.ml"
 SHAPE_READERS = frozenset({"Shape", "Size"})
+NEED_PREPACKING = frozenset({"DequantizeLinear", "MatMulNBits"})
+"""Without it, their products turn the whole weight into floats at every run."""
 _RANDOM = frozenset(
     {
         "Bernoulli",

@@ -1,9 +1,9 @@
 """Carrying types from a model's inputs through its nodes, subgraphs and functions."""
 
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 
+import numpy as np
 from onnx import FunctionProto, GraphProto, NodeProto, ValueInfoProto
 
 from ..model.model import Weight, called_id, copy_of, standard, weight_name
@@ -31,7 +31,7 @@ _READ_VALUES = {
     *("AffineGrid", "BlackmanWindow", "CenterCropPad", "Col2Im", "ConstantOfShape", "DFT"),
     *("Expand", "HammingWindow", "HannWindow", "MelWeightMatrix", "OneHot", "Pad", "Range"),
     *("Reshape", "Resize", "Slice", "Split", "SplitToSequence", "Squeeze", "STFT", "Tile"),
-    *("TopK", "Unsqueeze", "Upsample"),
+    *("TopK", "Unsqueeze", "Upsample", "GroupQueryAttention"),
 }
 """With the reductions, the operators whose output shapes depend on an operand's elements."""
 
@@ -61,6 +61,10 @@ class Propagation(ABC):
     def carried(self, before: ValueType, after: ValueType) -> ValueType:
         """Return the type of a loop's state, given that before and after one turn."""
 
+    @abstractmethod
+    def turns(self, most: int | None, unconditional: bool) -> int | None:
+        """Return how often a loop turns, given its trip count."""
+
     def run(self, inputs: Mapping[str, ValueType]) -> dict[str, ValueType]:
         flow, header = self._flow, self._flow.model.header
         known = Known(
@@ -84,7 +88,7 @@ class Propagation(ABC):
         ):
             if name and (typed := self.complete(known, node, name, inferred)):
                 if value is None and (op in OPERATORS or op in SHAPE_READERS):
-                    value = _computed(known, node, typed)
+                    value = _computed(known, node, outputs.index(name), typed)
                 known.set(name, typed, value)
 
     def _outputs(self, known: Known, node: NodeProto, reads: Sequence[str]) -> Sequence[Found]:
@@ -143,7 +147,7 @@ class Propagation(ABC):
         return [(known.types.get(name), known.value(name)) for name in function.output]
 
     def _subgraph(
-        self, outer: Known, node: NodeProto, graph: GraphProto, inputs: Types = ()
+        self, outer: Known, node: NodeProto, graph: GraphProto, inputs: Sequence[Found] = ()
     ) -> list[Found]:
         known, own = Known(outer.opsets, [*graph.value_info, *graph.output]), defined_names(graph)
         for name in set(names_read(node)) - own:
@@ -151,8 +155,8 @@ class Propagation(ABC):
         weights: list[Weight] = [*graph.initializer, *graph.sparse_initializer]
         for weight in weights:
             known.set_tensor(weight_name(weight), weight)
-        for value, typed in zip(graph.input, inputs, strict=False):
-            known.set(value.name, typed)
+        for value, given in zip(graph.input, inputs, strict=False):
+            known.set(value.name, *given)
         for inner in graph.node:
             self._visit(known, inner, names_read(inner))
         return [(known.types.get(value.name), known.value(value.name)) for value in graph.output]
@@ -172,22 +176,38 @@ class Propagation(ABC):
     def _loop(self, known: Known, node: NodeProto, body: GraphProto) -> list[Found]:
         """Turn the loop until the types of its state stop changing."""
         # onnxruntime gives the turn's number and the condition the ranks that the body declares.
-        counters = [value_type(value.type) for value in body.input[:2]]
+        turn, condition = (*(value_type(value.type) for value in body.input[:2]), None, None)[:2]
+        goes_on = np.ones([1] * len(condition.dims or ()) if condition else [], bool)
         state = [known.types.get(name) for name in node.input[2:]]
         while True:
-            made = [
-                typed for typed, _ in self._subgraph(known, node, body, [*counters, *state])[1:]
-            ]
+            given: list[Found] = [(turn, None), (condition, goes_on), *((t, None) for t in state)]
+            outputs = self._subgraph(known, node, body, given)
+            made = [typed for typed, _ in outputs[1:]]
             turned = [a and b and self.carried(a, b) for a, b in zip(state, made, strict=False)]
             if turned == state:
                 break
             state = turned
+        most, starts = (known.value(name) for name in (*node.input, "", "")[:2])
+        unconditional = not "".join(node.input[1:2]) or _is_true(starts)
+        unconditional &= bool(outputs) and _is_true(outputs[0][1])
+        turns = (
+            self.turns(most.item(), unconditional) if most is not None and most.size == 1 else None
+        )
         scanned = zip(made[len(state) :], body.output[1 + len(state) :], strict=True)
-        return [(typed, None) for typed in (*state, *itertools.starmap(_stacked, scanned))]
+        stacked = [_stacked(each, declared, turns) for each, declared in scanned]
+        return [(typed, None) for typed in (*state, *stacked)]
 
 
-def _stacked(each: ValueType | None, declared: ValueInfoProto) -> ValueType | None:
+def _is_true(condition: Array | None) -> bool:
+    return condition is not None and bool(condition.all())
+
+
+def _stacked(
+    each: ValueType | None, declared: ValueInfoProto, turns: int | None
+) -> ValueType | None:
     """After no turn at all, a scan output is empty, with the shape that the body declares."""
+    if each and each.dims is not None and isinstance(turns, int) and turns > 0:
+        return each._replace(dims=(turns, *each.dims))
     stated = value_type(declared.type)
     if not (each and stated and each.dims is not None and stated.dims is not None):
         return each and each.element_only()
@@ -195,7 +215,7 @@ def _stacked(each: ValueType | None, declared: ValueInfoProto) -> ValueType | No
     return each._replace(dims=None if dims is None else (None, *dims))
 
 
-def _computed(known: Known, node: NodeProto, typed: ValueType) -> Array | None:
+def _computed(known: Known, node: NodeProto, output: int, typed: ValueType) -> Array | None:
     """Return the elements of a node's output, if it is part of the model's shape arithmetic."""
     if not is_followed(typed) or standard(node.domain) or not (inputs := node.input[:]):
         return None
@@ -205,7 +225,7 @@ def _computed(known: Known, node: NodeProto, typed: ValueType) -> Array | None:
     elif any(map(known.may_know, inputs)):
         operands = [known.value(name) for name in inputs]
         unknown = any(name and x is None for name, x in zip(inputs, operands, strict=True))
-        value = None if unknown else evaluate(node, operands)
+        value = None if unknown else evaluate(node, operands, output)
     else:
         return None
     fits = value is not None and value.shape == typed.dims and value.dtype.kind in "biufO"

@@ -42,6 +42,11 @@ def by_our_rules(operation: Operation, inferred: Types) -> Types:
         found = [operation.types.get(operation.operand(0))]
     if domain in ("", MICROSOFT) and op in _RULES and found and found[0]:
         found[0] = found[0]._replace(dims=_RULES[op](operation))
+    if (domain, op) == (MICROSOFT, "GroupQueryAttention"):
+        shapes = _group_query_attention(operation)
+        found[:3] = [
+            t._replace(dims=d) if t and d else t for t, d in zip(found, shapes, strict=False)
+        ]
     if domain in ("", MICROSOFT) and not is_standard(domain, op) and operation.dims(0) is not None:
         for place in _LIKE_THE_FIRST_INPUT.get(op, ()):
             if place < len(found) and (typed := found[place]):
@@ -121,6 +126,21 @@ def _stft(operation: Operation) -> Dims:
 def _matmul_nbits(operation: Operation) -> Dims:
     dims = operation.dims(0)
     return (*dims[:-1], attribute(operation.node, "N")) if dims else None
+
+
+def _group_query_attention(operation: Operation) -> list[Dims]:
+    """The caches grow to the total length, unless their buffers are longer than that already."""
+    node, query, total = operation.node, operation.dims(0), (operation.elements(6) or [None])[0]
+    heads = attribute(node, "num_heads", 1)
+    packed = 0 if operation.operand(1) else 2 * attribute(node, "kv_num_heads", 0)
+    shapes: list[Dims] = [None, None, None]
+    if query and len(query) == 3 and isinstance(query[2], int):
+        shapes[0] = (*query[:2], query[2] * heads // max(heads + packed, 1))
+    for place in (1, 2):
+        past = operation.dims(2 + place)
+        if past and len(past) == 4 and isinstance(past[2], int) and isinstance(total, int):
+            shapes[place] = (*past[:2], max(past[2], total), past[3])
+    return shapes
 
 
 _RULES: Mapping[str, Callable[[Operation], Dims]] = {

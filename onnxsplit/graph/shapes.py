@@ -21,6 +21,7 @@ from .value_type import ValueType, value_type
 Shape = tuple[int, ...]
 
 UNKNOWN_SIZE = 64
+_MOST_TURNS = 100_000
 
 
 def estimate_shapes(
@@ -88,6 +89,10 @@ class _Estimate(Propagation):
 
     def carried(self, before: ValueType, after: ValueType) -> ValueType:
         return before
+
+    def turns(self, most: int | None, unconditional: bool) -> int | None:
+        """A while loop has a huge trip count, or none."""
+        return most if unconditional or (most or 0) < _MOST_TURNS else None
 
 
 def _sizes(typed: ValueType | None) -> Shape:

@@ -13,6 +13,7 @@ from .axis_names import NamedAxes, axis_names
 from .flow import Flow
 from .inference import Inference, Types
 from .known import Known
+from .measured import can_be_measured
 from .operators import Operation
 from .propagation import Propagation
 from .value_type import ValueType, value_type
@@ -60,7 +61,10 @@ class _Certain(Propagation):
         self._axes = axes
 
     def infer(self, operation: Operation) -> Types:
-        return super().infer(self._axes.lined_up(operation))
+        inferred = super().infer(self._axes.lined_up(operation))
+        if can_be_measured(operation, inferred):
+            return self._inference.by_running(operation) or inferred
+        return inferred
 
     def believe(self, operation: Operation, inferred: ValueType) -> ValueType:
         return agreed(operation, inferred)
@@ -77,3 +81,6 @@ class _Certain(Propagation):
 
     def carried(self, before: ValueType, after: ValueType) -> ValueType:
         return before.common(after)
+
+    def turns(self, most: int | None, unconditional: bool) -> int | None:
+        return most if unconditional else None

@@ -24,6 +24,15 @@ class ValueType(NamedTuple):
     def ranked(self) -> bool:
         return self.dims is not None or bool(self.container)
 
+    @property
+    def is_static(self) -> bool:
+        return self.dims is not None and len(self.sizes) == len(self.dims)
+
+    @property
+    def sizes(self) -> list[int]:
+        """Those of its dimensions that are numbers."""
+        return [dim for dim in self.dims or () if isinstance(dim, int) and dim >= 0]
+
     def rank_only(self) -> "ValueType":
         return self._replace(dims=None if self.dims is None else (None,) * len(self.dims))
 

@@ -33,6 +33,8 @@ class Settings:
     """Run the nodes as written, in little memory: no fusions, prepacking, arena or TF32."""
     prepack: bool = True
     """Let kernels copy their weights into a faster layout, which loads them into memory."""
+    lean: bool = False
+    """On the CPU, keep to the estimated memory: no arena, and no new layouts for the weights."""
     threads: int | None = None
     custom_ops: Sequence[str] = ()
     profile_prefix: str | None = None
@@ -64,7 +66,7 @@ def library_paths(libraries: Libraries | None) -> tuple[str, ...]:
 def open_session(model: Path | InMemoryModel, device: Device, settings: Settings) -> Session:
     """Open a session on the device that was asked for, or raise. It never falls back to CPU."""
     require(device)
-    options = _session_options(settings)
+    options = _session_options(settings, device)
     providers: list[Any] | None = None
     if device.provider == WEBGPU_PROVIDER and webgpu_devices():
         options.add_provider_for_devices(webgpu_devices()[:1], dict(device.options))
@@ -96,7 +98,7 @@ def uses_device(session: Session, device: Device) -> bool:
     return any(s.ep_name == device.provider for s in session.get_provider_graph_assignment_info())
 
 
-def _session_options(settings: Settings) -> Any:
+def _session_options(settings: Settings, device: Device) -> Any:
     options = import_ort().SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = settings.threads or 0
@@ -107,10 +109,12 @@ def _session_options(settings: Settings) -> Any:
         options.add_session_config_entry("session.force_spinning_stop", "1")
     else:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if settings.exact:
-        options.graph_optimization_level = import_ort().GraphOptimizationLevel.ORT_DISABLE_ALL
+    if settings.exact or (settings.lean and device.is_cpu):
+        levels = import_ort().GraphOptimizationLevel
+        level = levels.ORT_DISABLE_ALL if settings.exact else levels.ORT_ENABLE_EXTENDED
+        options.graph_optimization_level = level
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-    if settings.exact or not settings.prepack:
+    if settings.exact or (device.is_cpu and not settings.prepack):
         options.add_session_config_entry("session.disable_prepacking", "1")
     if settings.profile_prefix:
         options.enable_profiling, options.profile_file_prefix = True, settings.profile_prefix

@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import DeviceError, RunError
 from .devices import Device
 from .library import brief, import_ort
-from .ports import element_of, is_host_only, is_native, numpy_lacks, numpy_type
+from .ports import Port, element_of, is_host_only, is_native, numpy_lacks, numpy_type
 from .sessions import InMemoryModel, Settings, open_session, uses_device
 
 Values = dict[str, Any]
@@ -58,6 +58,10 @@ class Stage:
         self._types = {port.name: port.type for port in (*inputs, *self._session.get_outputs())}
         self._outputs = list({port.name: None for port in self._session.get_outputs()})
         self._host_only = {name for name, text in self._types.items() if is_host_only(text)}
+
+    @property
+    def outputs(self) -> list[Port]:
+        return [Port(port.name, port.type, port.shape) for port in self._session.get_outputs()]
 
     @property
     def uses_device(self) -> bool:

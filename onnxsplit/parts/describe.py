@@ -17,7 +17,8 @@ from ..folder.manifest import (
 from ..graph.caches import Cache
 from ..graph.flow import Flow
 from ..graph.interface import input_ports, output_ports, port_of
-from ..graph.operators import SHAPE_READERS
+from ..graph.operators import NEED_PREPACKING, SHAPE_READERS
+from ..model.walk import every_node
 from ..model.write import EncodedModel, ExternalData, encode_files
 from ..rewrite.apply import REWRITERS
 from ..rewrite.request import Applied
@@ -37,6 +38,7 @@ def describe(
     parts: Sequence[Part],
     encoded: Sequence[EncodedModel],
     rewrites: Sequence[Applied],
+    lean: bool = False,
 ) -> Manifest:
     analysis = partition.schedule.analysis
     model, flow = analysis.model, analysis.flow
@@ -54,7 +56,12 @@ def describe(
             for port in input_ports(part.model)
         ]
         ranges = to_ranges(part.nodes), to_ranges(part.weights)
-        entries.append(PartEntry(list(files.files), files.size, ports, outputs, *ranges))
+        prepack = not lean or any(
+            node.op_type in NEED_PREPACKING for node in every_node(part.model)
+        )
+        entries.append(
+            PartEntry(list(files.files), files.size, ports, outputs, *ranges, None, lean, prepack)
+        )
         emitter |= dict.fromkeys(passed_on, index)
     return Manifest(
         source=os.path.abspath(model.path) if model.path else None,

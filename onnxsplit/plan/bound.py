@@ -4,7 +4,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..cuts.analysis import Analysis
+from ..graph.operators import SHAPE_READERS
 from ..graph.step_constants import item_name
+from .goal import Goal
+from .loads import Costs
 
 _NOTICEABLE = 0.01
 """The fraction of a model from which a tied weight is worth reasoning about."""
@@ -20,12 +23,13 @@ class Bound(NamedTuple):
 
 def lower_bound(
     analysis: Analysis,
-    speeds: Sequence[float],
-    costs: Sequence[float] | None,
+    goal: Goal,
+    n_parts: int,
+    costs: Costs,
     pieces: Iterable[str] = (),
 ) -> Bound:
     """The nodes that make `pieces` were sized to suit a plan, so their size bounds nothing."""
-    constants = analysis.step_constants
+    constants, speeds = analysis.step_constants, goal.speeds_for(n_parts)
     bounds = [Bound((constants.total_size if costs is None else sum(costs)) / sum(speeds))]
     by_node = list(constants.step_sizes if costs is None else costs)
     for step in (analysis.flow.producer[name] for name in pieces if name in analysis.flow.producer):
@@ -36,7 +40,32 @@ def lower_bound(
         bounds.append(Bound(by_node[step] / max(speeds), culprit(analysis, step)))
     if costs is None:
         bounds += _tied_weight(analysis, speeds)
+    elif prices := goal.link_prices(n_parts):
+        bounds.append(_with_links(analysis, speeds, min(prices), costs))
     return max(bounds, key=lambda bound: bound.value)
+
+
+def _with_links(
+    analysis: Analysis, speeds: Sequence[float], price: float, costs: Sequence[float]
+) -> Bound:
+    """However many stages share the trunk, each receives and sends some of it, but at its ends."""
+    flow, core = analysis.flow, analysis.trunk.core
+    feeders = {
+        step: [] if flow.ops[step] in SHAPE_READERS else core.intersection(flow.sources[step])
+        for step in core
+    }
+    starts = sum(not each for each in feeders.values())
+    ends = len(core.difference(*feeders.values()))
+    passed = (n for step in core for n in flow.reads[step] if flow.producer.get(n) in feeders[step])
+    narrowest = min((analysis.sizes.get(name, 0) for name in passed), default=0)
+    work, fastest = sum(costs[step] for step in core), sorted(speeds, reverse=True)
+
+    def spread_over(stages: int) -> float:
+        transfers = max(stages - starts, 0) + max(stages - ends, 0)
+        return (work + transfers * narrowest * price * min(speeds)) / sum(fastest[:stages])
+
+    fewest = max(len(speeds) - (len(flow.steps) - len(core)), 1)
+    return Bound(min(map(spread_over, range(fewest, len(speeds) + 1))), "the links")
 
 
 def _tied_weight(analysis: Analysis, speeds: Sequence[float]) -> list[Bound]:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ..balance.balancer import max_load_of
 from ..balance.load import Load
 from ..cuts.analysis import Analysis
 from ..cuts.partition import Partition
@@ -18,7 +17,7 @@ from ..rewrite.request import Applied, Rewrite
 from .choose import choose_partition
 from .flops import estimate_flops
 from .goal import Goal
-from .search import Costs, load_of
+from .loads import Costs, heaviest_stage, load_of
 
 
 @dataclass(frozen=True)
@@ -81,10 +80,11 @@ class Candidate:
 
     @property
     def max_load(self) -> float:
-        """The heaviest part's load over its speed; infinite if no partition fits."""
+        """The heaviest stage's load, with its speed and links; infinite if no partition fits."""
         if self.best_fit is None:
             return math.inf
-        return max_load_of(self.load, self.speeds, self.best_fit.positions)
+        loads = [self.load.between(*run) for run in self.best_fit.runs]
+        return heaviest_stage(self.best_fit, self.goal, loads)
 
     def _partitioned(self, rough: bool = False) -> "Candidate":
         try:
@@ -100,5 +100,5 @@ def rewrite_analysis(
     if not requests:
         return analysis, []
     with phase("rewrite"):
-        model, applied = apply_rewrites(analysis.model, requests, duplicates)
+        model, applied = apply_rewrites(analysis, requests, duplicates)
     return analysis.of(model), applied

@@ -16,8 +16,9 @@ from ..parts.describe import encode_parts
 from ..progress import phase
 from ..units import format_size, round_up_size
 from .goal import Goal
+from .loads import Costs
 from .refusal import refusal
-from .search import Costs, Search
+from .search import Search
 
 _ROUNDS = 48
 
@@ -82,7 +83,7 @@ def _overhead(schedule: Schedule, goal: Goal) -> int:
 
 def _at_named_cuts(schedules: Schedules, goal: Goal) -> Partition:
     analysis, order = schedules.analysis, schedules.first.order
-    groups, named = cut_at(analysis.flow, analysis.trunk, order, goal.named_cuts or ())
+    groups, named = cut_at(analysis, order, goal.named_cuts or ())
     schedule = Schedule(analysis, list(chain(*groups)), goal.relay)
     partition = Partition(schedule, [0, *accumulate(map(len, groups))], named)
     for names, contents in zip(named, partition.contents, strict=False):

@@ -6,17 +6,21 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 from ..arguments import check_choice, listed, option, whole_number
 from ..errors import InputError, InputTypeError
 from ..model.write import ExternalData
-from ..units import parse_size, plural
+from ..units import parse_bandwidth, parse_size, plural
 
+T = TypeVar("T")
 Strategy = Literal["auto", "single", "best"]
 Balance = Literal["size", "flops", "time"]
 CutPoints = Iterable[str | Iterable[str]]
 Size = float | str
+
+ASSUMED_FLOPS = 1e12
+"""What a device of speed 1 does in a second, where FLOPs must be weighed against links."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,9 @@ class Goal:
     strip: bool = False
     relay: bool = False
     external_data: ExternalData = "auto"
+    bandwidths: tuple[float, ...] = ()
+    fill: bool = False
+    fix_dims: bool = False
 
     @property
     def is_plain(self) -> bool:
@@ -43,10 +50,24 @@ class Goal:
         return self.balance == "size" and not (self.speeds or self.max_size or self.max_memory)
 
     def speeds_for(self, n_parts: int) -> Sequence[float]:
-        return self.speeds or [1.0] * n_parts
+        return self.speeds[:n_parts] or [1.0] * n_parts
 
     def memory_for(self, n_parts: int) -> Sequence[int]:
-        return self.max_memory * n_parts if len(self.max_memory) == 1 else self.max_memory
+        return _for_each(self.max_memory, n_parts)
+
+    def link_prices(self, n_parts: int) -> Sequence[float]:
+        """Return, for each link, the seconds or the FLOPs that a byte is worth."""
+        rate = 1 if self.balance == "time" else ASSUMED_FLOPS
+        return [rate / bandwidth for bandwidth in _for_each(self.bandwidths, n_parts - 1)]
+
+    @property
+    def devices(self) -> int | None:
+        """How many there are, if a list has a figure for each."""
+        return next(iter(_listed_devices(self).values()), None)
+
+
+def _for_each(figures: tuple[T, ...], count: int) -> tuple[T, ...]:
+    return figures * count if len(figures) == 1 else figures[:count]
 
 
 def make_goal(
@@ -64,14 +85,15 @@ def make_goal(
     strip: bool = False,
     relay: bool = False,
     external_data: ExternalData = "auto",
+    bandwidth: Size | Iterable[Size] | None = None,
+    fill: bool = False,
+    fix_dims: bool = False,
 ) -> Goal:
     check_choice("strategy", strategy, get_args(Strategy))
     check_choice("balance", balance, get_args(Balance))
     check_choice("external_data", external_data, get_args(ExternalData))
     if profile is not None and balance != "time":
         raise InputError(f"a profile holds times. Add {option('balance', 'time')}.")
-    one_cap = isinstance(max_memory, str | Real)
-    caps: list[Any] = [max_memory] if one_cap else listed("max_memory", max_memory)
     goal = Goal(
         n_parts=None if n_parts is None else whole_number("the number of parts", n_parts),
         named_cuts=None if cut_points is None else _named_cuts(cut_points),
@@ -79,15 +101,45 @@ def make_goal(
         balance=balance,
         speeds=() if speeds is None else _speeds(speeds),
         max_size=None if max_size is None else parse_size(max_size),
-        max_memory=tuple(map(parse_size, caps)),
+        max_memory=tuple(map(parse_size, _one_or_more("max_memory", max_memory))),
         profile=None if profile is None else Path(profile),
         slice=bool(slice),
         dedupe=bool(dedupe),
         strip=bool(strip),
         relay=bool(relay),
-        external_data=external_data,
+        # Embedded weights take twice their size while they load; external ones are mapped.
+        external_data="always"
+        if max_memory is not None and external_data == "auto"
+        else external_data,
+        bandwidths=tuple(map(parse_bandwidth, _one_or_more("bandwidth", bandwidth))),
+        fill=bool(fill),
+        fix_dims=bool(fix_dims),
     )
-    return replace(goal, n_parts=_count_parts(goal))
+    if goal.bandwidths and balance == "size":
+        raise InputError(
+            f"links cost time, which bytes of weights do not measure. With {option('bandwidth')}, "
+            f"add {option('balance', 'time')} or {option('balance', 'flops')}."
+        )
+    if goal.fill and (not goal.max_memory or goal.named_cuts is not None):
+        raise InputError(
+            f"{option('fill', True)} chooses the cuts by each device's memory. Give it "
+            f"{option('max_memory')}, and no {option('cut_points')}."
+        )
+    agreed = _count_parts(goal)
+    return goal if goal.fill else replace(goal, n_parts=agreed)  # filling may leave devices over
+
+
+def _one_or_more(name: str, figures: object) -> list[Any]:
+    return [figures] if isinstance(figures, str | Real) else listed(name, figures)
+
+
+def _listed_devices(goal: Goal) -> dict[str, int]:
+    counts = {
+        "speeds": len(goal.speeds),
+        "max_memory": len(goal.max_memory) if len(goal.max_memory) > 1 else 0,
+        "bandwidth": len(goal.bandwidths) + 1 if len(goal.bandwidths) > 1 else 0,
+    }
+    return {name: count for name, count in counts.items() if count}
 
 
 def _count_parts(goal: Goal) -> int | None:
@@ -99,13 +151,13 @@ def _count_parts(goal: Goal) -> int | None:
     counts = {
         "n_parts": goal.n_parts,
         "cut_points": None if goal.named_cuts is None else len(goal.named_cuts) + 1,
-        "speeds": len(goal.speeds) or None,
-        "max_memory": len(goal.max_memory) if len(goal.max_memory) > 1 else None,
+        **_listed_devices(goal),
     }
     given = {name: count for name, count in counts.items() if count is not None}
     if len(set(given.values())) > 1:
         asked = (f"{option(name)} asks for {plural(n, 'part')}" for name, n in given.items())
-        raise InputError(f"{', but '.join(asked)}. Give one figure for each part.")
+        each = "part, and one bandwidth for each cut" if "bandwidth" in given else "part"
+        raise InputError(f"{', but '.join(asked)}. Give one figure for each {each}.")
     if not (given or goal.max_size or goal.max_memory):
         raise InputError(
             f"say how to split: give {by_number}, {by_name}, {option('max_size')} or "
@@ -120,7 +172,7 @@ def _named_cuts(cut_points: object) -> tuple[tuple[str, ...], ...]:
         for cut in listed("cut_points", cut_points)
     )
     if not all(cut and all(isinstance(name, str) for name in cut) for cut in cuts):
-        raise InputTypeError("each cut point must be a tensor's name, or a list of names.")
+        raise InputTypeError("each cut point must be a name, or a list of names.")
     return cuts
 
 

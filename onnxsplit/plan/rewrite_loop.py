@@ -27,6 +27,8 @@ _EVEN_ENOUGH = 1.05
 _GRAIN, _MOST_PIECES = 0.02, 128
 _WORTH_OPENING = 1.1
 _MOST_TRIED = 8
+_LARGEST_NODE_TRIED = 16 << 20
+"""Dividing a forest loads it, which is too much to do for a hint."""
 
 Notes = dict[str, None]
 """Sentences for the user, in order and each once."""
@@ -37,15 +39,19 @@ def divide_heavy_nodes(candidate: Candidate) -> Candidate:
     goal, best = candidate.goal, candidate
     notes: Notes = {}
     if goal.named_cuts is None and goal.n_parts != 1:
-        for fraction in _HEAVY_WRAPPERS:
-            best = _divided(candidate, fraction, notes)
-            if best.best_fit:
-                break
+        best = _divided_until_it_fits(candidate, notes)
         if not goal.slice:
-            notes |= dict.fromkeys(_what_slicing_offers(best))
+            notes |= dict.fromkeys(_what_slicing_offers(candidate, best))
     if not best.best_fit:
         raise InfeasibleError(" ".join([best.refusal, *list(notes)[:2]]))
     return replace(best, notes=tuple(notes)) if notes and not _is_even(best, _EVEN_ENOUGH) else best
+
+
+def _divided_until_it_fits(base: Candidate, notes: Notes) -> Candidate:
+    for fraction in _HEAVY_WRAPPERS:
+        if (best := _divided(base, fraction, notes)).best_fit:
+            break
+    return best
 
 
 def _divided(base: Candidate, fraction: float, notes: Notes) -> Candidate:
@@ -135,7 +141,8 @@ def _coarsened(base: Candidate, fine: Candidate) -> Candidate:
     return fine if _improves(fine, coarse, _WORTH_OPENING) else coarse
 
 
-def _what_slicing_offers(candidate: Candidate) -> list[str]:
+def _what_slicing_offers(base: Candidate, candidate: Candidate) -> list[str]:
+    """Where slicing looks worth it, plan with it, so as to promise only what it gives."""
     if _is_even(candidate, TOLERANCE):
         return []
     analysis, loads, flag = candidate.analysis, _step_loads(candidate), option("slice", True)
@@ -148,14 +155,22 @@ def _what_slicing_offers(candidate: Candidate) -> list[str]:
         if not divider_of(flow, steps[-1]).looks_divisible(editor, flow.nodes[steps[-1]]):
             break
         divisible.append(steps.pop())
-    if divisible and not candidate.best_fit:
-        return [f"Or pass {flag} to divide the heaviest {flow.ops[divisible[0]]}."]
     reachable = max([_even_load(candidate), *(loads[step] for step in steps[-1:])])
     if not divisible or reachable * _WORTH_OPENING > candidate.max_load:
         return []
+    heaviest = culprit(analysis, divisible[0])
+    if any(analysis.model.nodes[step].size > _LARGEST_NODE_TRIED for step in divisible):
+        return [f"{flag} can divide the {heaviest}."]
+    sliced = _divided_until_it_fits(replace(base, goal=replace(base.goal, slice=True)), {})
+    if not _improves(sliced, candidate, _WORTH_OPENING):
+        return []
+    if not candidate.best_fit:
+        return [f"Or pass {flag} to divide the heaviest {flow.ops[divisible[0]]}."]
+    if candidate.goal.balance == "time":  # which has not been measured yet
+        return [f"{flag} can divide the {heaviest}."]
     return [
-        f"{flag} would divide the {culprit(analysis, divisible[0])}, and bring the heaviest "
-        f"part down to about {reachable / candidate.max_load:.0%} of what it is now."
+        f"{flag} would divide the {heaviest}, and bring the heaviest "
+        f"part down to about {sliced.max_load / candidate.max_load:.0%} of what it is now."
     ]
 
 
@@ -192,7 +207,8 @@ def _is_even(candidate: Candidate, within: float) -> bool:
     """Where caps alone decide the number of parts, any plan that fits will do."""
     if not candidate.best_fit:
         return False
-    return candidate.goal.n_parts is None or candidate.max_load <= within * _even_load(candidate)
+    goal = candidate.goal
+    return goal.n_parts is None or goal.fill or candidate.max_load <= within * _even_load(candidate)
 
 
 def _improves(new: Candidate, old: Candidate, factor: float) -> bool:

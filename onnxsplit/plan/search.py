@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..balance.balancer import SLACK, Limit, best_cuts, fewest_parts, max_load_of
-from ..balance.load import Load, Positions, Run
+from ..balance.balancer import SLACK, Limit, best_cuts, fewest_parts
+from ..balance.fill import fullest_cuts
+from ..balance.links import best_cuts_with_links
+from ..balance.load import Positions, Run
 from ..cuts.partition import Partition
 from ..cuts.preferences import meets_preferences, penalties_at, widening, with_both_ends
 from ..cuts.schedule import Mask, Schedule, Schedules
 from .bound import lower_bound
 from .goal import Goal
+from .loads import Costs, heaviest_stage, links_of, load_of
 
 TOLERANCE = 1.15
 """How much heavier a plan may be, to keep to articulation points or to preferred positions."""
-
-Costs = Sequence[float] | None
-"""Each node's cost, or None where the balance is by size."""
 
 _FEW_TENSORS = 8
 
@@ -48,7 +48,9 @@ class Search:
 
     def best(self, n_parts: int, costs: Costs) -> Partition | None:
         """Return the partition that the goal's strategy asks for, or None if none fits."""
-        bound = lower_bound(self.schedules.analysis, self.goal.speeds_for(n_parts), costs).value
+        if self.goal.fill:
+            return self._fullest(n_parts)
+        bound = lower_bound(self.schedules.analysis, self.goal, n_parts, costs).value
         narrow = None
         if self.goal.strategy == "auto" and self.goal.is_plain:
             first = self.schedules.first
@@ -57,14 +59,15 @@ class Search:
         if narrow and narrow.preferred and narrow.max_load <= TOLERANCE * bound:
             return narrow.partition
         wide = self._balance_each(n_parts, costs, bound)
-        return _pick(narrow, wide).partition if wide else None
+        return _pick(narrow, wide, self._slack).partition if wide else None
 
     def fewest_parts(self) -> int | None:
         """Return the least number of parts that respects the goal's caps."""
         counts = []
         for schedule in self.schedules:
             positions = with_both_ends(self.offered(schedule))
-            counts.append(fewest_parts(self.limits(schedule, positions, len(positions) - 1)))
+            most = self.goal.devices or len(positions) - 1
+            counts.append(fewest_parts(self.limits(schedule, positions, most)))
         return min(filter(None, counts), default=None)
 
     def most_parts(self) -> int:
@@ -89,6 +92,23 @@ class Search:
             limits.append(Limit(schedule.memory.merged(positions), goal.memory_for(n_parts)))
         return limits
 
+    @property
+    def _slack(self) -> float:
+        """Where links are paid for, a narrower cut needs no other reward."""
+        return 1.0 if self.goal.bandwidths else SLACK
+
+    def _fullest(self, n_parts: int) -> Partition | None:
+        """Fill each schedule, at the best positions that allow a plan, and keep the fullest."""
+        filled = []
+        for schedule in self.schedules:
+            for positions in widening(schedule, self.offered(schedule)):
+                limits = self.limits(schedule, positions, n_parts)
+                penalties = penalties_at(schedule, positions)
+                if chosen := fullest_cuts(schedule.size.merged(positions), limits, penalties):
+                    filled.append(Partition(schedule, positions[chosen].tolist()))
+                    break
+        return max(filled, key=_fullness, default=None)
+
     def _balance_each(self, n_parts: int, costs: Costs, bound: float) -> list[_Scored]:
         """Balance one schedule after another, until one leaves nothing to gain."""
         results = []
@@ -96,7 +116,11 @@ class Search:
             if found := self._balance(schedule, self.offered(schedule), n_parts, costs, bound):
                 results.append(found)
                 widest = schedule.crossing_count[found.partition.positions].max()
-                if found.preferred and found.max_load <= SLACK * bound and widest <= _FEW_TENSORS:
+                if (
+                    found.preferred
+                    and found.max_load <= self._slack * bound
+                    and widest <= _FEW_TENSORS
+                ):
                     break
         return results
 
@@ -105,14 +129,22 @@ class Search:
     ) -> _Scored | None:
         """Balance one schedule, giving up preferred positions only for a much lighter plan."""
         load, speeds, results = load_of(schedule, costs), self.goal.speeds_for(n_parts), []
+        links = links_of(schedule, self.goal, n_parts)
         for positions in widening(schedule, allowed):
             if len(positions) <= n_parts:
                 continue
             penalties = penalties_at(schedule, positions)
             limits = self.limits(schedule, positions, n_parts)
-            if chosen := best_cuts(load.merged(positions), speeds, limits, penalties):
+            problem = load.merged(positions), speeds, limits, penalties
+            chosen = (
+                best_cuts_with_links(*problem, links.merged(positions))
+                if links
+                else best_cuts(*problem)
+            )
+            if chosen:
                 partition = Partition(schedule, positions[chosen].tolist())
-                max_load = max_load_of(load, speeds, partition.positions)
+                loads = [load.between(*run) for run in partition.runs]
+                max_load = heaviest_stage(partition, self.goal, loads)
                 penalty = sum(penalties[index] for index in chosen)
                 results.append(_Scored(partition, max_load, penalty, meets_preferences(partition)))
                 if max_load <= TOLERANCE * bound:
@@ -120,11 +152,12 @@ class Search:
         return _near_the_lightest(results, TOLERANCE)[0] if results else None
 
 
-def load_of(schedule: Schedule, costs: Costs) -> Load:
-    return schedule.size if costs is None else schedule.cost(costs)
+def _fullness(partition: Partition) -> tuple[bool, list[float]]:
+    sizes = [partition.schedule.size.between(*run) for run in partition.runs]
+    return meets_preferences(partition), sizes
 
 
-def _pick(narrow: _Scored | None, wide: Sequence[_Scored]) -> _Scored:
+def _pick(narrow: _Scored | None, wide: Sequence[_Scored], slack: float) -> _Scored:
     """Of the plans that are light enough, preferred positions win, and then articulation points."""
     preferred = [found for found in _near_the_lightest(wide, TOLERANCE) if found.preferred]
     finalists = preferred or wide
@@ -135,7 +168,7 @@ def _pick(narrow: _Scored | None, wide: Sequence[_Scored]) -> _Scored:
         and (narrow.preferred or not finalists[0].preferred)
     ):
         return narrow
-    return min(_near_the_lightest(finalists, SLACK), key=lambda found: found.penalty)
+    return min(_near_the_lightest(finalists, slack), key=lambda found: found.penalty)
 
 
 def _near_the_lightest(results: Sequence[_Scored], factor: float) -> list[_Scored]:

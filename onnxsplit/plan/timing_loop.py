@@ -29,6 +29,7 @@ from ..runtime.routing import Router
 from ..runtime.timing import time_in_turn
 from ..units import format_seconds
 from .candidate import Candidate
+from .loads import heaviest_stage
 
 _ROUNDS, _PROFILED_RUNS = 8, 4
 _EVEN_ENOUGH = 1.02
@@ -78,7 +79,7 @@ def correct_until_even(
             times, speeds = time_parts(candidate), candidate.speeds
             note(f"the parts took {', '.join(map(format_seconds, times))}")
             seconds = _corrected(seconds, candidate.partition, times)
-            slowest = max(time / speed for time, speed in zip(times, speeds, strict=True))
+            slowest = heaviest_stage(candidate.partition, candidate.goal, times)
             # Over the total, which a busy spell on the machine changes alike.
             unevenness = slowest * sum(speeds) / sum(times)
             timed[key] = unevenness, replace(candidate, costs=seconds)

@@ -27,11 +27,13 @@ class Scale(NamedTuple):
     audio_samples: int
     unlike: Literal["", "places", "axes", "axes, falling"] = ""
     """Make the sizes differ between the places in a shape, or between all free axes."""
+    channels: int = 3
     long_axes: frozenset[tuple[str, int]] = frozenset()
     """Axes, by input and place, that get `audio_samples`. All others then get `batch`."""
 
 
 PLANNING = Scale(1, 32, 32, 224, 16000)
+_UNLIKE_PLANNING = Scale(2, 33, 35, 256, 8000, channels=4)
 SMALL = Scale(1, 4, 4, 64, 4000)
 UNLIKE = [
     Scale(2, 3, 6, 64, 4480, "axes"),
@@ -58,6 +60,15 @@ _AUDIO = re.compile("audio|wav|speech|signal|pcm|input_values")
 def input_shapes(flow: Flow, dims: Mapping[str, int], scale: Scale) -> dict[str, Shape]:
     """Return a shape for each required tensor input. `dims` fixes sizes by name."""
     return _Sizer(flow, dims, scale).shapes()
+
+
+def given_shapes(flow: Flow, dims: Mapping[str, int]) -> dict[str, tuple[int | None, ...]]:
+    """Return the sizes that follow from `dims` and the model, and None for each mere guess."""
+    first, second = (input_shapes(flow, dims, scale) for scale in (PLANNING, _UNLIKE_PLANNING))
+    return {
+        name: tuple(a if a == b else None for a, b in zip(shape, second[name], strict=True))
+        for name, shape in first.items()
+    }
 
 
 def scales_to_try(flow: Flow) -> Iterator[Scale]:
@@ -197,7 +208,7 @@ class _Sizer:
         if is_batch(axis, dim):
             return scale.batch
         if "channel" in label:
-            return 3
+            return scale.channels
         if is_float and axis == rank - 1 and _AUDIO.search(name.lower()):
             return scale.audio_samples
         earlier_places = sum(

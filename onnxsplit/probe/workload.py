@@ -1,7 +1,7 @@
 """What a model is run with: inputs, dimensions, providers and operator libraries."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from ..arguments import listed, option, whole_number
 from ..cuts.analysis import Analysis
 from ..errors import InputError, InputTypeError, RunError
+from ..graph.axis_names import axis_names
 from ..graph.flow import Flow
 from ..graph.shapes import Shape
 from ..model.model import Model
@@ -62,6 +63,12 @@ class Workload:
     def device(self) -> Device:
         """Where times are measured."""
         return self.providers[0] if self.providers else CPU
+
+    def for_open_axes(self, flow: Flow) -> "Workload":
+        """Drop the sizes of the dimensions that a model no longer has, since they were fixed."""
+        names = axis_names(flow)
+        still_open = {k: n for k, n in self.dims.items() if any(a.startswith(k) for a in names)}
+        return replace(self, dims=still_open)
 
     def analyse(self, model: Model) -> Analysis:
         return Analysis(model, self.shapes, partial(ort_types, self.custom_ops))

@@ -1,7 +1,7 @@
 """What `inspect_model` returns: numbers that can also show themselves."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from ..arguments import worded
@@ -19,6 +19,7 @@ class CutPoint(NamedTuple):
     """An articulation point at which a cut can fall."""
 
     name: str
+    """The tensor or, where the trunk narrows to a node, the first that the node gives."""
     share_before: float
     """The fraction of the model's bytes that comes before it."""
     size: int
@@ -34,11 +35,13 @@ class Inspection:
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     cut_points: Sequence[CutPoint]
-    """The articulation tensors, in order."""
+    """The articulation points, in order."""
     heaviest: Mapping[str, int]
     most_parts: int
     """Without opening or slicing any node."""
     plans: Mapping[int, Plan]
+    places: Mapping[str, str] = field(default_factory=dict)
+    """Where each cut point is among the model's scopes, if it has any."""
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {
@@ -81,8 +84,11 @@ class Inspection:
         if len(points) > most:
             points = [points[index * (len(points) - 1) // (most - 1)] for index in range(most)]
             title += f" ({most} shown; {worded('`cut_points`', '-v')} lists all)"
-        rows = [[f"{p.share_before:.1%}", format_size(p.size), printable(p.name)] for p in points]
-        return [title, *(columns([["before", "size", "tensor"], *rows], ">><") if rows else [])]
+        rows = [["before", "size", "tensor", "place" if self.places else ""]]
+        for name, share, size in points:
+            place = printable(self.places.get(name, ""))
+            rows.append([f"{share:.1%}", format_size(size), printable(name), place])
+        return [title, *(columns(rows, ">><<") if points else [])]
 
     def _plan_lines(self) -> list[str]:
         rows = [["parts", "size", "memory", "cost", "over bound", "speed-up", "tensors"]]

@@ -49,9 +49,10 @@ def _boundary(plan: "Plan", cut: int) -> str:
     listed = "".join(f"<li><code>{html_text(name)}</code></li>" for name in names[:_MOST_NAMES])
     more = f"<li>and {len(names) - _MOST_NAMES:,} more</li>" if len(names) > _MOST_NAMES else ""
     amount = f"{plural(len(names), 'tensor')}, {format_size(plan.parts[cut].crossing_bytes)}"
+    where = f"{plan.cuts[cut].kind} {html_text(plan.cuts[cut].place)}"
     state = " open" if sum(map(len, plan.boundaries)) <= 20 else ""
     return (
-        f"<details{state}><summary>Part {cut} to part {cut + 1}: {amount}</summary>"
+        f"<details{state}><summary>Part {cut} to part {cut + 1}: {where}; {amount}</summary>"
         f"<ul>{listed}{more}</ul></details>"
     )
 

@@ -26,6 +26,24 @@ class PlannedPart:
     outputs: tuple[str, ...]
     crossing_bytes: int
     """Estimated bytes that cross the cut after this part."""
+    link_cost: float = 0.0
+    """What it pays to receive and to send, in the unit of `cost`."""
+    memory_per_token: int = 0
+    """What each further token adds to a decoder's caches here."""
+
+
+@dataclass(frozen=True)
+class PlannedCut:
+    """What kind of cut lies between two parts, and where."""
+
+    articulation_point: bool
+    """False for a wider cut."""
+    place: str
+    """In the model's own words, such as `after layers.15`."""
+
+    @property
+    def kind(self) -> str:
+        return "articulation point" if self.articulation_point else "wider cut"
 
 
 @dataclass(frozen=True)
@@ -52,7 +70,7 @@ class Plan:
     boundaries: tuple[tuple[str, ...], ...]
     """For each cut, the names of the tensors that cross it, the main one first."""
     heaviest: float
-    """The heaviest part's load over its speed, in the unit of `balance`."""
+    """The heaviest part's load over its speed and with its links, in the unit of `balance`."""
     lower_bound: float
     """No plan of as many parts has a lighter heaviest part."""
     held_by: str | None
@@ -63,6 +81,9 @@ class Plan:
     rewrites: tuple[str, ...]
     notes: tuple[str, ...]
     outline: Outline = field(compare=False)
+    cuts: tuple[PlannedCut, ...] = ()
+    context: int | None = None
+    """For a decoder, the tokens, cached and new, at which memory was estimated."""
 
     @property
     def gap(self) -> float:

@@ -1,6 +1,6 @@
 """From the chosen candidate to the `Plan` that callers see."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 
 from onnx import NodeProto
@@ -10,8 +10,11 @@ from ..cuts.partition import Partition
 from ..plan.bound import lower_bound
 from ..plan.candidate import Candidate
 from ..plan.flops import estimate_flops
+from ..plan.loads import link_loads
 from ..progress import phase
-from .plan import Outline, Plan, PlannedPart
+from .caveats import caveats
+from .context import bytes_per_token, context_of
+from .plan import Outline, Plan, PlannedCut, PlannedPart
 
 _OUTLINE_POINTS = 600
 
@@ -20,12 +23,12 @@ def summarise(candidate: Candidate) -> Plan:
     with phase("summarise"):
         analysis, partition, costs = candidate.analysis, candidate.partition, candidate.costs
         cost = partition.schedule.cost(estimate_flops(analysis) if costs is None else costs)
-        parts = tuple(_planned_parts(partition, cost, candidate.speeds))
-        slowest = max(part.cost / part.speed for part in parts)
+        parts = tuple(_planned_parts(candidate, cost))
+        slowest = max(part.cost / part.speed + part.link_cost for part in parts)
         largest = max(part.size / part.speed for part in parts)
         divided = (applied for applied in candidate.rewrites if applied.request.divide_at)
         pieces = [piece for applied in divided for piece in applied.pieces]
-        bound = lower_bound(analysis, candidate.speeds, costs, pieces)
+        bound = lower_bound(analysis, candidate.goal, len(parts), costs, pieces)
         return Plan(
             model=analysis.model.name,
             size=analysis.step_constants.total_size,
@@ -38,16 +41,18 @@ def summarise(candidate: Candidate) -> Plan:
             speedup=cost.totals[-1] / slowest if slowest else 1.0,
             input_shapes=dict(analysis.input_shapes),
             rewrites=tuple(applied.summary for applied in candidate.rewrites),
-            notes=(*candidate.notes, *_caveats(partition)),
+            notes=(*candidate.notes, *caveats(candidate)),
             outline=_outline(partition, cost),
+            cuts=tuple(_planned_cuts(partition)),
+            context=context_of(analysis),
         )
 
 
-def _planned_parts(
-    partition: Partition, cost: Load, speeds: Sequence[float]
-) -> Iterator[PlannedPart]:
-    schedule = partition.schedule
-    for contents, run, speed in zip(partition.contents, partition.runs, speeds, strict=True):
+def _planned_parts(candidate: Candidate, cost: Load) -> Iterator[PlannedPart]:
+    partition, schedule = candidate.partition, candidate.partition.schedule
+    paid, per_token = link_loads(partition, candidate.goal), bytes_per_token(schedule.analysis)
+    stages = zip(partition.contents, partition.runs, candidate.speeds, paid, strict=True)
+    for contents, run, speed, link_cost in stages:
         size = sum(item.size for item in contents.items)
         yield PlannedPart(
             nodes=sum(isinstance(item.proto, NodeProto) for item in contents.items),
@@ -58,7 +63,19 @@ def _planned_parts(
             inputs=tuple(contents.inputs),
             outputs=tuple(contents.outputs),
             crossing_bytes=sum(schedule.analysis.sizes.get(name, 0) for name in contents.boundary),
+            link_cost=link_cost,
+            memory_per_token=sum(per_token.get(name, 0) for name in contents.outputs),
         )
+
+
+def _planned_cuts(partition: Partition) -> Iterator[PlannedCut]:
+    schedule = partition.schedule
+    for position, contents in zip(partition.positions[1:-1], partition.contents, strict=False):
+        main = next(iter(contents.boundary), None) or schedule.analysis.flow.label(
+            contents.steps[-1]
+        )
+        place = schedule.place_of(position) or f"after {main}"
+        yield PlannedCut(bool(schedule.at_articulation_point[position]), place)
 
 
 def _outline(partition: Partition, cost: Load) -> Outline:
@@ -72,14 +89,3 @@ def _outline(partition: Partition, cost: Load) -> Outline:
         [(float(span.min()), float(span.max())) for span in spans],
         partition.positions,
     )
-
-
-def _caveats(partition: Partition) -> list[str]:
-    types = partition.schedule.analysis.types
-    crossing = (name for contents in partition.contents for name in contents.boundary)
-    if unranked := next((n for n in crossing if n in types and not types[n].ranked), None):
-        return [
-            f"The rank of {unranked!r} is not known for every feed, so it is left undeclared. "
-            "onnxruntime accepts that; onnx.checker does not."
-        ]
-    return []

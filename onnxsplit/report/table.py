@@ -1,7 +1,7 @@
 """A plan as a table that can be read at a glance."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import TYPE_CHECKING
 
 from ..units import format_flops, format_seconds, format_size, plural
@@ -10,24 +10,28 @@ from .text import columns, printable, shortened, wrapped
 if TYPE_CHECKING:
     from .plan import Plan
 
-_MOST_LISTED, _NAMES_WIDTH = 6, 74
+_MOST_LISTED, _NAME_WIDTH, _NAMES_WIDTH, _PLACE_WIDTH = 6, 74, 48, 60
 
 
 def plan_table(plan: "Plan", every_tensor: bool = False) -> str:
     rows = part_rows(plan)
     lines = [headline(plan), "", *columns(rows, ">" * len(rows[0])), ""]
     if plan.boundaries:
-        cuts = [
-            ["", "", names]
-            if row
-            else [f"{cut}|{cut + 1}", format_size(part.crossing_bytes), names]
-            for cut, (part, boundary) in enumerate(zip(plan.parts, plan.boundaries, strict=False))
-            for row, names in enumerate(
-                map(printable, boundary) if every_tensor else [_names(boundary)]
-            )
-        ]
-        lines += [*columns([["cut", "crosses", "tensors"], *cuts], ">><"), ""]
+        lines += [*columns(_cut_rows(plan, every_tensor), ">><<<"), ""]
     return "\n".join([*lines, *(line for remark in remarks(plan) for line in wrapped(remark))])
+
+
+def _cut_rows(plan: "Plan", every_tensor: bool) -> list[list[str]]:
+    rows = [["cut", "crosses", "kind", "place", "tensors"]]
+    for index, (cut, boundary) in enumerate(zip(plan.cuts, plan.boundaries, strict=True)):
+        first, *others = (every_tensor and list(map(printable, boundary))) or [_names(boundary)]
+        crosses, place = (
+            format_size(plan.parts[index].crossing_bytes),
+            shortened(cut.place, _PLACE_WIDTH),
+        )
+        rows.append([f"{index}|{index + 1}", crosses, cut.kind, place, first])
+        rows += [["", "", "", "", name] for name in others]
+    return rows
 
 
 def headline(plan: "Plan") -> str:
@@ -40,7 +44,7 @@ def headline(plan: "Plan") -> str:
 def part_rows(plan: "Plan") -> list[list[str]]:
     """Return a heading, then a row for each part."""
     size, cost = (sum(getattr(part, key) for part in plan.parts) or 1 for key in ("size", "cost"))
-    rows = [["part", "nodes", "size", "share", "memory", "cost", "share", "speed"]]
+    rows = [["part", "nodes", "size", "share", "memory", "cost", "share", "speed", "links"]]
     rows += [
         [
             str(index),
@@ -51,24 +55,43 @@ def part_rows(plan: "Plan") -> list[list[str]]:
             cost_format(plan)(part.cost),
             f"{part.cost / cost:.1%}",
             f"{part.speed:g}",
+            cost_format(plan)(part.link_cost),
         ]
         for index, part in enumerate(plan.parts)
     ]
-    return rows if any(part.speed != 1 for part in plan.parts) else [row[:-1] for row in rows]
+    unused = {"speed": all(p.speed == 1 for p in plan.parts), "links": not _has_links(plan)}
+    shown = [not unused.get(heading) for heading in rows[0]]
+    return [list(compress(row, shown)) for row in rows]
 
 
 def remarks(plan: "Plan") -> list[str]:
     amount = load_format(plan)
     per_speed = " over its speed" if any(part.speed != 1 for part in plan.parts) else ""
+    links = ", with its links" if _has_links(plan) else ""
     cause = f"held up by {plan.held_by}" if plan.held_by else "which is an even share"
     shapes = [f"{name} {list(shape)}" for name, shape in plan.input_shapes.items()]
     at = f", at {_few(shapes, 2, ', ')}" if shapes else ""
     return [
-        f"Heaviest part{per_speed}: {amount(plan.heaviest)}, {plan.gap:.1%} above the lower bound "
-        f"of {amount(plan.lower_bound)}, {cause}.",
+        f"Heaviest part{per_speed}{links}: {amount(plan.heaviest)}, {plan.gap:.1%} above the "
+        f"lower bound of {amount(plan.lower_bound)}, {cause}.",
         f"Predicted speed-up as a pipeline: {plan.speedup:.2f}x{at}.",
+        *_context(plan),
         *([f"Rewrites: {_few(plan.rewrites, _MOST_LISTED, '; ')}."] if plan.rewrites else []),
         *plan.notes,
+    ]
+
+
+def _has_links(plan: "Plan") -> bool:
+    return any(part.link_cost for part in plan.parts)
+
+
+def _context(plan: "Plan") -> list[str]:
+    if plan.context is None:
+        return []
+    added = [part.memory_per_token for part in plan.parts]
+    return [
+        f"Memory is estimated at a context of {plural(plan.context, 'token')}. Each further token "
+        f"adds {format_size(sum(added))} of caches, at most {format_size(max(added))} to a part."
     ]
 
 
@@ -81,7 +104,7 @@ def load_format(plan: "Plan") -> Callable[[float], str]:
 
 
 def _names(boundary: Sequence[str]) -> str:
-    names = [shortened(name, _NAMES_WIDTH) for name in boundary]
+    names = [shortened(name, _NAME_WIDTH) for name in boundary]
     fitting = sum(width <= _NAMES_WIDTH for width in accumulate(len(name) + 2 for name in names))
     return _few(names, max(fitting, 1), ", ") or "none"
 

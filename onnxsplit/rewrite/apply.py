@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 
+from ..cuts.analysis import Analysis
 from ..graph.flow import Flow
 from ..model.model import Model
 from .dedupe import Dedupe
 from .duplicates import DuplicateFinder
+from .fix_dims import FixDims
 from .forest import SliceForest
 from .inline import Inline
 from .open_if import OpenIf
@@ -17,6 +19,7 @@ from .strip import Strip
 REWRITERS: Mapping[str, Rewriter] = {
     rewriter.kind: rewriter
     for rewriter in (
+        FixDims(),
         Strip(),
         Dedupe(),
         OpenIf(),
@@ -29,9 +32,9 @@ _DIVIDERS = [rewriter for rewriter in REWRITERS.values() if isinstance(rewriter,
 
 
 def apply_rewrites(
-    model: Model, requests: Iterable[Rewrite], duplicates: DuplicateFinder | None = None
+    analysis: Analysis, requests: Iterable[Rewrite], duplicates: DuplicateFinder
 ) -> tuple[Model, list[Applied]]:
-    workspace = Workspace(model, duplicates or DuplicateFinder(model.store))
+    workspace = Workspace(analysis, duplicates)
     applied = [REWRITERS[request.kind].apply(workspace, request) for request in requests]
     return workspace.model(), applied
 

@@ -26,6 +26,8 @@ class Branch:
     flow: Flow
     results: list[ValueInfoProto]
     own_weights: list[Weight]
+    prefix: str
+    """What the renaming puts before each name."""
 
 
 def branches_of(editor: Editor, node: NodeProto, target: str) -> list[Branch]:
@@ -54,7 +56,7 @@ def _as_model(editor: Editor, original: GraphProto, prefix: str) -> Branch:
         nodes=[make_item(node, editor.store) for node in graph.node],
         weights=[make_item(w, editor.store) for w in own] + [editor.weights[n] for n in fixed],
     )
-    return Branch(Flow(model), list(graph.output), own)
+    return Branch(Flow(model), list(graph.output), own, prefix)
 
 
 def joint_order(branches: list[Branch]) -> list[tuple[list[Member], bool]]:

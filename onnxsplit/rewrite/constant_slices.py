@@ -1,4 +1,4 @@
-"""Slices of constants, taken at the weights behind any Transpose, Cast or DequantizeLinear."""
+"""Slices of constants, taken at the weights behind a Transpose, Reshape, Cast or dequantisation."""
 
 import math
 
@@ -7,8 +7,8 @@ from onnx import NodeProto, TensorProto
 from ..model.model import copy_of
 from ..model.payload import Strided
 from ..model.read import is_unloaded
-from ..model.tensors import element_bits, from_payload, raw_bytes
-from ..model.walk import attribute, constant_tensor
+from ..model.tensors import element_bits, from_payload, raw_bytes, to_array
+from ..model.walk import attribute, constant_value
 from .editor import Editor
 from .request import Indivisible
 
@@ -68,11 +68,27 @@ class ConstantSlicer:
                 return weight
         elif name in editor.producers:
             node = editor.producers[name].proto
-            if (tensor := constant_tensor(node)) is not None:
+            if isinstance(tensor := constant_value(node), TensorProto):
                 return tensor
             if node.op_type in (*_SHAPE_KEEPING, "Transpose"):
                 return node
+            if node.op_type == "Reshape" and (reshaped := self._reshaped(node)) is not None:
+                return reshaped
         raise Indivisible(f"its operand {name!r} is not a plain weight")
+
+    def _reshaped(self, node: NodeProto) -> TensorProto | None:
+        """A reshaped weight is the same bytes with other dimensions."""
+        if len(node.input) < 2:
+            return None
+        data, shape = (self.source(name) for name in node.input)
+        if not (isinstance(data, TensorProto) and isinstance(shape, TensorProto)):
+            return None
+        sizes = to_array(shape, self._editor.store).tolist()
+        dims = [size or data.dims[axis] for axis, size in enumerate(sizes)]
+        rest = math.prod(data.dims) // max(-math.prod(dims), 1)
+        view = copy_of(data)
+        view.dims[:] = [rest if size == -1 else size for size in dims]
+        return view
 
     def _of_tensor(
         self, tensor: TensorProto, name: str, axis: int, start: int, stop: int

@@ -6,12 +6,14 @@ placeholders for the other's, which nothing reads.
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from ..cuts.analysis import Analysis
@@ -38,7 +40,7 @@ class OpenIf(Divider):
         return flow.ops[step] == "If"
 
     def finest(self, analysis: Analysis, editor: Editor, step: int, pieces: int) -> Rewrite:
-        return _finest_opening(editor, target_of(analysis.flow, step), analysis)
+        return Opening(analysis, editor, step).finest()
 
     def apply(self, workspace: Workspace, request: Rewrite) -> Applied:
         editor = workspace.editor()
@@ -48,31 +50,54 @@ class OpenIf(Divider):
         return Applied(request, summary, tuple(pieces), final=True)
 
 
-def _finest_opening(editor: Editor, target: str, outer: Analysis) -> Rewrite:
-    """Divide once between each two weights, at the narrowest place whose values all have types."""
-    branches = branches_of(editor, editor.producers[target].proto, target)
-    groups = joint_order(branches)
-    place = {member: index for index, (members, _) in enumerate(groups) for member in members}
-    types = {name: typed for b in branches for name, typed in _types_of(b, outer).items()}
-    width = np.zeros(len(groups) + 1)
-    spans = _spans(branches, place)
-    for name, (first, last) in spans.items():
-        typed = types.get(name)
-        usable = typed is not None and typed.element
-        width[first + 1 : last + 1] += (1 if typed and typed.ranked else 100) if usable else np.inf
-    weighty = [index for index, (_, heavy) in enumerate(groups) if heavy]
-    narrowest = [a + 1 + int(width[a + 1 : b + 1].argmin()) for a, b in pairwise(weighty)]
-    divide_at = tuple(point for point in narrowest if width[point] < np.inf)
-    if not narrowest:
-        raise Indivisible("its branches have one weight, or use theirs in different orders")
-    if not divide_at:
-        raise Indivisible("its branches have no place between weights where all types are known")
-    shaped = {
-        name: (types[name].element, _plain_dims(types[name]))
-        for name in spans
-        if name in types and types[name].element
-    }
-    return Rewrite(OpenIf.kind, target, divide_at, shaped)
+class Opening:
+    """The places at which an If can be divided. Each lies between two groups of its steps."""
+
+    def __init__(self, outer: Analysis, editor: Editor, step: int) -> None:
+        self._outer, self._target = outer, target_of(outer.flow, step)
+        self.branches = branches_of(editor, outer.flow.nodes[step], self._target)
+
+    @cached_property
+    def groups(self) -> list[tuple[list[Member], bool]]:
+        return joint_order(self.branches)
+
+    @cached_property
+    def group_of(self) -> dict[Member, int]:
+        return {member: k for k, (members, _) in enumerate(self.groups) for member in members}
+
+    @cached_property
+    def widths(self) -> NDArray[np.float64]:
+        """At each place, how much would be handed on: infinite if a type is unknown."""
+        widths = np.zeros(len(self.groups) + 1)
+        for name, (first, last) in _spans(self.branches, self.group_of).items():
+            typed = self._types.get(name)
+            width = (1 if typed.ranked else 100) if typed and typed.element else np.inf
+            widths[first + 1 : last + 1] += width
+        return widths
+
+    def at(self, places: Iterable[int]) -> Rewrite:
+        shaped = {
+            name: (typed.element, _plain_dims(typed))
+            for name in _spans(self.branches, self.group_of)
+            if (typed := self._types.get(name)) and typed.element
+        }
+        return Rewrite(OpenIf.kind, self._target, tuple(places), shaped)
+
+    def finest(self) -> Rewrite:
+        """Divide once between each two weights, at the narrowest place."""
+        weighty = [index for index, (_, heavy) in enumerate(self.groups) if heavy]
+        narrowest = [a + 1 + int(self.widths[a + 1 : b + 1].argmin()) for a, b in pairwise(weighty)]
+        if not narrowest:
+            raise Indivisible("its branches have one weight, or use theirs in different orders")
+        if not (places := [place for place in narrowest if self.widths[place] < np.inf]):
+            raise Indivisible(
+                "its branches have no place between weights where all types are known"
+            )
+        return self.at(places)
+
+    @cached_property
+    def _types(self) -> dict[str, ValueType]:
+        return {n: typed for b in self.branches for n, typed in _types_of(b, self._outer).items()}
 
 
 def _open_if(

@@ -17,8 +17,8 @@ from .request import Applied, Rewrite
 class Workspace:
     """A model as far as it has been rewritten. A row of edits to single nodes shares one editor."""
 
-    def __init__(self, model: Model, duplicates: DuplicateFinder) -> None:
-        self._model, self.duplicates = model, duplicates
+    def __init__(self, analysis: Analysis, duplicates: DuplicateFinder) -> None:
+        self._model, self.analyse, self.duplicates = analysis.model, analysis.of, duplicates
         self._editor: Editor | None = None
 
     def editor(self) -> Editor:

@@ -40,7 +40,8 @@ def open_chain(
     with ExitStack() as on_failure:
         for entry, device in zip(manifest.parts, parsed, strict=True):
             path = part_path(folder, entry)
-            stages.append(Stage(path, entry.files[0], device, settings, entry.shape_only_inputs))
+            own = entry.settings(settings)
+            stages.append(Stage(path, entry.files[0], device, own, entry.shape_only_inputs))
             on_failure.callback(stages[-1].close)
         on_failure.pop_all()
     return Chain(manifest, stages)

@@ -59,6 +59,7 @@ class RemoteStage:
                 with each.open("rb") as file:
                     while chunk := file.read(_SENT_AT_ONCE):
                         self._get(self._actor.receive.remote(each.name, chunk))
+        settings = self._entry.settings(settings)
         self._outcome(self._actor.load.remote(path, device, settings, self._shape_only))
 
     def run(self, inputs: Mapping[str, Any], stay: Collection[str] = ()) -> Values:

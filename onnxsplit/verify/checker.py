@@ -17,9 +17,11 @@ from ..ort.stage import Values
 from ..probe.workload import Workload
 from ..progress import in_background
 from ..rewrite.apply import REWRITERS
+from ..rewrite.fix_dims import FixDims
 from .compare import Inconclusive, Mismatch
 from .contents import check_alone, check_contents
 from .declarations import check_declarations
+from .fixed_dims import at_fixed_sizes, check_fixed_shapes
 from .forests import FORESTS
 from .outputs import OutputCheck
 from .runs import RejectedInputs, Runs
@@ -71,10 +73,16 @@ def _verify(
     workload: Workload,
     watch: Callable[[int, Feeds, Values], None] | None = None,
 ) -> Verification:
+    if any(entry.kind == FixDims.kind for entry in manifest.rewrites):
+        source = at_fixed_sizes(source, manifest)
+        workload = workload.for_open_axes(source)
     try:
-        reorders_sums = check_contents(folder, manifest, source)
+        rewritten = check_contents(folder, manifest, source)
+        if rewritten and rewritten.fixed_shapes:
+            check_fixed_shapes(source, rewritten.fixed_shapes, workload)
     except VerificationError as error:
         return Verification((Check(CONTENTS, "failed", str(error)),))
+    reorders_sums = bool(rewritten and rewritten.reorders_sums)
     # Threads change the order in which a forest adds its votes, and so how ties fall.
     threads = (
         1 if reorders_sums and any(n.op_type in FORESTS for n in every_node(source.model)) else None

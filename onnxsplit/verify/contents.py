@@ -22,8 +22,8 @@ from .equivalence import Equivalence
 from .items import difference
 
 
-def check_contents(folder: Path, manifest: Manifest, source: Flow) -> bool:
-    """Raise VerificationError unless the parts hold the model. Tell if sums are reordered."""
+def check_contents(folder: Path, manifest: Manifest, source: Flow) -> Equivalence | None:
+    """Raise VerificationError unless the parts hold the model. Return what rewrites leave open."""
     model = source.model
     if (input_ports(model), output_ports(model)) != (manifest.inputs, manifest.outputs):
         raise VerificationError(f"{model.name!r} has other inputs or outputs than the parts")
@@ -35,12 +35,12 @@ def check_contents(folder: Path, manifest: Manifest, source: Flow) -> bool:
         parts = (_checked_part(folder, entry, model) for entry in manifest.parts)
         if not manifest.rewrites:
             _check_unchanged(manifest, parts, model, advance)
-            return False
+            return None
         stored = list(parts)
         _check_copies(manifest, stored)
         equivalence = Equivalence(source, Flow(merge_parts(manifest, stored)))
         equivalence.check(advance)
-        return equivalence.reorders_sums
+        return equivalence
 
 
 def check_alone(folder: Path, manifest: Manifest) -> None:

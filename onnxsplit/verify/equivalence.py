@@ -9,14 +9,18 @@ an operator was sliced, one value of the source stands against several pieces.
 import itertools
 from collections.abc import Hashable, Sequence
 from itertools import zip_longest
+from typing import Any
 
-from onnx import NodeProto
+import numpy as np
+from numpy.typing import NDArray
+from onnx import NodeProto, TensorProto
 
 from ..errors import VerificationError
 from ..graph.flow import Flow
-from ..graph.operators import is_random
-from ..model.model import standard, weight_type
-from ..model.tensors import byte_size
+from ..graph.operators import SHAPE_READERS, is_random
+from ..model.model import Weight, copy_of, standard, weight_type
+from ..model.tensors import byte_size, to_array
+from ..model.walk import constant_value
 from ..progress import Advance
 from .forests import FORESTS, HIT_RATES, check_forest
 from .items import same_attribute, same_tensor
@@ -34,6 +38,8 @@ class Equivalence:
     def __init__(self, source: Flow, merged: Flow) -> None:
         self.reorders_sums = False
         """Whether a product or a forest was sliced, so that results may round otherwise."""
+        self.fixed_shapes: dict[str, NDArray[Any]] = {}
+        """The constants that stand for the outputs of Shape nodes."""
         self._source, self._merged = Body.of(source), Body.of(merged)
         self._pending: list[tuple[Value, Sequence[Value]]] = []
         self._paired_bodies = {(self._source, self._merged)}
@@ -62,6 +68,8 @@ class Equivalence:
             return "is not left out just where it is in the model" if theirs or ours else None
         if not all(self._same_input(theirs, value) for value in ours):
             return "is another input than in the model"
+        if self._is_a_fixed_shape(theirs, ours[0]):
+            return None
         if theirs.tensor is not None or any(value.tensor is not None for value in ours):
             return self._compare_tensors(theirs, ours)
         nodes = [node for value in ours if (node := value.node) is not None]
@@ -93,8 +101,18 @@ class Equivalence:
             return theirs.name == ours.name
         return theirs.body.inputs.index(theirs.name) == ours.body.inputs.index(ours.name)
 
+    def _is_a_fixed_shape(self, theirs: Value, ours: Value) -> bool:
+        """Only a run of the model can confirm a constant that stands for a Shape node."""
+        node, tensor = theirs.node, ours.tensor
+        if node is None or node.op_type not in SHAPE_READERS or theirs.body is not self._source:
+            return False
+        if isinstance(tensor, TensorProto):
+            self.fixed_shapes[theirs.name] = to_array(tensor, self._merged.model.store)
+        return isinstance(tensor, TensorProto)
+
     def _compare_tensors(self, theirs: Value, ours: Sequence[Value]) -> str | None:
-        whole, store, our_store = theirs.tensor, self._source.model.store, self._merged.model.store
+        store, our_store = self._source.model.store, self._merged.model.store
+        whole = _reshaped(theirs)
         pieces = [tensor for value in ours if (tensor := value.tensor) is not None]
         if whole is None or len(pieces) < len(ours):
             return "is not a weight just where it is in the model"
@@ -159,6 +177,24 @@ class Equivalence:
         return (
             pairs.setdefault(first, second) == second and pairs.setdefault(second, first) == first
         )
+
+
+def _reshaped(value: Value) -> Weight | None:
+    """Return the tensor that a value is, also where Reshape nodes give it other dimensions."""
+    node = value.node
+    if node is None or (standard(node.domain), node.op_type, len(node.input)) != ("", "Reshape", 2):
+        return value.tensor
+    data, shape = (origin(Value(value.body, name)) for name in node.input)
+    if not (data and shape) or any(name in body.inputs for body, name in (data, shape)):
+        return None
+    tensor, sizes = _reshaped(data), constant_value(shape.node) if shape.node else shape.tensor
+    if not (isinstance(tensor, TensorProto) and isinstance(sizes, TensorProto)):
+        return None
+    wanted = to_array(sizes, value.body.model.store).tolist()
+    kept = [tensor.dims[axis] if size == 0 else size for axis, size in enumerate(wanted)]
+    view = copy_of(tensor)
+    view.dims[:] = np.broadcast_to(0, tensor.dims[:]).reshape(kept).shape  # which allocates nothing
+    return view
 
 
 def _form(value: Value, node: NodeProto) -> Hashable:

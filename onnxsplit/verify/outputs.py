@@ -104,6 +104,12 @@ class OutputCheck:
         if error <= tolerance:
             return f"{where}, {_closeness(error, tolerance)}"
         own = self.runs.model(device, self._optimised, reference.samples)
+        apart = max(
+            math.inf if isinstance(theirs, str) else _distance(theirs, ours)
+            for theirs, ours in zip(own, results, strict=True)
+        )
+        if apart <= tolerance:
+            return f"{where}, {_closeness(apart, tolerance)}, with the model optimised too"
         for expected, result, own_result in zip(reference.outputs, results, own, strict=True):
             if isinstance(result, str) and not isinstance(own_result, str):
                 raise CannotRun(f"{where}, {result}")

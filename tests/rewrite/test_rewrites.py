@@ -13,6 +13,7 @@ from onnx import helper
 
 from onnxsplit import plan_split, split_onnx, split_to_folder, verify_folder
 from onnxsplit.model.read import read_model
+from onnxsplit.probe.workload import Workload
 from onnxsplit.progress import Observer, observing
 from onnxsplit.rewrite.apply import apply_rewrites
 from onnxsplit.rewrite.duplicates import DuplicateFinder
@@ -159,7 +160,8 @@ class TestDedupe:
         observer.count = lambda event: events.update([event])
         model = read_model(awkward("tied_transpose"))  # six 32 x 32 weights and one table
         with observing(observer):
-            apply_rewrites(model, [Rewrite("dedupe")] * 3, DuplicateFinder(model.store))
+            analysis = Workload.of(()).analyse(model)
+            apply_rewrites(analysis, [Rewrite("dedupe")] * 3, DuplicateFinder(model.store))
         assert events == {"tensors hashed": 6, "hash cache hits": 12}
 
 

@@ -13,6 +13,7 @@ from onnxsplit.model.read import read_model
 from onnxsplit.model.write import to_proto
 from onnxsplit.probe.workload import Workload
 from onnxsplit.rewrite.apply import apply_rewrites, divider_of
+from onnxsplit.rewrite.duplicates import DuplicateFinder
 from onnxsplit.rewrite.editor import Editor
 
 from ..support import (
@@ -43,7 +44,8 @@ def assert_divides(data, body, x, tolerance=1e-5, opsets=OPSETS, **weights):
     last = len(model.graph.node) - 1
     request = divider_of(analysis.flow, last).finest(analysis, Editor(analysis.model), last, 8)
     cuts = sorted(data.draw(st.sets(st.sampled_from(request.divide_at), min_size=1, max_size=3)))
-    divided = to_proto(apply_rewrites(analysis.model, [replace(request, divide_at=tuple(cuts))])[0])
+    requests = [replace(request, divide_at=tuple(cuts))]
+    divided = to_proto(apply_rewrites(analysis, requests, DuplicateFinder(analysis.model.store))[0])
     assert (
         sum(n.op_type == model.graph.node[-1].op_type for n in divided.graph.node) == len(cuts) + 1
     )

@@ -1,0 +1,94 @@
+"""Named cuts that fall inside an If: opening it there, and cutting between its pieces."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ..cuts.analysis import Analysis
+from ..cuts.named import in_scope, named_exactly, separated
+from ..errors import InfeasibleError
+from ..rewrite.branches import Branch
+from ..rewrite.duplicates import DuplicateFinder
+from ..rewrite.editor import Editor
+from ..rewrite.open_if import Opening
+from ..rewrite.request import Applied
+from .candidate import rewrite_analysis
+from .goal import Goal
+
+
+class _Inside(NamedTuple):
+    """A place in an If."""
+
+    step: int
+    place: int
+
+
+def open_for_cuts(
+    analysis: Analysis, goal: Goal, duplicates: DuplicateFinder
+) -> tuple[Analysis, list[Applied], Goal]:
+    """Return the opened model, and a goal that names the pieces instead of what is in them."""
+    flow = analysis.flow
+    ifs = [step for step in flow.steps if flow.ops[step] == "If" and step in flow.live]
+    if not (goal.named_cuts and ifs):
+        return analysis, [], goal
+    editor = Editor(analysis.model)
+    openings = {step: Opening(analysis, editor, step) for step in ifs}
+    cuts = [separated(flow, names) for names in goal.named_cuts]
+    inside = {n: at for names in cuts for n in names if (at := _find(analysis, openings, n))}
+    places = defaultdict(list)
+    for step, place in sorted(set(inside.values())):
+        if place < len(openings[step].groups):
+            places[step].append(place)
+    requests = [openings[step].at(places[step]) for step in places]
+    opened, applied = rewrite_analysis(analysis, requests, duplicates)
+    pieces = {
+        _Inside(step, place): piece
+        for step, each in zip(places, applied, strict=True)
+        for place, piece in zip(
+            [*places[step], len(openings[step].groups)], each.pieces, strict=True
+        )
+    }
+    ends = {name: pieces.get(at) or flow.writes[at.step][0] for name, at in inside.items()}
+    named_cuts = tuple(tuple(ends.get(name, name) for name in names) for names in cuts)
+    return opened, applied, replace(goal, named_cuts=named_cuts)
+
+
+def _find(analysis: Analysis, openings: dict[int, Opening], name: str) -> _Inside | None:
+    """A tensor or a node wins over a scope, and then the model's own graph over a branch."""
+    flow = analysis.flow
+
+    def exactly(branch: Branch) -> list[int]:
+        return named_exactly(branch.flow, branch.prefix + name) or named_exactly(branch.flow, name)
+
+    def by_scope(branch: Branch) -> list[int]:
+        return in_scope(analysis.of(branch.flow.model), name)
+
+    if name in flow.readers or named_exactly(flow, name):
+        return None
+    search = partial(_place_after, analysis, openings, name)
+    return search(exactly) or (None if in_scope(analysis, name) else search(by_scope))
+
+
+def _place_after(
+    analysis: Analysis,
+    openings: dict[int, Opening],
+    name: str,
+    steps_of: Callable[[Branch], Sequence[int]],
+) -> _Inside | None:
+    """Where both branches have the name, the place comes after it in both."""
+    for step, opening in reversed(openings.items()):
+        members = [
+            (side, s) for side, branch in enumerate(opening.branches) for s in steps_of(branch)
+        ]
+        if groups := [opening.group_of[member] for member in members if member in opening.group_of]:
+            if opening.widths[max(groups) + 1] == np.inf:
+                raise InfeasibleError(
+                    f"cannot cut at {name!r}: a value that {analysis.flow.label(step)} would hand "
+                    "on there is no tensor of a known type. Name another cut."
+                )
+            return _Inside(step, max(groups) + 1)
+    return None

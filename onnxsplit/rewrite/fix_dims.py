@@ -1,0 +1,62 @@
+"""Making a model static: its inputs get sizes, and the shapes that it reads become constants."""
+
+from dataclasses import replace
+
+import numpy as np
+from onnx import TensorShapeProto, ValueInfoProto, numpy_helper
+
+from ..graph.arithmetic import measure
+from ..graph.operators import SHAPE_READERS
+from ..graph.value_type import Dim
+from ..model.model import copy_of, standard
+from ..units import plural
+from .editor import Editor
+from .request import Applied, Rewrite
+from .rewriter import Rewriter, Workspace
+
+
+class FixDims(Rewriter):
+    """Fixes the sizes of the inputs that a request lists."""
+
+    kind = "fix_dims"
+
+    def apply(self, workspace: Workspace, request: Rewrite) -> Applied:
+        header = copy_of((model := workspace.model()).header)
+        for value in header.graph.input:
+            if value.name in request.types:
+                _fix(value, request.types[value.name][1])
+        types = workspace.analyse(replace(model, header=header)).types
+        for value in header.graph.output:
+            if value.name in types:
+                _fix(value, types[value.name].dims)
+        editor, folded = Editor(replace(model, header=header)), 0
+        for item in model.nodes:
+            node = item.proto
+            if node.op_type not in SHAPE_READERS or standard(node.domain):
+                continue
+            typed = types.get(node.input[0])
+            shape = None if typed is None or typed.dims is None else measure(node, typed.dims)
+            if shape is not None and shape.dtype == np.int64:
+                constant = editor.node(
+                    "Constant", [], node.output[0], value=numpy_helper.from_array(shape)
+                )
+                constant.name = node.name
+                editor.replace(item, [constant])
+                folded += 1
+        workspace.restart(editor.finish())
+        shapes = f", and made constants of {plural(folded, 'Shape node')}" if folded else ""
+        return Applied(request, f"fixed the sizes of {plural(len(request.types), 'input')}{shapes}")
+
+
+def _fix(value: ValueInfoProto, dims: tuple[Dim, ...] | None) -> None:
+    """An axis with no size keeps what it declares."""
+    if dims is None:
+        return
+    shape = value.type.tensor_type.shape
+    shape.SetInParent()
+    if len(shape.dim) != len(dims):
+        del shape.dim[:]
+        shape.dim.extend(TensorShapeProto.Dimension() for _ in dims)
+    for declared, size in zip(shape.dim, dims, strict=True):
+        if isinstance(size, int):
+            declared.dim_value = size

@@ -1,0 +1,75 @@
+"""Checking static parts against a dynamic model, at the sizes that were fixed."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import ValueInfoProto, helper
+
+from ..errors import InfeasibleError, RunError, VerificationError
+from ..folder.manifest import Manifest
+from ..graph.flow import Flow
+from ..graph.interface import port_of
+from ..model.model import copy_of
+from ..model.write import encode_mapped
+from ..ort.devices import CPU
+from ..ort.ports import Port
+from ..ort.sessions import Settings
+from ..ort.stage import Stage
+from ..probe.workload import Workload
+
+Shape = list[int | str | None] | None
+
+
+def at_fixed_sizes(source: Flow, manifest: Manifest) -> Flow:
+    """Return the model, declaring the sizes that the manifest has for its free input axes."""
+    header = copy_of(source.model.header)
+    for value in header.graph.input:
+        if _narrows(shape := _shape_in(manifest.inputs, value), port_of(value).shape):
+            _declare(value, shape)
+    for value in header.graph.output:
+        _declare(value, _shape_in(manifest.outputs, value))
+    return Flow(replace(source.model, header=header))
+
+
+def check_fixed_shapes(
+    source: Flow, shapes: Mapping[str, NDArray[Any]], workload: Workload
+) -> None:
+    """Raise VerificationError unless the model's Shape nodes give what stands for them.
+
+    If the model does not run, neither does the check of its outputs, which then says so.
+    """
+    header = copy_of(source.model.header)
+    del header.graph.output[:]
+    header.graph.output.extend(ValueInfoProto(name=name) for name in shapes)
+    model = encode_mapped(replace(source.model, header=header))
+    settings = Settings(exact=True, custom_ops=workload.custom_ops)
+    with (
+        suppress(RunError, InfeasibleError),
+        closing(Stage(model, "the model", CPU, settings)) as stage,
+    ):
+        for name, shape in workload.first_accepted(source, stage.run_to_host)[1].items():
+            if not np.array_equal(shape, shapes[name]):
+                raise VerificationError(
+                    f"{name!r} is {shape.tolist()} in the model, and "
+                    f"{shapes[name].tolist()} in the parts"
+                )
+
+
+def _shape_in(ports: Sequence[Port], value: ValueInfoProto) -> Shape:
+    return next((port.shape for port in ports if port.name == value.name), None)
+
+
+def _narrows(fixed: Shape, declared: Shape) -> bool:
+    if fixed is None or declared is None:
+        return fixed is not None
+    pairs = zip(fixed, declared, strict=False)
+    return len(fixed) == len(declared) and all(a == b or not isinstance(b, int) for a, b in pairs)
+
+
+def _declare(value: ValueInfoProto, shape: Shape) -> None:
+    if shape is not None:
+        value.type.CopyFrom(helper.make_tensor_type_proto(value.type.tensor_type.elem_type, shape))
