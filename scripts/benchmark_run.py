@@ -6,7 +6,6 @@ onnxruntime session with default options, in turn with the parts. Linux only.
 """
 
 import argparse
-import ctypes
 import multiprocessing
 import os
 import statistics
@@ -49,13 +48,9 @@ def feeds_for(model: Path, batch: int = 1, length: int = 128) -> Feeds:
     return caches | {name: value for name, value in step.items() if name in feeds}
 
 
-def session(path: Path, threads: int, lean: bool = False) -> onnxruntime.InferenceSession:
+def session(path: Path, threads: int) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    if lean:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        options.add_session_config_entry("session.disable_prepacking", "1")
     return onnxruntime.InferenceSession(path, options)
 
 
@@ -108,7 +103,7 @@ def steady_seconds(results: Iterable[object]) -> float:
 def with_inputs(files: list[Path], feeds: Feeds) -> list[tuple[Path, Feeds]]:
     values, parts = dict(feeds), []
     for path in (file for file in files if file.suffix == ".onnx"):
-        part = session(path, 2, lean=True)
+        part = session(path, 2)
         parts.append((path, {port.name: values[port.name] for port in part.get_inputs()}))
         values.update(
             zip((o.name for o in part.get_outputs()), part.run(None, parts[-1][1]), strict=True)
@@ -134,29 +129,27 @@ def status_bytes(key: str) -> int:
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(key))
 
 
-def resident_peak(path: Path, feeds: Feeds) -> int:
-    """Return how far a loaded part and one run of it raise this process's memory."""
-    libc, m_mmap_threshold = ctypes.CDLL(None), -3
-    libc.mallopt(m_mmap_threshold, 1 << 16)  # so that freed tensors leave the process at once
-    libc.malloc_trim(0)
+def resident_peak(folder: Path, feeds: Feeds) -> int:
+    """Return how far opening a pipeline and a few runs raise this process's peak memory."""
+    pipeline = onnxsplit.Pipeline
     before = status_bytes("VmRSS") - sum(value.nbytes for value in feeds.values())
-    part = session(path, 1, lean=True)
-    libc.malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # forget the peak of loading
-    part.run(None, feeds)
+    with pipeline(folder, threads=1) as pipe:
+        for _ in range(3):
+            pipe.run(None, feeds)
     return status_bytes("VmHWM") - before
 
 
-def memory(model: Path, out: Path, n_parts: int, batch: int = 1, length: int = 128) -> Figures:
-    feeds, ratios = feeds_for(model, batch, length), {}
-    options = {"inputs": feeds, "external_data": "never", "verify": False, "force": True}
-    result = onnxsplit.split_to_folder(model, out, n_parts, **options)
-    for planned, part in zip(result.plan.parts, with_inputs(result.files, feeds), strict=True):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            measured = fresh.submit(resident_peak, *part).result()
-        if measured > 100e6:
-            ratios[part[0].stem] = planned.memory / measured
-    return ratios
+def memory(model: Path, out: Path, cap: str, batch: int = 1, length: int = 128) -> Figures:
+    feeds, free = feeds_for(model, batch, length), out.with_name("free")
+    options = {"inputs": feeds, "verify": False, "force": True}
+    plan = onnxsplit.split_to_folder(model, out, max_memory=cap, **options).plan
+    onnxsplit.split_to_folder(model, free, cut_points=plan.boundaries, **options)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        peak = fresh.submit(resident_peak, out, feeds).result()
+    with onnxsplit.Pipeline(free, threads=1) as default, onnxsplit.Pipeline(out, threads=1) as lean:
+        _, slower = in_turn([partial(each.run, None, feeds) for each in (default, lean)], 3)
+    estimate = sum(part.memory for part in plan.parts)
+    return {"peak over estimate": peak / estimate, "latency over default sessions": slower}
 
 
 CASES: list[tuple[Callable[..., Figures], str, dict[str, Any]]] = [
@@ -170,10 +163,12 @@ CASES: list[tuple[Callable[..., Figures], str, dict[str, Any]]] = [
     *((throughput, "resnet50", {"balance": balance}) for balance in ("size", "flops", "time")),
     *((throughput, "piper", {"balance": balance}) for balance in ("size", "time")),
     *((evenness, name, {}) for name in ("resnet50", "kokoro", "piper")),
-    *((memory, name, {"n_parts": 4}) for name in ("smollm2-kv", "smollm2-gqa")),
-    (memory, "resnet50", {"n_parts": 2, "batch": 16}),
-    (memory, "minilm", {"n_parts": 2, "batch": 16, "length": 256}),
-    (memory, "kokoro", {"n_parts": 2}),
+    (memory, "resnet50", {"cap": "80MB"}),
+    (memory, "resnet50", {"cap": "300MB", "batch": 16}),
+    (memory, "minilm", {"cap": "60MB"}),
+    (memory, "minilm", {"cap": "200MB", "batch": 8, "length": 256}),
+    *((memory, name, {"cap": "300MB"}) for name in ("smollm2-kv", "smollm2-gqa")),
+    (memory, "smollm2-int4", {"cap": "100MB"}),
 ]
 
 

@@ -23,7 +23,7 @@ from .trunk import Point
 Mask = NDArray[np.bool_]
 
 _ONE_ORDER_FROM = 20_000  # steps
-_MOST_KEPT_BY_MALLOC = 24e6  # bytes
+_REUSED_BY_MALLOC, _MOST_KEPT_BY_MALLOC = 1e6, 24e6  # bytes
 
 
 class Schedule:
@@ -184,7 +184,7 @@ class Schedule:
             [self._last_read.get(name, self._made[name]) + 1 for name in inner],
             [sizes.get(name, 0) for name in inner],
         )
-        peaks = live[:-1] + np.minimum(2 * live[:-1], _MOST_KEPT_BY_MALLOC)
+        peaks = live[:-1] + np.clip(2 * (live[:-1] - _REUSED_BY_MALLOC), 0, _MOST_KEPT_BY_MALLOC)
         for step in (step for step in self.order if flow.ops[step] == "MatMulNBits"):
             peaks[self.place[step]] += self.analysis.step_constants.step_sizes[step]  # prepacking
         return self._bytes_held(with_small=False, extra=held, peaks=peaks)

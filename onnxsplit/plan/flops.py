@@ -6,7 +6,7 @@ from onnx import NodeProto
 
 from ..cuts.analysis import Analysis
 from ..graph.shapes import Shape
-from ..model.walk import attribute
+from ..model.walk import all_nodes, attribute
 
 _FREE = {"Shape", "Size", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Dropout"}
 _PICKERS = {"Gather", "GatherBlockQuantized", "GatherElements", "GatherND", "Slice"}
@@ -35,19 +35,19 @@ def estimate_flops(analysis: Analysis) -> list[float]:
         elif step in flow.control_flow or (calls and flow.functions.called_by(flow.nodes[step])):
             # Unopened, it is taken to apply each of its weights once to each token or pixel.
             data = [n for n in (*flow.reads[step], *writes) if n not in flow.constants]
-            costs[step] = (
-                _tokens_or_pixels([shapes.get(n, ()) for n in data])
-                * analysis.step_constants.step_sizes[step]
-                / 2
+            convolves = any(
+                node.op_type in _KERNEL_PLACES for node in all_nodes([flow.nodes[step]])
             )
+            uses = _tokens_or_pixels([shapes.get(name, ()) for name in data], convolves)
+            costs[step] = uses * analysis.step_constants.step_sizes[step] / 2
         if not costs[step]:
             for name in (*writes, *(writes if op in _PICKERS else flow.reads[step])):
                 costs[step] += sizes.get(name, 0)
     return costs
 
 
-def _tokens_or_pixels(shapes: list[Shape]) -> int:
-    tokens = [math.prod(shape[:2]) for shape in shapes if len(shape) == 3]
+def _tokens_or_pixels(shapes: list[Shape], channels_first: bool) -> int:
+    tokens = [shape[0] * shape[2 if channels_first else 1] for shape in shapes if len(shape) == 3]
     pixels = [shape[0] * math.prod(shape[2:]) for shape in shapes if len(shape) > 3]
     return min(tokens or pixels or [shape[0] for shape in shapes if shape], default=1)
 

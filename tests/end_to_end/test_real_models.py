@@ -1,6 +1,6 @@
 """Published models. Five are downloaded; the others run where they have been exported:
 
-python -m tests.models.real DIR resnet50 smollm2-kv smollm2-gqa t5-merged
+python -m tests.models.real DIR resnet50 smollm2-kv smollm2-gqa smollm2-int4 t5-merged
 ONNXSPLIT_MODELS=DIR pytest tests/end_to_end/test_real_models.py
 """
 
@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onnxsplit import OnnxSplitting, Pipeline, plan_split, split_to_folder
+from onnxsplit import OnnxSplitting, Pipeline, inspect_model, plan_split, split_to_folder
 
 from ..models import real
 from ..models.decoder import greedy_steps
@@ -116,6 +116,42 @@ def test_the_example_generates_the_models_tokens(published, out, name):
     expected = [int(logits[0, -1].argmax()) for _, logits in greedy_steps(path, prompt, 16, 3, 64)]
     with Pipeline(out) as pipe:
         assert list(generate(pipe, prompt, 16)) == expected
+
+
+def test_a_fused_decoder_is_cut_at_its_articulation_nodes(published):
+    path = published("smollm2-gqa")
+    assert len(inspect_model(path).cut_points) >= 55
+    plan = plan_split(path, 4)
+    assert max(part.crossing_bytes for part in plan.parts) <= 150e3
+    assert all(cut.articulation_point and "after layers." in cut.place for cut in plan.cuts)
+    assert "slice" not in str(plan_split(path, max_memory=["550MB", "64GB"], speeds=[20, 1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "scope"),
+    [
+        *((name, "layers.15") for name in DECODERS),
+        ("minilm-int8", "layer.2"),
+        ("t5-merged", "block.2"),
+    ],
+)
+def test_a_cut_after_a_scope(published, name, scope):
+    assert plan_split(published(name), cut_points=[scope]).cuts[0].place == f"after {scope}"
+
+
+def test_an_int4_decoder_is_sliced_evenly(published):
+    sizes = [part.size for part in plan_split(published("smollm2-int4"), 8, slice=True).parts]
+    assert max(sizes) <= 1.1 * np.mean(sizes)
+
+
+@pytest.mark.parametrize("name", ["minilm-int8", *DECODERS])
+def test_fixed_dimensions_give_static_parts(published, out, name):
+    path = published(name)
+    assert split_to_folder(path, out, 4, fix_dims=True, inputs=feeds_of(path)).verification.passed
+    for part in json.loads((out / "manifest.json").read_text())["parts"]:
+        assert {type(d) for port in part["inputs"] + part["outputs"] for d in port["shape"]} == {
+            int
+        }
 
 
 def test_a_merged_decoder_splits_in_four(published, out):

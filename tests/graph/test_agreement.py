@@ -106,6 +106,9 @@ ARITHMETIC = [
         "Reshape(a, any)",
         "Expand(i, four)",
     ),
+    *("And(c, c)", "Or(c, c)", "GreaterOrEqual(a, b)", "LessOrEqual(a, b)", "Clip(b, p, q)"),
+    *("Flatten<axis=0>(a)", "Reciprocal(f)", "Round(f)", "Tile(b, four)", "Split(a, four)"),
+    *("ReduceMax(b)", "ReduceMin<keepdims=0>(b)", "ReduceSum(b, zero)"),
     *("Slice(a, i, j, zero, k)", "ConstantOfShape(four)", "Range(p, q, r)"),
 ]
 

@@ -94,7 +94,7 @@ FUNCTION = '<domain: "local", opset_import: ["": 21]> F<axis>(p) => (q) {{ q = {
         (
             loop("next = Abs(h)  each = Neg(h)", "last, s", ", float[?,32] each"),
             "",
-            [None, None, 32],
+            [3, "b", 32],
         ),
         ("s = local.F(a)", "Squeeze(p)", None),
         ("s = local.F<axis=1>(a)", "Concat<axis: int = @axis>(p, p)", ["b", 64]),

@@ -3,8 +3,8 @@
 Writes DIR/NAME/model.onnx and its feeds, DIR/NAME/model.inputs.npz. The first five are
 downloads and need only huggingface_hub. The others are exported from published weights:
 
-    resnet50, smollm2-kv, smollm2-gqa   torch 2.13, transformers 5, onnxscript, onnxruntime-genai
-    t5-merged                           torch 2.13, transformers 4.57, optimum-onnx
+    resnet50, smollm2-*   torch 2.13, transformers 5, onnxscript, onnxruntime-genai
+    t5-merged             torch 2.13, transformers 4.57, optimum-onnx
 """
 
 import os
@@ -183,6 +183,7 @@ MODELS: dict[str, Builder] = {
     "resnet50": resnet50,
     "smollm2-kv": partial(decoder_with_cache, SMOLLM, True),
     "smollm2-gqa": partial(genai_decoder, "fp32"),
+    "smollm2-int4": partial(genai_decoder, "int4"),
     "t5-merged": t5_merged,
 }
 

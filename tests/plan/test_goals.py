@@ -148,7 +148,9 @@ def test_max_size_equals_brute_force(chain, tmp_path):
 
 def test_memory_counts_weights_and_live_activations(pyramid):
     (whole,) = plan_split(pyramid, 1, dims={"N": 4}).parts
-    assert whole.memory == pytest.approx(whole.size + 3 * 4 * 16 * 96 * 96 * 4, rel=0.01)
+    tensor = 4 * 16 * 96 * 96 * 4
+    kept_by_malloc = 2 * (2 * tensor - 1e6)
+    assert whole.memory == pytest.approx(whole.size + 3 * tensor + kept_by_malloc, rel=0.01)
 
 
 def test_each_device_has_its_own_memory(chain):

@@ -8,7 +8,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from onnxsplit import plan_split, split_onnx, split_to_folder, verify_folder
+from onnxsplit import InfeasibleError, plan_split, split_onnx, split_to_folder, verify_folder
 from onnxsplit.model.read import read_model
 from onnxsplit.model.write import to_proto
 from onnxsplit.probe.workload import Workload
@@ -162,7 +162,10 @@ def embedding():
 
 def test_without_slice_the_plan_says_what_it_would_give(embedding):
     plan = plan_split(embedding, 4)
-    assert "'table'" in plan.held_by and "`slice=True`" in plan.notes[0] and "33%" in plan.notes[0]
+    promised = f" {plan_split(embedding, 4, slice=True).heaviest / plan.heaviest:.0%} "
+    assert (
+        "'table'" in plan.held_by and "`slice=True`" in plan.notes[0] and promised in plan.notes[0]
+    )
 
 
 @pytest.mark.parametrize("external_data", ["always", "never"])
@@ -193,3 +196,32 @@ def test_what_cannot_be_divided_is_left_whole_with_the_reason(embedding):
     embedding.graph.input.append(helper.make_tensor_value_info("table", 1, [1536, 256]))
     plan = plan_split(embedding, 2, slice=True)
     assert not plan.rewrites and "left whole: a feed may override its weight" in plan.notes[0]
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_memory": ["1.6MB", "1GB"], "speeds": [20, 1]}, {"max_size": 99}]
+)
+def test_slicing_is_not_offered_where_it_gives_nothing(embedding, options):
+    try:
+        said = str(plan_split(embedding, **options))
+    except InfeasibleError as refusal:
+        said = str(refusal)
+    assert "slice" not in said
+
+
+@pytest.mark.parametrize("shape", [[32768, 64], [0, -1]])
+def test_a_tied_int4_table_behind_a_reshape(shape, tmp_path):
+    model = parse(
+        """g (int64[b,s] ids) => (float[b,s,32768] y) {
+            table = Reshape(packed, shape)
+            e = com.microsoft.GatherBlockQuantized<bits=4, block_size=32>(table, ids, scales)
+            y = com.microsoft.MatMulNBits<K=128, N=32768, bits=4, block_size=32>(
+                e, packed, scales) }""",
+        OPSETS,
+        packed=integers((32768, 4, 16), np.uint8, 256),
+        scales=(32768, 4),
+        shape=np.int64(shape),
+    )
+    result = split_to_folder(model, tmp_path / "out", 4, slice=True)
+    sizes = [part.size for part in result.plan.parts]
+    assert result.verification.passed and max(sizes) <= 1.1 * np.mean(sizes)
