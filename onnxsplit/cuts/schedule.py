@@ -23,7 +23,8 @@ from .trunk import Point
 Mask = NDArray[np.bool_]
 
 _ONE_ORDER_FROM = 20_000  # steps
-_REUSED_BY_MALLOC, _MOST_KEPT_BY_MALLOC = 1e6, 24e6  # bytes
+_SLACK_FROM, _MOST_SLACK = 1e6, 24e6
+"""Bytes. An arena cannot reuse every gap between large tensors."""
 
 
 class Schedule:
@@ -167,7 +168,7 @@ class Schedule:
     @cached_property
     def memory(self) -> Load:
         """Weights, the constants made from them, the model's inputs and outputs, and the peak
-        of the other live values, with the freed ones that the allocator keeps."""
+        of the other live values, with the arena's slack."""
         flow, sizes = self._flow, self.analysis.sizes
         folded = [n for n in flow.constants - flow.weights.keys() if flow.reads[flow.producer[n]]]
         held = [
@@ -184,7 +185,7 @@ class Schedule:
             [self._last_read.get(name, self._made[name]) + 1 for name in inner],
             [sizes.get(name, 0) for name in inner],
         )
-        peaks = live[:-1] + np.clip(2 * (live[:-1] - _REUSED_BY_MALLOC), 0, _MOST_KEPT_BY_MALLOC)
+        peaks = live[:-1] + np.clip(2 * (live[:-1] - _SLACK_FROM), 0, _MOST_SLACK)
         for step in (step for step in self.order if flow.ops[step] == "MatMulNBits"):
             peaks[self.place[step]] += self.analysis.step_constants.step_sizes[step]  # prepacking
         return self._bytes_held(with_small=False, extra=held, peaks=peaks)

@@ -1,7 +1,7 @@
 """Scopes: the modules, such as `layers.15`, that a model's nodes were exported from."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
@@ -13,11 +13,14 @@ from ..graph.flow import Flow
 from ..graph.step_constants import StepConstants, item_name
 from ..model.walk import subgraphs
 
-Paths = dict[int, str]
-"""The scope of each step that has one, with a dot around each component: `.model.layers.15.`"""
+Source = Callable[[int], str | None]
+"""Gives a step's scope as a path, with a dot around each component: `.model.layers.15.`"""
 
+_TORCH_KEY = "pkg.torch.onnx.name_scopes"
 _NAMED_AFTER_THEIR_INPUT = ("DequantizeLinear", "DynamicQuantizeLinear")
+_BEFORE_THE_LAST = re.compile(r"(.+)[./]", re.DOTALL)
 _MOST_CHOICES = 8
+_NEARBY = 500  # steps
 
 
 class Members(NamedTuple):
@@ -33,65 +36,65 @@ class Scopes:
 
     def __init__(self, flow: Flow, step_constants: StepConstants) -> None:
         self._flow, self._step_constants = flow, step_constants
+        self._sources: list[Source] = [self._by_node_name, self._by_metadata, self._by_weight_name]
+        self._listed: dict[Source, dict[int, str]] = {}
 
     def members(self, name: str) -> Members | None:
         """Match whole components. A leading slash anchors them at the model's root."""
-        for paths in self._sources():
+        for source in self._sources:
+            paths = self._paths(source)
             scopes = _matches(name, paths.values())
             if len(scopes) > 1:
-                choices = ", ".join(
+                choices = [
                     repr(_spelled(scope, paths.values())) for scope in scopes[:_MOST_CHOICES]
-                )
+                ]
                 more = " and more" if len(scopes) > _MOST_CHOICES else ""
                 raise InputError(
                     f"{self._flow.model.name!r} has {len(scopes)} scopes like {name!r}: "
-                    f"{choices}{more}. Name one of them."
+                    f"{', '.join(choices)}{more}. Name one of them."
                 )
             if scopes:
                 steps = [step for step, path in paths.items() if path.startswith(scopes[0])]
-                return Members(steps, paths is self._by_weight_name)
+                return Members(steps, source == self._by_weight_name)
         return None
 
     def has_named_weight(self, step: int) -> bool:
-        return step in self._by_weight_name
+        return step in self._weight_paths
 
     def place(self, steps: Sequence[int], cut: int) -> str | None:
         """Say where the cut before `steps[cut]` is: after a scope, or in one."""
-        for paths in self._sources():
-            earlier = (
-                path for step in reversed(steps[:cut]) for path in self._of(step, paths)[::-1]
-            )
-            later = (path for step in steps[cut:] for path in self._of(step, paths))
-            if before := next(earlier, None):
-                shared = _shared(before, next(later, "."))
-                known = {*paths.values(), *chain(*self._within_subgraphs.values())}
-                ended = re.match(r"[^.]+\.(\d+\.)?", before[len(shared) :])
-                if ended:
+        earlier, later = steps[max(cut - _NEARBY, 0) : cut], steps[cut : cut + _NEARBY]
+        for source in self._sources:
+            backwards = (path for step in earlier[::-1] for path in self._of(step, source)[::-1])
+            if before := next(backwards, None):
+                after = next((path for step in later for path in self._of(step, source)), ".")
+                shared = _shared(before, after)
+                known = {*self._paths(source).values(), *chain(*self._within_subgraphs.values())}
+                if ended := re.match(r"[^.]+\.(\d+\.)?", before[len(shared) :]):
                     return f"after {_spelled(shared + ended[0], known)}"
                 return f"in {_spelled(before, known)}"
         return None
 
-    def _of(self, step: int, paths: Paths) -> list[str]:
-        return self._within_subgraphs.get(step) or ([paths[step]] if step in paths else [])
+    def _of(self, step: int, source: Source) -> list[str]:
+        return self._within_subgraphs.get(step) or list(filter(None, [source(step)]))
 
-    def _sources(self) -> Iterator[Paths]:
-        yield self._by_node_name
-        yield self._by_metadata
-        yield self._by_weight_name
+    def _paths(self, source: Source) -> dict[int, str]:
+        if source not in self._listed:
+            self._listed[source] = {s: path for s in self._flow.steps if (path := source(s))}
+        return self._listed[source]
+
+    def _by_node_name(self, step: int) -> str | None:
+        node = self._flow.nodes[step]
+        return None if node.op_type in _NAMED_AFTER_THEIR_INPUT else _parent(node.name)
+
+    def _by_metadata(self, step: int) -> str | None:
+        return _torch_module(self._flow.nodes[step])
+
+    def _by_weight_name(self, step: int) -> str | None:
+        return self._weight_paths.get(step)
 
     @cached_property
-    def _by_node_name(self) -> Paths:
-        flow = self._flow
-        named = (step for step in flow.steps if flow.ops[step] not in _NAMED_AFTER_THEIR_INPUT)
-        return {step: path for step in named if (path := _parent(flow.nodes[step].name))}
-
-    @cached_property
-    def _by_metadata(self) -> Paths:
-        nodes = self._flow.nodes
-        return {step: path for step in self._flow.steps if (path := _torch_module(nodes[step]))}
-
-    @cached_property
-    def _by_weight_name(self) -> Paths:
+    def _weight_paths(self) -> dict[int, str]:
         """A tied weight is named after its first reader."""
         flow, users = self._flow, self._step_constants.users
         return {
@@ -129,14 +132,14 @@ def _shared(first: str, second: str) -> str:
 
 def _parent(name: str) -> str | None:
     """Return the scope of a node or a weight: all but the last component of its name."""
-    end = max(str(name).rfind("/"), str(name).rfind("."))
-    return _path(str(name)[:end]) if end > 0 else None
+    found = _BEFORE_THE_LAST.match(str(name))
+    return found and _path(found[1])
 
 
 def _torch_module(node: NodeProto) -> str | None:
     """torch lists the modules from the outermost in, and then the node itself."""
     for entry in node.metadata_props:
-        if entry.key == "pkg.torch.onnx.name_scopes":
+        if entry.key == _TORCH_KEY:
             modules = re.findall(r"'([^']*)'", entry.value)[:-1]
             return _path(modules[-1]) if modules and modules[-1] else None
     return None

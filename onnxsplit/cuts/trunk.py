@@ -59,7 +59,7 @@ class Trunk:
         # Every vertex lies on a path from start to end, so each articulation point parts the two.
         points, writes = set(nx.articulation_points(graph)), self._flow.writes
         return [
-            tuple(name for name in writes[step] if len(writes[step]) == 1 or name in graph)
+            tuple(writes[step] if len(writes[step]) == 1 else filter(graph.has_node, writes[step]))
             for step, vertex in vertex_of.items()
             if vertex in points and step not in self._ends
         ]

@@ -34,7 +34,7 @@ class Settings:
     prepack: bool = True
     """Let kernels copy their weights into a faster layout, which loads them into memory."""
     lean: bool = False
-    """On the CPU, keep to the estimated memory: no arena, and no new layouts for the weights."""
+    """On the CPU, keep to the estimated memory: no memory patterns, no new layouts of weights."""
     threads: int | None = None
     custom_ops: Sequence[str] = ()
     profile_prefix: str | None = None
@@ -109,11 +109,12 @@ def _session_options(settings: Settings, device: Device) -> Any:
         options.add_session_config_entry("session.force_spinning_stop", "1")
     else:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if settings.exact or (settings.lean and device.is_cpu):
-        levels = import_ort().GraphOptimizationLevel
-        level = levels.ORT_DISABLE_ALL if settings.exact else levels.ORT_ENABLE_EXTENDED
-        options.graph_optimization_level = level
+    if settings.exact:
+        options.graph_optimization_level = import_ort().GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    elif settings.lean and device.is_cpu:  # the arena stays: malloc would waste more than it does
+        options.graph_optimization_level = import_ort().GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.enable_mem_pattern = False
     if settings.exact or (device.is_cpu and not settings.prepack):
         options.add_session_config_entry("session.disable_prepacking", "1")
     if settings.profile_prefix:

@@ -149,8 +149,8 @@ def test_max_size_equals_brute_force(chain, tmp_path):
 def test_memory_counts_weights_and_live_activations(pyramid):
     (whole,) = plan_split(pyramid, 1, dims={"N": 4}).parts
     tensor = 4 * 16 * 96 * 96 * 4
-    kept_by_malloc = 2 * (2 * tensor - 1e6)
-    assert whole.memory == pytest.approx(whole.size + 3 * tensor + kept_by_malloc, rel=0.01)
+    slack = 2 * (2 * tensor - 1e6)
+    assert whole.memory == pytest.approx(whole.size + 3 * tensor + slack, rel=0.01)
 
 
 def test_each_device_has_its_own_memory(chain):
