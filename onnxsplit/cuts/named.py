@@ -106,18 +106,23 @@ def _refuse_unknown(flow: Flow, name: str) -> NoReturn:
 def _parts(
     analysis: Analysis, order: Sequence[int], cuts: Sequence[_Cut], twigs_stay: bool
 ) -> dict[int, int]:
-    """A part holds what its cut needs, and the twigs and dead nodes that hang off that."""
+    """A part holds what its cut needs, and the twigs and dead nodes that hang off that.
+
+    What reads a named tensor comes after its cut.
+    """
     flow, trunk = analysis.flow, analysis.trunk
-    leading = {name for cut in cuts for name in cut.leading}
+    leading = {name: k + 1 for k, cut in enumerate(cuts) for name in cut.leading}
     part_of: dict[int, int] = {}
     for step in order:
         part = next((k for k, cut in enumerate(cuts) if step in cut.before), len(cuts))
         is_twig = (
             twigs_stay and part == len(cuts) and step in trunk.steps and step not in trunk.core
         )
-        measures = flow.ops[step] in SHAPE_READERS and leading.isdisjoint(flow.reads[step])
+        measures = flow.ops[step] in SHAPE_READERS and leading.keys().isdisjoint(flow.reads[step])
         if step not in flow.live or (flow.sources[step] and (is_twig or measures)):
-            part = min(part, max((part_of[source] for source in flow.sources[step]), default=0))
+            earliest = max((part_of[source] for source in flow.sources[step]), default=0)
+            after_ends = [leading.get(name, 0) for name in flow.reads[step] if step in flow.live]
+            part = min(part, max([earliest, *after_ends]))
         part_of[step] = part
     return part_of
 

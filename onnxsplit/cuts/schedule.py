@@ -186,8 +186,10 @@ class Schedule:
             [sizes.get(name, 0) for name in inner],
         )
         peaks = live[:-1] + np.clip(2 * (live[:-1] - _SLACK_FROM), 0, _MOST_SLACK)
+        # Prepacking copies a weight for a moment, and keeps two more tables the size of its scales.
         for step in (step for step in self.order if flow.ops[step] == "MatMulNBits"):
-            peaks[self.place[step]] += self.analysis.step_constants.step_sizes[step]  # prepacking
+            peaks[self.place[step]] += self.analysis.step_constants.step_sizes[step]
+            held += [(2 * sizes.get(n, 0), [self.place[step]]) for n in flow.nodes[step].input[2:3]]
         return self._bytes_held(with_small=False, extra=held, peaks=peaks)
 
     def _bytes_held(

@@ -34,7 +34,8 @@ ALWAYS_AGREED = frozenset(
         ReduceSumSquare Relu Reshape ReverseSequence RoiAlign RotaryEmbedding Round ScatterElements
         ScatterND Selu Shape Shrink Sigmoid Sign Sin Sinh Size Softmax Softplus Softsign
         SpaceToDepth Split Sqrt Sub Sum Tan Tanh ThresholdedRelu Tile TopK Transpose Trilu
-        Unsqueeze Where Xor
+        Unsqueeze Where Xor Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform
+        RandomUniformLike
         """,
     )
 )
@@ -163,8 +164,12 @@ def _slice(operation: Operation, dims: Dims) -> Dims:
         else attribute(node, "axes", range(len(ends or ())))
     )
     steps = operation.elements(4) if operation.operand(4) else [1] * len(ends or ())
-    if not (ends and axes and steps) or not all(isinstance(n, int) for n in (*ends, *axes, *steps)):
+    data = operation.dims(0)
+    if not (data and axes and all(isinstance(axis, int) for axis in axes)):
         return (None,) * len(dims)
+    if not (ends and steps) or not all(isinstance(n, int) for n in (*ends, *steps)):
+        sliced = {axis % len(data) for axis in axes}
+        return tuple(None if axis in sliced else dim for axis, dim in enumerate(data))
     sizes = list(dims)
     for axis, end, step in zip(axes, ends, steps, strict=False):
         if isinstance(dims[axis], str) or (step < 0 and end >= _LEAST_OPEN_END):

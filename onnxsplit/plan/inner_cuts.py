@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -53,12 +52,16 @@ def open_for_cuts(
         )
     }
     ends = {name: pieces.get(at) or flow.writes[at.step][0] for name, at in inside.items()}
-    named_cuts = tuple(tuple(ends.get(name, name) for name in names) for names in cuts)
+    outside = {name for name in inside if name not in flow.producer and in_scope(analysis, name)}
+    named_cuts = tuple(
+        (*(ends.get(name, name) for name in names), *sorted(outside.intersection(names)))
+        for names in cuts
+    )
     return opened, applied, replace(goal, named_cuts=named_cuts)
 
 
 def _find(analysis: Analysis, openings: dict[int, Opening], name: str) -> _Inside | None:
-    """A tensor or a node wins over a scope, and then the model's own graph over a branch."""
+    """A tensor or a node wins over a scope. A scope may run from the outer graph into an If."""
     flow = analysis.flow
 
     def exactly(branch: Branch) -> list[int]:
@@ -69,8 +72,11 @@ def _find(analysis: Analysis, openings: dict[int, Opening], name: str) -> _Insid
 
     if name in flow.readers or named_exactly(flow, name):
         return None
-    search = partial(_place_after, analysis, openings, name)
-    return search(exactly) or (None if in_scope(analysis, name) else search(by_scope))
+    if found := _place_after(analysis, openings, name, exactly):
+        return found
+    before = flow.ancestors(value for s in in_scope(analysis, name) for value in flow.writes[s])
+    later = {step: opening for step, opening in openings.items() if step not in before}
+    return _place_after(analysis, later, name, by_scope)
 
 
 def _place_after(
@@ -89,6 +95,12 @@ def _place_after(
                 raise InfeasibleError(
                     f"cannot cut at {name!r}: a value that {analysis.flow.label(step)} would hand "
                     "on there is no tensor of a known type. Name another cut."
+                )
+            last_steps = [(side, *b.flow.steps[-1:]) for side, b in enumerate(opening.branches)]
+            if max(groups) + 1 == len(opening.groups) and set(members).isdisjoint(last_steps):
+                raise InfeasibleError(
+                    f"cannot cut at {name!r}: the branches of {analysis.flow.label(step)} use their "
+                    "shared weights in different orders from there on. Name an earlier cut."
                 )
             return _Inside(step, max(groups) + 1)
     return None

@@ -53,6 +53,6 @@ def _left_open(candidate: Candidate, crossing: list[str]) -> Iterator[str]:
     elif dynamic:
         more = f" and {len(dynamic) - 1} more" if len(dynamic) > 1 else ""
         yield (
-            f"The shape of {dynamic[0]!r}{more} stays open: it depends on the data, or on an "
-            "operator whose sizes are not known."
+            f"The shape of {dynamic[0]!r}{more} stays open: it depends on the data, on the branch "
+            "that an If takes, or on an operator whose sizes are not known."
         )

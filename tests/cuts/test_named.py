@@ -4,7 +4,14 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxsplit import InputError, OnnxSplitting, inspect_model, plan_split, split_to_folder
+from onnxsplit import (
+    InfeasibleError,
+    InputError,
+    OnnxSplitting,
+    inspect_model,
+    plan_split,
+    split_to_folder,
+)
 
 from ..support import assert_chain_equals, normal, parse
 
@@ -132,3 +139,29 @@ def test_a_trunk_that_narrows_to_one_node_has_cut_points():
     plan = plan_split(model, 3)
     assert [set(names) for names in plan.boundaries] == [{"n2", "r2"}, {"n4", "r4"}]
     assert all(cut.articulation_point for cut in plan.cuts)
+
+
+def test_a_scope_may_run_on_into_an_if():
+    model = two_branches()
+    model.graph.node.insert(0, onnx.helper.make_node("Abs", ["flag_x"], ["x"], "/h.1/before/Abs"))
+    model.graph.input[0].name = "flag_x"
+    assert plan_split(model, cut_points=["h.1"]).cuts[0].place == "after h.1"
+
+
+def test_branches_that_cannot_be_parted_at_a_name_say_so():
+    model = two_branches()
+    first, _, last = model.graph.node[0].attribute[1].g.node
+    first.input[1], last.input[1] = "w", "u"
+    with pytest.raises(InfeasibleError, match="different orders"):
+        plan_split(model, cut_points=["a1"])
+
+
+@pytest.mark.parametrize("names", [["a", "b"], ["side", "main"]])
+def test_what_follows_an_end_node_on_a_light_head_comes_after_the_cut(names):
+    model = parse(
+        """g (float[N,8] x) => (float[N,8] p, float[N,8] y) {
+            f = MatMul(x, u)  ["side"] a = Relu(f)  p = Sigmoid(a)
+            ["main"] b = MatMul(f, v)  y = MatMul(b, w) }""",
+        **dict.fromkeys("uvw", (8, 8)),
+    )
+    assert plan_split(model, cut_points=[names]).boundaries == (("a", "b"),)

@@ -435,6 +435,21 @@ def roi_align(draw):
     return [draw.image(), (count, 4), np.zeros(count, np.int64)], sizes
 
 
+@recipe("RandomNormalLike", "RandomUniformLike", "Bernoulli", opsets=(15, 21))
+def random_like(draw):
+    return [draw.shape(0)], {}
+
+
+@recipe("RandomNormal", "RandomUniform", opsets=(13, 21))
+def random_of_a_shape(draw):
+    return [], {"shape": draw.shape()}
+
+
+@recipe("Multinomial", opsets=(13, 21))
+def multinomial(draw):
+    return [draw.shape(2, 2)], draw.some(sample_size=draw.randint(1, 4))
+
+
 @recipe("NonZero", "Softmax", "Dropout", "Size")
 def any_shape(draw):
     return [draw.shape(0)], {}

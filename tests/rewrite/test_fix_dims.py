@@ -123,3 +123,14 @@ def test_group_query_attention_is_static(past, buffer):
     made = run_model(model, feeds)
     first, _ = split_onnx(model, cut_points=["a"], fix_dims=True)
     assert shapes_of(first)[-3:] == [list(value.shape) for value in made.values()]
+
+
+def test_only_the_axis_that_a_feed_slices_stays_open():
+    model = parse(
+        """g (float[N,8] x, int64[1] end) => (float[N,?] y) {
+            r = RandomNormalLike(x)  s = Slice(r, zero, end, one)  y = Neg(s) }""",
+        zero=np.int64([0]),
+        one=np.int64([1]),
+    )
+    _, second = split_onnx(model, cut_points=["s"], fix_dims=True, dims={"N": 2})
+    assert shapes_of(second) == [[2, None], [2, None]]
