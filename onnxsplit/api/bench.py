@@ -48,8 +48,7 @@ def bench_folder(
     flow = None if model is None else Flow(read_model(model))
     chain = open_chain(folder, devices, threads, custom_ops, ray)
     with ExitStack() as stack, phase("benchmark"):
-        for stage in chain.stages:
-            stack.callback(stage.close)
+        stack.callback(chain.close)
         feeds, whole = workload.feeds or {}, None
         if flow:
             feeds, _ = workload.first_accepted(flow, lambda f: chain.run(chain.request(None, f)))

@@ -1,5 +1,6 @@
 """Showing the library's progress on stderr: bars, notes and timings."""
 
+import ctypes
 import sys
 import time
 from collections import Counter
@@ -80,7 +81,10 @@ class Console(Observer):
 def _peak_memory() -> int:
     """Return the most that the process has held so far."""
     if sys.platform == "win32":
-        return 0
+        counters = (ctypes.c_size_t * 9)()  # PROCESS_MEMORY_COUNTERS; the peak follows two DWORDs
+        this_process = ctypes.c_void_p(-1)
+        ctypes.windll.psapi.GetProcessMemoryInfo(this_process, counters, ctypes.sizeof(counters))
+        return int(counters[1])
     import resource
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

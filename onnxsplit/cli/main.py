@@ -1,6 +1,7 @@
 """The `onnxsplit` command: errors become one message and an exit status here."""
 
 import atexit
+import errno
 import gc
 import io
 import os
@@ -48,10 +49,10 @@ def exit_status(work: Callable[[], int], verbose: bool = False) -> int:
     except OnnxSplitError as error:
         warn(f"error: {error}")
         return DIFFERENT if isinstance(error, VerificationError) else BAD_INPUT
-    except BrokenPipeError:  # as in `onnxsplit inspect model.onnx | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return DONE
     except OSError as error:
+        if _is_a_closed_pipe(error):  # as in `onnxsplit inspect model.onnx | head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return DONE
         about = f" ({str(error.filename)!r})" if error.filename else ""
         warn(
             f"error: {error.strerror or error}{about}. Mend that, or choose another place with -o."
@@ -72,6 +73,16 @@ def exit_status(work: Callable[[], int], verbose: bool = False) -> int:
         )
         warn(f"This is a fault in onnxsplit.{advice}")
         return UNFORESEEN
+
+
+def _is_a_closed_pipe(error: OSError) -> bool:
+    """Windows gives EINVAL for that, as it does for other faults; so the pipe is tried again."""
+    if sys.platform == "win32" and error.errno == errno.EINVAL and not error.filename:
+        try:
+            os.write(sys.stdout.fileno(), b"\n")
+        except OSError:
+            return True
+    return isinstance(error, BrokenPipeError)
 
 
 def _parse_and_run(arguments: Sequence[str]) -> int:

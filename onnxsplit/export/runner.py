@@ -50,6 +50,10 @@ def _open(home: Path, stage: dict[str, Any], cpu: bool) -> Any:
     missing = f"{provider[0]} does not work here. Install onnxruntime-gpu, or pass --cpu."
     if provider[0] not in onnxruntime.get_available_providers():
         raise RuntimeError(missing)
+    if not cpu:
+        # Weights stay out of the arena, which grows by doubling.
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+        onnxruntime.set_default_logger_severity(3)  # it warns of a plugin that is not needed
     if not cpu and hasattr(onnxruntime, "preload_dlls"):
         onnxruntime.preload_dlls()
     session = onnxruntime.InferenceSession(str(home / stage["file"]), options, [provider])

@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TextIO
 
 from ..arguments import option
 from ..errors import InputError
@@ -173,13 +173,17 @@ def _work_folder(work: Path, shown: str) -> Iterator[Path]:
     created = [folder for folder in work.parents if not folder.exists()]
     work.mkdir(parents=True, exist_ok=True)
     with (work / "lock").open("w") as lock:
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError as error:
-                raise InputError(f"another onnxsplit is writing {shown}. Wait for it.") from error
+        try:
+            _lock(lock)
+        except (BlockingIOError, PermissionError) as error:
+            raise InputError(f"another onnxsplit is writing {shown}. Wait for it.") from error
+        except OSError:  # this file system has no locks, so the folder cannot be shared
+            with suppress(OSError):
+                lock.close()
+                (work / "lock").unlink()
+                work.rmdir()
+            work = work.with_name(f"{work.name}-{uuid.uuid4().hex[:8]}")
+            work.mkdir()
         _clear(work)
         try:
             (work / "new").mkdir()
@@ -191,6 +195,18 @@ def _work_folder(work: Path, shown: str) -> Iterator[Path]:
             with suppress(OSError):  # they are empty only if nothing was published
                 for folder in created:
                     folder.rmdir()
+
+
+def _lock(file: TextIO) -> None:
+    """Lock a file until it is closed, without waiting."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _check_space(folder: Path, size: int, shown: str, named_by: str) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import io
+import re
 import sys
 import threading
 from collections.abc import Mapping
@@ -13,14 +14,16 @@ from importlib import metadata
 from typing import Any
 
 from ..errors import DeviceError, InputError, InputTypeError, suggest
+from ..units import plural
 from .library import INSTALL_FOR_CUDA, brief, import_ort
 
 DeviceSpec = str | tuple[str, Mapping[str, Any]]
 
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
-WEBGPU_PROVIDER = "WebGpuExecutionProvider"
+TENSORRT_PROVIDER, WEBGPU_PROVIDER = "TensorrtExecutionProvider", "WebGpuExecutionProvider"
 _SHORT_NAMES = {"cpu": CPU_PROVIDER, "cuda": CUDA_PROVIDER, "webgpu": WEBGPU_PROVIDER}
-_MEMORIES = {CUDA_PROVIDER: "cuda", "TensorrtExecutionProvider": "cuda", WEBGPU_PROVIDER: "webgpu"}
+_MEMORIES = {CUDA_PROVIDER: "cuda", TENSORRT_PROVIDER: "cuda", WEBGPU_PROVIDER: "webgpu"}
+_ERRORS_ONLY = 3
 _WEBGPU_LOCK = threading.RLock()  # all WebGPU sessions share one command queue
 
 
@@ -58,11 +61,15 @@ def parse_device(spec: DeviceSpec) -> Device:
     text, extra = spec if isinstance(spec, tuple) and len(spec) == 2 else (spec, {})
     if not isinstance(text, str) or not isinstance(extra, Mapping):
         raise InputTypeError(f"a device is a name or a (provider, options) pair, not {spec!r}.")
-    name, *settings = (piece.strip() for piece in text.split(":"))
+    name, colon, rest = (piece.strip() for piece in text.partition(":"))
     provider = _SHORT_NAMES.get(name.lower(), name)
+    # A value may hold colons, as in AUTO:GPU or C:\cache, so one parts them only before a key.
+    before_a_setting = r":(?=\s*[\w.]+\s*=)" + (r"|:(?=\s*\d+$)" if provider in _MEMORIES else "")
+    settings = [piece.strip() for piece in re.split(before_a_setting, rest)] if colon else []
     pairs = [("device_id", s) if s.isdecimal() else s.partition("=")[::2] for s in settings]
     options = {key: str(value) for key, value in (*pairs, *extra.items())}
-    if not provider.endswith("ExecutionProvider") or not all(options.values()):
+    numbered = provider not in _MEMORIES or options.get("device_id", "0").isdecimal()
+    if not (provider.endswith("ExecutionProvider") and all(options.values()) and numbered):
         raise InputError(
             f"{text!r} is not a device.{suggest(name, _SHORT_NAMES)} Use cpu, cuda:N, webgpu, "
             "or the name of an onnxruntime provider."
@@ -78,13 +85,18 @@ def require(device: Device) -> None:
         raise DeviceError(f"{device.name} is not available. {install_advice(device)}")
     if device.memory == "cuda":
         # The GPU build lists CUDA even where there is no GPU.
-        if device.index >= count_gpus():
+        if device.index >= count_gpus() > 0:
             raise DeviceError(
-                f"{device.name} is not available: onnxruntime-gpu finds {count_gpus()} GPUs. "
+                f"{device.name} is not available: this machine has {plural(count_gpus(), 'GPU')}, "
+                f"numbered from 0. Name one up to cuda:{count_gpus() - 1}."
+            )
+        if not count_gpus():
+            raise DeviceError(
+                f"{device.name} is not available: onnxruntime-gpu finds no GPU. "
                 "Install the NVIDIA driver, and check nvidia-smi and CUDA_VISIBLE_DEVICES."
                 + (f" {install_advice(device)}" if _installed("onnxruntime") else "")
             )
-        _preload_cuda_libraries()
+        _prepare_cuda()
 
 
 @cache
@@ -120,8 +132,10 @@ def _installed(distribution: str) -> bool:
 
 
 @cache
-def _preload_cuda_libraries() -> None:
+def _prepare_cuda() -> None:
     """Find the CUDA libraries that pip installed; it prints what it misses."""
+    # At each session with a device_id, the process's own logger would warn of a missing plugin.
+    import_ort().set_default_logger_severity(_ERRORS_ONLY)
     with contextlib.redirect_stdout(io.StringIO()):
         import_ort().preload_dlls()
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from ..errors import DeviceError
 
-INSTALL_FOR_CUDA = (
-    "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
+INSTALL_FOR_CUDA = (  # cmd.exe knows no single quotes
+    'pip uninstall -y onnxruntime onnxruntime-gpu && pip install "onnxruntime-gpu[cuda,cudnn]"'
 )
+_OUT_OF_MEMORY = re.compile("out of memory|Failed to allocate|ALLOC_FAILED|Available memory of")
 
 
 @cache
@@ -34,4 +35,5 @@ def brief(error: BaseException) -> str:
         r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", str(error)
     )
     text = re.sub(r"\S+\.(?:cc|h):\d+ [^(]*\(.*?\)(?: const)?(?: \[with .*?\])? ", "", text)
-    return " ".join(text.split())[:400].rstrip(".")
+    cause = "not enough memory: " if _OUT_OF_MEMORY.search(text) else ""
+    return cause + " ".join(text.split())[:400].rstrip(".")

@@ -10,6 +10,7 @@ from ..errors import DeviceError, InputError, RunError
 from .devices import (
     CPU_PROVIDER,
     CUDA_PROVIDER,
+    TENSORRT_PROVIDER,
     WEBGPU_PROVIDER,
     Device,
     install_advice,
@@ -73,6 +74,11 @@ def open_session(model: Path | InMemoryModel, device: Device, settings: Settings
     else:
         precise = {"use_tf32": "0"} if settings.exact and device.provider == CUDA_PROVIDER else {}
         providers = [(device.provider, {**precise, **device.options})]
+    if providers and device.provider == TENSORRT_PROVIDER:  # or else the CPU gets the other nodes
+        precise = {"use_tf32": "0"} if settings.exact else {}
+        providers.append((CUDA_PROVIDER, {**precise, "device_id": str(device.index)}))
+    if device.memory == "cuda":  # the arena grows by doubling, which is no place for weights
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     if device.provider != CPU_PROVIDER:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if isinstance(model, InMemoryModel) and model.data_folder:

@@ -2,13 +2,14 @@
 
 import copy
 import ctypes
-from collections.abc import Collection, Mapping
+import threading
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..errors import DeviceError, RunError
+from ..errors import DeviceError, InputError, RunError
 from .devices import Device
 from .library import brief, import_ort
 from .ports import Port, element_of, is_host_only, is_native, numpy_lacks, numpy_type
@@ -48,7 +49,9 @@ class Stage:
         settings: Settings,
         shape_only: Collection[str] = (),
     ) -> None:
-        self.device, self._shape_only = device, shape_only
+        self.device, self.threads, self._shape_only = device, settings.threads, shape_only
+        # On CUDA, binding queues a copy on one stream, and another thread's run may take that one.
+        self._lock = threading.Lock() if device.memory == "cuda" else device.lock
         self._label = f"{label} on {device.name}"
         try:
             self._session = open_session(model, device, settings)
@@ -78,7 +81,7 @@ class Stage:
                 f"{self._label}, which also reads or makes strings or containers. Cut elsewhere."
             )
         try:
-            with self.device.lock:
+            with self._lock:
                 # An empty optional is given by leaving it out.
                 feeds = {
                     n: self._feed(n, value) for n, value in inputs.items() if value is not None
@@ -101,9 +104,15 @@ class Stage:
     def fetch(self, value: Any) -> Any:
         if not isinstance(value, import_ort().OrtValue):
             return value
-        element = element_of(value.data_type()) or ""
         with self.device.lock:
-            return value.numpy() if is_native(element) else _to_ml_dtypes(value)
+            return _to_host(value)
+
+    def upload(self, value: Any) -> Any:
+        """Put a tensor where a stage before this one, on a GPU like it, would have left it."""
+        movable = isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size
+        if self.device.memory != "cuda" or not movable:
+            return value
+        return import_ort().OrtValue.ortvalue_from_numpy(value, "cuda", self.device.index)
 
     def end_profiling(self) -> Path:
         return Path(self._session.end_profiling())
@@ -159,6 +168,29 @@ class Stage:
         return import_ort().OrtValue.ortvalue_from_shape_and_type(
             shape, dtype, "cuda", device.index
         )
+
+
+def owned(feeds: Mapping[str, Any], ports: Sequence[Port]) -> Values:
+    """Return copies that the caller cannot change, whatever holds the values."""
+    elements = {port.name: element_of(port.type) for port in ports}
+    copies = {}
+    for name, value in feeds.items():
+        if isinstance(value, import_ort().OrtValue):
+            copies[name] = _to_host(value).copy() if value.is_tensor() else value
+        elif (element := elements.get(name)) and not isinstance(value, np.ndarray | None):
+            try:
+                copies[name] = np.array(value, numpy_type(element))
+            except (ValueError, TypeError, OverflowError) as error:
+                raise InputError(
+                    f"the feed {name!r} is no tensor of {element}: {error}."
+                ) from error
+        else:
+            copies[name] = copy.deepcopy(value)
+    return copies
+
+
+def _to_host(value: Any) -> Any:
+    return value.numpy() if is_native(element_of(value.data_type()) or "") else _to_ml_dtypes(value)
 
 
 def shape_of(value: Any) -> tuple[int, ...]:

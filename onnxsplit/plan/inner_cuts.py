@@ -99,8 +99,8 @@ def _place_after(
             last_steps = [(side, *b.flow.steps[-1:]) for side, b in enumerate(opening.branches)]
             if max(groups) + 1 == len(opening.groups) and set(members).isdisjoint(last_steps):
                 raise InfeasibleError(
-                    f"cannot cut at {name!r}: the branches of {analysis.flow.label(step)} use their "
-                    "shared weights in different orders from there on. Name an earlier cut."
+                    f"cannot cut at {name!r}: the branches of {analysis.flow.label(step)} use "
+                    "their shared weights in different orders from there on. Name an earlier cut."
                 )
             return _Inside(step, max(groups) + 1)
     return None

@@ -45,14 +45,12 @@ def balance_by_time(candidate: Candidate, workload: Workload) -> Candidate:
         check_writable(profile)
     threads = max((os.cpu_count() or 1) // len(candidate.partition.runs), 1)
     settings = Settings(threads=threads, custom_ops=workload.custom_ops)
-    with tempfile.TemporaryDirectory(prefix="onnxsplit-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="onnxsplit-", ignore_cleanup_errors=True) as scratch:
         model = with_weights_in_files(flow.model, Path(scratch))
         with phase("profile"):
+            first_estimate = _profiled if workload.device.is_cpu else _from_flops
             feeds, seconds = workload.first_accepted(
-                flow,
-                lambda feeds: profile_nodes(
-                    model, flow.steps, partial(_trace, feeds, workload, settings)
-                ),
+                flow, partial(first_estimate, candidate, model, workload, settings)
             )
         time_parts = partial(_time_parts, model, feeds, workload, settings)
         return correct_until_even(candidate, seconds, time_parts)
@@ -89,15 +87,33 @@ def correct_until_even(
     return min(timed.values(), key=lambda entry: entry[0])[1]
 
 
+def _profiled(
+    candidate: Candidate, model: Model, workload: Workload, settings: Settings, feeds: Feeds
+) -> Sequence[float]:
+    steps = candidate.analysis.flow.steps
+    return profile_nodes(model, steps, partial(_trace, feeds, workload, settings))
+
+
+def _from_flops(
+    candidate: Candidate, model: Model, workload: Workload, settings: Settings, feeds: Feeds
+) -> Sequence[float]:
+    """On a GPU the profiler times only the launches, and the whole model may not fit."""
+    times = _time_parts(model, feeds, workload, settings, candidate)
+    return _corrected(candidate.costs or (), candidate.partition, times)
+
+
 def _trace(
     feeds: Feeds, workload: Workload, settings: Settings, model: InMemoryModel, folder: Path
 ) -> Path:
     """The profiler's names match the model's only with optimisations off."""
     settings = replace(settings, exact=True, profile_prefix=str(folder / "profile"))
     with closing(Stage(model, "the model", workload.device, settings)) as stage:
-        for _ in range(_PROFILED_RUNS):
-            stage.run(feeds)
-        return stage.end_profiling()
+        try:
+            for _ in range(_PROFILED_RUNS):
+                stage.run(feeds)
+        finally:
+            trace = stage.end_profiling()  # Windows cannot remove it while it is open
+        return trace
 
 
 def _time_parts(
@@ -105,20 +121,34 @@ def _time_parts(
 ) -> list[float]:
     """Time the parts in turn, so that a busy spell slows them alike, as far as memory allows."""
     parts = build_parts(candidate.partition)
-    router = Router(describe(candidate.partition, parts, encode_parts(parts, "auto"), ()))
+    manifest = describe(candidate.partition, parts, encode_parts(parts, "auto"), ())
+    router = Router(manifest)
+    # What a pipeline leaves on the devices is not copied to or from the host here either.
+    resident = {name for contents in candidate.partition.contents for name in contents.boundary}
+    resident.update(name for cache in manifest.caches for name in (cache.input, cache.output))
     request = router.request(None, feeds)
     at_once = max(_BYTES_AT_ONCE // max(part.model.size or 1 for part in parts), 1)
+    at_once = at_once if workload.device.is_cpu else 1
     times: list[float] = []
     for first in range(0, len(parts), at_once):
         with ExitStack() as stages:
             calls = []
             for index, part in enumerate(parts[first : first + at_once], first):
                 mapped = replace(part.model, store=whole.store, data_files=whole.data_files)
-                stage = Stage(encode_mapped(mapped), f"part {index}", workload.device, settings)
+                stage = Stage(
+                    encode_mapped(mapped),
+                    f"part {index}",
+                    workload.device,
+                    settings,
+                    manifest.parts[index].shape_only_inputs,
+                )
                 stages.callback(stage.close)
-                calls.append(partial(stage.run, router.inputs(index, request)))
+                inputs = router.inputs(index, request)
+                inputs |= {name: stage.upload(inputs[name]) for name in resident & inputs.keys()}
+                calls.append(partial(stage.run, inputs, resident))
                 router.advance(index, request, stage.run_to_host)
             times += map(statistics.median, time_in_turn(calls, _SECONDS_A_PART * len(calls)))
+            del calls, inputs
     return times
 
 

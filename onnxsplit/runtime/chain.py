@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from ..folder.manifest import Manifest
 from ..ort.feeds import Feeds
 from ..ort.stage import AnyStage
 from .routing import Request, Router
+from .scheduler import Turns
 
 
 class Chain:
@@ -49,7 +51,13 @@ class Chain:
     def results(self, request: Request) -> list[Any]:
         return [self._emitter[name].fetch(request.values[name]) for name in request.wanted]
 
-    def run(self, request: Request) -> list[Any]:
+    def run(self, request: Request, turns: Sequence[Turns] = ()) -> list[Any]:
+        """With `turns`, each stage works on one such request at a time."""
         for index in range(len(self.stages)):
-            self.advance(index, request)
+            with turns[index].take() if turns else nullcontext():
+                self.advance(index, request)
         return self.results(request)
+
+    def close(self) -> None:
+        for stage in self.stages:
+            stage.close()

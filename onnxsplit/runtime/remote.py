@@ -123,14 +123,19 @@ def open_remote_stages(
     """A device may end in `@resource`, to put its stage on a node that has that Ray resource."""
     placed = [_placement(spec) for spec in specs]
     _attach(address)
-    sharing = Counter((device.name, resource) for device, resource in placed)
+    numbered = [(device, resource) for device, resource in placed if "device_id" in device.options]
+    sharing = Counter(
+        (device.index, resource) for device, resource in numbered if device.memory == "cuda"
+    )
     available, stages = ray.cluster_resources(), []
     with ExitStack() as on_failure:
         for entry, (device, resource) in zip(manifest.parts, placed, strict=True):
             demands = {resource: _RESOURCE_CLAIM} if resource else {}
             if device.memory == "cuda":
-                numbered = "device_id" in device.options
-                demands["GPU"] = 100 // sharing[device.name, resource] / 100 if numbered else 1
+                stages_on_it = (
+                    sharing[device.index, resource] if (device, resource) in numbered else 1
+                )
+                demands["GPU"] = 100 // stages_on_it / 100
             if absent := [name for name in demands if name not in available]:
                 raise DeviceError(
                     f"no node of the Ray cluster has {absent[0]!r}. See `ray status`."
@@ -160,3 +165,8 @@ def _attach(address: str) -> None:
         ray.init(address=address, logging_level="error", log_to_driver=False)
     except (ConnectionError, ValueError) as error:
         raise DeviceError(f"cannot reach a Ray cluster at {address!r}. Start one first.") from error
+    except RuntimeError as error:  # other versions of Ray or Python, above all
+        raise DeviceError(
+            f"cannot join the Ray cluster at {address!r}: {' '.join(str(error).split())} "
+            "Install the cluster's versions here."
+        ) from error

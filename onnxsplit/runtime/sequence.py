@@ -1,6 +1,6 @@
 """Steps of one generated sequence, with the caches left where they are made."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,14 @@ from ..ort.feeds import Feeds
 from ..ort.ports import element_of, numpy_type
 from ..ort.stage import Values, shape_of
 from .chain import Chain
+from .engine import Engine
 
 
 class CachedSequence:
     """One sequence's caches, from step to step."""
 
-    def __init__(self, chain: Callable[[], Chain]) -> None:
-        self._chain = chain
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._caches: Values = {}
 
     def run(self, output_names: Sequence[str] | None, input_feed: Feeds) -> list[Any]:
@@ -25,7 +26,12 @@ class CachedSequence:
 
         A cache that is fed replaces the held one. A step that fails changes nothing.
         """
-        chain = self._chain()
+        with self._engine.scheduler.call():
+            return self._step(self._engine.chain, output_names, input_feed)
+
+    def _step(
+        self, chain: Chain, output_names: Sequence[str] | None, input_feed: Feeds
+    ) -> list[Any]:
         caches, feeds = chain.manifest.caches, {**self._caches, **input_feed}
         for cache in caches:
             if cache.input not in feeds:

@@ -4,11 +4,14 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from ..ort.feeds import Feeds
 from .chain import Chain
-from .queues import QUEUE_LENGTH, StageQueues
+from .scheduler import Scheduler
 
 _LEAST_RUNS = 5
 
@@ -58,12 +61,17 @@ def benchmark(
 
 def _overlapped(chain: Chain, feeds: Feeds, seconds: float) -> tuple[float, tuple[float, ...]]:
     """Measure from the moment that the pipeline is full."""
-    queues, window = StageQueues(chain), len(chain.stages) + QUEUE_LENGTH
-    pending = deque(queues.submit(chain.request(None, feeds)) for _ in range(window))
+    scheduler = Scheduler(len(chain.stages))
+    window = scheduler.capacity
+
+    def submit() -> Future[list[Any]]:
+        return scheduler.submit(partial(chain.run, chain.request(None, feeds), scheduler.turns))
+
+    pending = deque(submit() for _ in range(window))
 
     def turn() -> float:
         pending.popleft().result()
-        pending.append(queues.submit(chain.request(None, feeds)))
+        pending.append(submit())
         return time.perf_counter()
 
     try:
@@ -73,5 +81,5 @@ def _overlapped(chain: Chain, feeds: Feeds, seconds: float) -> tuple[float, tupl
             now, done = turn(), done + 1
         worked = [after - start for after, start in zip(chain.busy, before, strict=True)]
     finally:
-        queues.abandon(pending)
+        scheduler.close(cancel=True)
     return done / (now - began), tuple(min(each / (now - began), 1.0) for each in worked)

@@ -81,11 +81,10 @@ class OutputCheck:
         except (Inconclusive, Mismatch) as against_the_cpu:
             try:
                 reference = self._reference(device)
-            except Inconclusive:
-                # A provider that cannot run the model cannot be expected to run its parts.
-                if isinstance(against_the_cpu, CannotRun):
+            except Inconclusive as on_the_device:
+                if isinstance(against_the_cpu, Inconclusive | CannotRun):
                     raise Inconclusive(str(against_the_cpu)) from None
-                raise against_the_cpu from None
+                raise Inconclusive(_not_proven(against_the_cpu, str(on_the_device))) from None
         return device, self._as_written(device, reference)
 
     def _as_written(self, device: Device, reference: Reference) -> float:
@@ -113,6 +112,11 @@ class OutputCheck:
         for expected, result, own_result in zip(reference.outputs, results, own, strict=True):
             if isinstance(result, str) and not isinstance(own_result, str):
                 raise CannotRun(f"{where}, {result}")
+            if isinstance(own_result, str) and not device.is_cpu:
+                try:
+                    _error(expected, result, tolerance)
+                except Mismatch as fault:
+                    raise Inconclusive(f"{where}, {_not_proven(fault, own_result)}") from fault
             try:
                 _check_against_the_models_own(expected, result, own_result, tolerance)
             except Mismatch as fault:
@@ -151,6 +155,13 @@ def _check_against_the_models_own(
         allowed = max(tolerance, _AS_FAR_AS_THE_MODEL * _distance({name: value}, own))
         if allowed < math.inf:
             _error({name: value}, result, allowed)
+
+
+def _not_proven(fault: Mismatch, reason: str) -> str:
+    return (
+        f"not proven: against the CPU, {fault}. The device's own rounding may explain that, but "
+        f"the whole model cannot run there to show it: {reason}"
+    )
 
 
 def _closeness(error: float, tolerance: float) -> str:

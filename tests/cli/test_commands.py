@@ -150,3 +150,7 @@ def test_progress_bars_appear_on_terminals_only(cli, chain, monkeypatch):
 def test_common_flags_may_stand_anywhere(cli, parts):
     for arguments in (["-q", "verify", parts], ["verify", "-q", parts], ["verify", parts, "-q"]):
         assert cli(*arguments) == (0, "", "")
+
+
+def test_timings_show_the_peak_memory(cli, chain):
+    assert " MB" in cli(chain, "-n", 2, "--dry-run", "--timings")[2]

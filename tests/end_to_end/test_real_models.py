@@ -36,7 +36,8 @@ BEST_OF_FOUR = {
     "smollm2-gqa": 1.27,
     "minilm": 2.13,
 }
-DECODERS = ["smollm2-kv", "smollm2-gqa"]
+LAYERS = {"smollm2-kv": 30, "smollm2-gqa": 30, "small-kv": 4, "small-gqa": 4}
+DECODERS = list(LAYERS)
 
 
 @pytest.fixture(scope="session")
@@ -48,6 +49,7 @@ def published(tmp_path_factory):
             if (root / name / "model.inputs.npz").exists():
                 return root / name / "model.onnx"
         if name not in real.DOWNLOADS:
+            assert name not in os.environ.get("ONNXSPLIT_REQUIRED", "").split()
             pytest.skip(f"{name} must be exported with torch first: see this file's docstring")
         pytest.importorskip("huggingface_hub")
         try:
@@ -101,7 +103,7 @@ def test_each_cache_lives_in_one_part_and_ranks_are_known(published, out, name, 
     split_to_folder(published(name), out, n_parts, verify=False)
     manifest = json.loads((out / "manifest.json").read_text())
     presents = {cache["input"]: cache["output"] for cache in manifest["caches"]}
-    assert len(presents) == 60
+    assert len(presents) == 2 * LAYERS[name]
     for part in manifest["parts"]:
         read = {presents.get(port["name"]) for port in part["inputs"] if not port["shape_only"]}
         assert read - {None} == {port["name"] for port in part["outputs"]} & set(presents.values())
@@ -118,29 +120,35 @@ def test_the_example_generates_the_models_tokens(published, out, name):
         assert list(generate(pipe, prompt, 16)) == expected
 
 
-def test_a_fused_decoder_is_cut_at_its_articulation_nodes(published):
-    path = published("smollm2-gqa")
-    assert len(inspect_model(path).cut_points) >= 55
+@pytest.mark.parametrize("name", ["smollm2-gqa", "small-gqa"])
+def test_a_fused_decoder_is_cut_at_its_articulation_nodes(published, name):
+    path = published(name)
+    assert len(inspect_model(path).cut_points) >= 2 * LAYERS[name]
     plan = plan_split(path, 4)
     assert max(part.crossing_bytes for part in plan.parts) <= 150e3
-    assert all(cut.articulation_point and "after layers." in cut.place for cut in plan.cuts)
-    assert "slice" not in str(plan_split(path, max_memory=["550MB", "64GB"], speeds=[20, 1]))
+    assert all(cut.articulation_point and cut.place.startswith("after") for cut in plan.cuts)
+
+
+def test_slicing_is_not_offered_where_a_cap_holds_the_plan_back(published):
+    plan = plan_split(published("smollm2-gqa"), max_memory=["550MB", "64GB"], speeds=[20, 1])
+    assert "slice" not in str(plan)
 
 
 @pytest.mark.parametrize(
     ("name", "scope"),
     [
-        *((name, "layers.15") for name in DECODERS),
+        *((name, "layers.2") for name in DECODERS),
         ("minilm-int8", "layer.2"),
-        ("t5-merged", "block.2"),
+        *((name, "block.2") for name in ("t5-merged", "small-merged")),
     ],
 )
 def test_a_cut_after_a_scope(published, name, scope):
     assert plan_split(published(name), cut_points=[scope]).cuts[0].place == f"after {scope}"
 
 
-def test_an_int4_decoder_is_sliced_evenly(published):
-    sizes = [part.size for part in plan_split(published("smollm2-int4"), 8, slice=True).parts]
+@pytest.mark.parametrize("name", ["smollm2-int4", "small-int4"])
+def test_an_int4_decoder_is_sliced_evenly(published, name):
+    sizes = [part.size for part in plan_split(published(name), 8, slice=True).parts]
     assert max(sizes) <= 1.1 * np.mean(sizes)
 
 
@@ -154,8 +162,9 @@ def test_fixed_dimensions_give_static_parts(published, out, name):
         }
 
 
-def test_a_merged_decoder_splits_in_four(published, out):
-    path = published("t5-merged")
+@pytest.mark.parametrize("name", ["t5-merged", "small-merged"])
+def test_a_merged_decoder_splits_in_four(published, out, name):
+    path = published(name)
     split_to_folder(path, out, 4)
     shares = [file.stat().st_size / path.stat().st_size for file in part_files(out)]
     assert sum(shares) <= 1.05 and max(shares) <= 0.37

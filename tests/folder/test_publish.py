@@ -1,5 +1,6 @@
 """Nothing is lost: the output appears whole or not at all."""
 
+import errno
 import shutil
 import signal
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from onnxsplit import InputError, split_to_folder, verify_folder
+from onnxsplit.folder.publish import Destination
 
 from ..support import part_files, python, snapshot
 
@@ -121,3 +123,16 @@ def test_a_swap_among_the_users_files_is_undone_if_cut_short(chain, parts, name,
     with pytest.raises(InputError, match="force=True"):
         split_to_folder(chain, parts, 3)
     assert snapshot(parts) == before
+
+
+@posix_only
+def test_a_file_system_without_locks_is_written_to(chain, tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    destination = Destination(tmp_path / "first/out", "folder", False)
+    with destination.staged(["a"], 1) as first, destination.staged(["a"], 1) as second:
+        assert first != second and first.is_dir()
+    split_to_folder(chain, tmp_path / "second/out", 2)
+    assert [path.name for path in (tmp_path / "second").iterdir()] == ["out"]

@@ -5,6 +5,8 @@ downloads and need only huggingface_hub. The others are exported from published 
 
     resnet50, smollm2-*   torch 2.13, transformers 5, onnxscript, onnxruntime-genai
     t5-merged             torch 2.13, transformers 4.57, optimum-onnx
+
+The small-* models come from the same exporters, with random weights: see `.ci/steps/decoders`.
 """
 
 import os
@@ -148,10 +150,16 @@ def cache_after(path: Path, feeds: Feeds, heads: int) -> Feeds:
     return dict(zip(slots, session.run(presents, feeds | empty), strict=True))
 
 
-def genai_decoder(precision: str, path: Path) -> Feeds:
+def genai_decoder(repo: str, precision: str, path: Path) -> Feeds:
     """Fused com.microsoft operators that onnx can neither check nor type."""
     with tempfile.TemporaryDirectory() as scratch:
-        command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", SMOLLM]
+        command = [
+            sys.executable,
+            "-m",
+            "onnxruntime_genai.models.builder",
+            "-m" if repo == SMOLLM else "-i",
+            repo,
+        ]
         command += ["-p", precision, "-e", "cpu", "-o", path.parent, "-c", scratch]
         subprocess.run([*command, "--extra_options", "hf_token=false"], check=True)
     ids = rng.integers(100, 20000, (1, 5))
@@ -159,10 +167,10 @@ def genai_decoder(precision: str, path: Path) -> Feeds:
     return {"input_ids": np.array([[300]]), "attention_mask": np.ones((1, 6), np.int64)} | cache
 
 
-def t5_merged(path: Path) -> Feeds:
+def t5_merged(repo: str, path: Path) -> Feeds:
     """A merged decoder: the whole graph is one If on `use_cache_branch`."""
     with tempfile.TemporaryDirectory() as scratch:
-        command = [sys.executable, "-m", "optimum.exporters.onnx", "-m", "google-t5/t5-small"]
+        command = [sys.executable, "-m", "optimum.exporters.onnx", "-m", repo]
         subprocess.run([*command, "--task", "text2text-generation-with-past", scratch], check=True)
         shutil.copyfile(Path(scratch, "decoder_model_merged.onnx"), path)
     encoder = {
@@ -174,6 +182,32 @@ def t5_merged(path: Path) -> Feeds:
     return encoder | second | cache_after(path, encoder | first, heads=8)
 
 
+def with_random_weights(family: str, export: Callable[[str, Path], Feeds], path: Path) -> Feeds:
+    """Export four layers with the heads of SmolLM2 or of T5, and a tokenizer of one word."""
+    import tokenizers
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    if family == "llama":
+        sizes = {"hidden_size": 384, "intermediate_size": 2048, "num_hidden_layers": 4}
+        heads = {"num_attention_heads": 6, "num_key_value_heads": 3}
+        config = transformers.LlamaConfig(
+            vocab_size=20480, tie_word_embeddings=True, initializer_range=0.1, **sizes, **heads
+        )
+        model = transformers.LlamaForCausalLM(config)
+    else:
+        config = transformers.T5Config(
+            vocab_size=1024, num_layers=4, d_ff=256, decoder_start_token_id=0
+        )
+        model = transformers.T5ForConditionalGeneration(config)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"word": 0}, "word"))
+    with tempfile.TemporaryDirectory() as repo:
+        model.save_pretrained(repo)
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(repo)
+        return export(repo, path)
+
+
 MODELS: dict[str, Builder] = {
     "minilm": partial(minilm, "onnx/model.onnx"),
     "minilm-int8": partial(minilm, "onnx/model_quantized.onnx"),
@@ -182,9 +216,13 @@ MODELS: dict[str, Builder] = {
     "piper": piper,
     "resnet50": resnet50,
     "smollm2-kv": partial(decoder_with_cache, SMOLLM, True),
-    "smollm2-gqa": partial(genai_decoder, "fp32"),
-    "smollm2-int4": partial(genai_decoder, "int4"),
-    "t5-merged": t5_merged,
+    "smollm2-gqa": partial(genai_decoder, SMOLLM, "fp32"),
+    "smollm2-int4": partial(genai_decoder, SMOLLM, "int4"),
+    "t5-merged": partial(t5_merged, "google-t5/t5-small"),
+    "small-kv": partial(with_random_weights, "llama", lambda r, p: decoder_with_cache(r, True, p)),
+    "small-gqa": partial(with_random_weights, "llama", lambda r, p: genai_decoder(r, "fp32", p)),
+    "small-int4": partial(with_random_weights, "llama", lambda r, p: genai_decoder(r, "int4", p)),
+    "small-merged": partial(with_random_weights, "t5", t5_merged),
 }
 
 

@@ -122,3 +122,16 @@ class TestWithoutCuda:
         monkeypatch.setattr(devices, "count_gpus", lambda: 1)
         status, out, error = cli("verify", parts, "--providers", "cuda")
         assert status == 3 and "NOT VERIFIED" in out and "could not start cuda" in error
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("OpenVINOExecutionProvider:device_type=AUTO:GPU", {"device_type": "AUTO:GPU"}),
+        (r"QNNExecutionProvider:path=C:\qnn\a.dll:mode=1", {"path": r"C:\qnn\a.dll", "mode": "1"}),
+        ("cuda:1:use_tf32=0", {"device_id": "1", "use_tf32": "0"}),
+        ("cuda:use_tf32=0:1", {"device_id": "1", "use_tf32": "0"}),
+    ],
+)
+def test_an_options_value_may_hold_colons(text, options):
+    assert devices.parse_device(text).options == options

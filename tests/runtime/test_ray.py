@@ -18,6 +18,8 @@ if not os.environ.get("RAY_USAGE_STATS_REPORT_URL") or len(socket.if_nameindex()
 import ray
 from ray.cluster_utils import Cluster
 
+from onnxsplit.runtime.remote import RemoteStage
+
 BOTH_NODES = ["cpu@left", "cpu@right"]
 
 
@@ -27,7 +29,7 @@ def address():
     cluster = Cluster(
         True, head_node_args={"resources": {"left": 1}, "include_dashboard": False, **memory}
     )
-    cluster.add_node(resources={"right": 1}, **memory)
+    cluster.add_node(resources={"right": 1}, num_gpus=4, **memory)
     yield cluster.address
     ray.shutdown()
     cluster.shutdown()
@@ -86,17 +88,32 @@ def test_caches_stay_in_their_actors(address, tmp_path):
 
 def test_a_killed_actor_gives_an_error_that_names_its_part(address, chain, parts):
     with Pipeline(parts, BOTH_NODES, ray=address) as pipe:
-        actor = pipe._chain.stages[2]._actor
+        actor = pipe._engine.chain.stages[2]._actor
         os.kill(ray.get(actor.__ray_call__.remote(lambda self: os.getpid())), signal.SIGKILL)
         for _ in range(2):
             with pytest.raises(RunError, match=r"actor of part-02\.onnx died"):
                 pipe.submit(feeds_of(chain)).result(60)
 
 
-@pytest.mark.parametrize("device", ["cuda", "cpu@nowhere"])
+@pytest.mark.parametrize("device", ["cuda@nowhere", "cpu@nowhere"])
 def test_a_resource_that_no_node_has_is_refused(address, parts, device):
     with pytest.raises(DeviceError, match="no node"):
         Pipeline(parts, device, ray=address)
+
+
+@pytest.mark.parametrize(("ids", "share"), [((0, 1, 2, 3), 1), ((0, 0, 1, 1), 0.5)])
+def test_stages_share_a_gpu_only_if_they_name_the_same_one(address, parts, monkeypatch, ids, share):
+    """Ray is told of four GPUs, which are not there, so nothing is loaded."""
+    monkeypatch.setattr(RemoteStage, "load", lambda *arguments: None)
+    placed = [("CUDAExecutionProvider", {"device_id": k}) for k in ids]
+    with Pipeline(parts, placed, ray=address) as pipe:
+        assert [stage._demands for stage in pipe._engine.chain.stages] == [{"GPU": share}] * 4
+
+
+def test_another_version_of_ray_is_an_error_that_says_so(address, parts):
+    code = "import ray, sys; ray.__version__ = '2.0.0'; from onnxsplit.cli.main import main; "
+    said = python("-c", code + "sys.exit(main(sys.argv[1:]))", "bench", parts, "--ray", address)
+    assert said.returncode == 2 and "Version mismatch" in said.stderr
 
 
 def test_the_command_attaches_to_a_cluster(address, chain, parts, tmp_path):

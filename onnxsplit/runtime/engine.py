@@ -1,0 +1,65 @@
+"""A pipeline's sessions and scheduler, which belong to one process."""
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Callable
+
+from ..errors import RunError
+from ..ort.stage import Stage
+from .chain import Chain
+from .scheduler import Scheduler
+
+
+class Engine:
+    """An open chain with its scheduler. In a forked child it starts afresh, or refuses."""
+
+    def __init__(self, open_chain: Callable[[], Chain]) -> None:
+        self._open_chain, self._opening = open_chain, threading.Lock()
+        self._chain: Chain | None = open_chain()
+        self.manifest = self._chain.manifest
+        self.scheduler = Scheduler(len(self.manifest.parts))
+        stages = self._chain.stages
+        self._on_this_cpu = all(isinstance(s, Stage) and s.device.is_cpu for s in stages)
+        self._has_thread_pools = any(isinstance(s, Stage) and s.threads != 1 for s in stages)
+        _ENGINES.add(self)
+
+    @property
+    def chain(self) -> Chain:
+        with self._opening:
+            if self._chain is None:
+                if not self._on_this_cpu:
+                    raise RunError(
+                        "a pipeline on a GPU or on Ray does not survive a fork. Open it in the "
+                        "child, or start processes with multiprocessing's 'spawn'."
+                    )
+                self._chain = self._open_chain()
+            return self._chain
+
+    def close(self, cancel: bool = False) -> None:
+        self.scheduler.close(cancel)
+        if self._chain:
+            self._chain.close()
+
+    def after_fork(self) -> None:
+        """No thread of the parent's is here, and whatever one of them had locked stays locked."""
+        if self.scheduler.closed:
+            return
+        if self._has_thread_pools or not (self._on_this_cpu and self.scheduler.idle):
+            # Never freed, since a session would wait for its threads to end.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._chain))
+            self._chain = None
+        self._opening, self.scheduler = threading.Lock(), Scheduler(len(self.manifest.parts))
+
+
+_ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for engine in _ENGINES:
+        engine.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

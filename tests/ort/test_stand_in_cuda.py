@@ -1,0 +1,176 @@
+"""The CUDA paths, with the real onnxruntime-gpu on `tests/tools/stand-in-cuda`: `.ci/run cuda`.
+
+That shows placement, copies, streams and memory. Its kernels do nothing, so it shows no numbers.
+"""
+
+import ctypes
+import gc
+import json
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from onnxsplit import DeviceError, Pipeline, export_folder, plan_split, split_to_folder
+from onnxsplit.ort import sessions
+from onnxsplit.ort.devices import parse_device
+
+from ..models.decoder import tiny_decoder
+from ..runtime.soak import WIDTH, copying_parts, feeds_for, soak
+from ..runtime.test_under_load import FORK, PAST
+from ..support import normal, parse, python, saved
+
+if "STAND_IN_SYNC_US" not in os.environ:
+    pytest.skip("runs under `.ci/run cuda`", allow_module_level=True)
+
+GPUS, HOST, MIB = [f"cuda:{k}" for k in range(4)], -1, 1 << 20
+LAYER = 4 * MIB
+
+
+@pytest.fixture(autouse=True)
+def cuda():
+    library = ctypes.CDLL("libcudart.so.13")
+    for counter in (library.stand_in_used, library.stand_in_peak, library.stand_in_moved):
+        counter.restype = ctypes.c_size_t
+    library.reset = lambda mib=16000: library.stand_in_reset(ctypes.c_size_t(mib * MIB))
+    gc.collect()
+    library.reset()
+    return library
+
+
+def moved(cuda):
+    places = range(HOST, 4)
+    counts = {(a, b): cuda.stand_in_moved(a, b) for a in places for b in places if a != b}
+    return {pair: count for pair, count in counts.items() if count}
+
+
+def layers(count, path):
+    body = " ".join(f"x{k + 1} = MatMul(x{k}, w{k})" for k in range(count))
+    weights = {f"w{k}": normal(1024, 1024, seed=k) / 32 for k in range(count)}
+    return saved(
+        parse(f"g (float[b,1024] x0) => (float[b,1024] x{count}) {{ {body} }}", **weights), path
+    )
+
+
+def test_activations_go_from_gpu_to_gpu_and_each_holds_only_its_part(cuda, tmp_path):
+    split_to_folder(layers(20, tmp_path / "m.onnx"), tmp_path / "out", 4, verify=False)
+    before = [cuda.stand_in_used(k) for k in range(4)]
+    with Pipeline(tmp_path / "out", GPUS) as pipe:
+        held = [cuda.stand_in_used(k) - before[k] for k in range(4)]
+        cuda.reset()
+        pipe.run(None, {"x0": normal(3, 1024)})
+    assert all(5 * LAYER <= each <= 5 * LAYER + 2 * MIB for each in held), held
+    assert moved(cuda) == dict.fromkeys([(HOST, 0), (0, 1), (1, 2), (2, 3), (3, HOST)], 3 * 4096)
+
+
+def test_caches_stay_where_they_are(cuda, tmp_path):
+    split_to_folder(tiny_decoder(), tmp_path / "out", 4, verify=False)
+
+    def moved_by_a_token(context):
+        with Pipeline(tmp_path / "out", GPUS) as pipe, pipe.sequence() as sequence:
+            sequence.run(["logits"], {"input_ids": np.ones((1, context), np.int64)})
+            cuda.reset()
+            sequence.run(["logits"], {"input_ids": np.ones((1, 1), np.int64)})
+        return moved(cuda)
+
+    assert moved_by_a_token(500) == moved_by_a_token(2) and 0 < sum(moved(cuda).values()) < 2000
+
+
+def test_threads_get_their_own_answers(tmp_path):
+    def client(first):
+        numbers = range(first, first + 500)
+        return sum((pipe.run(["y"], feeds_for(n) | PAST)[0] == n).sum() for n in numbers)
+
+    with Pipeline(copying_parts(tmp_path / "out"), GPUS) as pipe, ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(client, range(0, 4000, 1000))) == [500 * WIDTH] * 4
+
+
+def test_stages_work_at_the_same_time(tmp_path, monkeypatch):
+    """Each stage, within its lock, waits until all four are at work."""
+    all_at_work = threading.Barrier(4, timeout=60)
+    with Pipeline(copying_parts(tmp_path / "out"), GPUS) as pipe:
+        for index, stage in enumerate(pipe._engine.chain.stages):
+            calls = iter(range(4))
+
+            def meet(*arguments, run=stage._run_bound, calls=calls, at=3 - index):
+                if next(calls) == at:
+                    all_at_work.wait()
+                return run(*arguments)
+
+            monkeypatch.setattr(stage, "_run_bound", meet)
+        assert len(list(pipe.map([feeds_for(1) | PAST] * 4))) == 4
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_soak(tmp_path, seed):
+    assert soak(copying_parts(tmp_path / "out"), GPUS, seed) > 600
+
+
+def test_a_forked_child_is_refused(tmp_path):
+    said = python("-c", FORK, copying_parts(tmp_path / "out"), "cuda:1", 1, "idle", check=True)
+    assert "does not survive a fork" in said.stdout and not said.stderr
+
+
+def test_the_exported_runner_needs_no_more_than_the_weights(tmp_path):
+    split_to_folder(layers(34, tmp_path / "m.onnx"), tmp_path / "out", 2, verify=False)
+    export_folder(tmp_path / "out", tmp_path / "gpus", [1, 2])
+    np.savez(tmp_path / "x.npz", x0=normal(1, 1024))
+    command = [tmp_path / "gpus/run.py", tmp_path / "x.npz", tmp_path / "y.npz"]
+    enough, too_little = (
+        python(*command, env=os.environ | {"STAND_IN_MIB": str(mib)}) for mib in (17 * 4 + 8, 60)
+    )
+    assert (enough.returncode, enough.stderr, too_little.returncode) == (0, "", 2)
+
+
+def test_a_model_too_large_for_one_gpu_is_not_proven_there_and_is_kept(cuda, tmp_path):
+    """The stand-in's products are wrong, as a GPU's rounding may be, and nothing can show why."""
+    path = layers(16, tmp_path / "m.onnx")
+    cuda.reset(40)
+    result = split_to_folder(path, tmp_path / "out", 4)
+    check = result.verification.checks[-1]
+    assert result.verification.passed and (check.name, check.status) == ("cuda", "not run")
+    assert all(words in check.detail for words in ("not proven", " by ", "not enough memory"))
+
+
+def test_timing_needs_room_for_one_part_only(cuda, tmp_path):
+    path, profile = layers(16, tmp_path / "m.onnx"), tmp_path / "profile.json"
+    cuda.reset(40)
+    feeds = {"x0": normal(8, 1024)}
+    plan = plan_split(
+        path, 4, balance="time", providers="cuda", inputs=feeds, profile=profile, max_memory="30MB"
+    )
+    assert len(plan.parts) == 4 and json.loads(profile.read_text())["device"] == "cuda"
+
+
+def test_timed_runs_of_an_inner_part_touch_no_host_memory(cuda, tmp_path, monkeypatch):
+    copied = []
+
+    def run_once(calls, seconds):
+        cuda.reset()
+        calls[0]()
+        copied.append(moved(cuda))
+        return [[1.0]]
+
+    monkeypatch.setattr("onnxsplit.plan.timing_loop.time_in_turn", run_once)
+    plan_split(layers(3, tmp_path / "m.onnx"), 3, balance="time", providers="cuda")
+    assert copied[:3] == [{(HOST, 0): 4096}, {}, {(0, HOST): 4096}]
+
+
+def test_a_gpu_beyond_the_last_is_named_as_such(parts):
+    with pytest.raises(DeviceError, match="has 4 GPUs, numbered from 0"):
+        Pipeline(parts, "cuda:4")
+
+
+def test_tensorrt_is_given_cuda_on_the_same_gpu(parts, monkeypatch):
+    """TensorRT's libraries are not here, so only the request is seen."""
+    asked, ort = [], sessions.import_ort()
+    monkeypatch.setattr(
+        ort, "InferenceSession", lambda *arguments, **_: asked.append(arguments[2]) or 1 / 0
+    )
+    with pytest.raises(RuntimeError):
+        sessions.open_session(
+            parts / "part-00.onnx", parse_device("TensorrtExecutionProvider:2"), sessions.Settings()
+        )
+    assert asked[0][1:] == [("CUDAExecutionProvider", {"device_id": "2"})]
