@@ -11,7 +11,7 @@ from pathlib import Path
 
 import onnxsplit
 from onnxsplit.cli.commands import split, split_arguments
-from onnxsplit.cli.main import exit_status, run_command
+from onnxsplit.cli.main import exit_status, prepare_process, run_command
 from onnxsplit.cli.parser import gpu_numbers, parse
 from onnxsplit.cli.results import show_export, show_split, verification_status
 from onnxsplit.export.gpus import choose_gpus
@@ -53,4 +53,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    prepare_process()
     sys.exit(exit_status(main))

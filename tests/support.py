@@ -1,5 +1,6 @@
 """Running models and parts with plain onnxruntime, which knows nothing of onnxsplit."""
 
+import contextlib
 import copy
 import os
 import subprocess
@@ -119,3 +120,11 @@ def custom_ops_library():
     # Importing it would switch every later subprocess to protobuf's slow Python parser.
     with patch.dict(os.environ):
         return pytest.importorskip("onnxruntime_extensions").get_library_path()
+
+
+def link(path, target):
+    """Windows may refuse to make a link, and Wine only pretends to."""
+    with contextlib.suppress(OSError):
+        os.symlink(target, path)
+    if not os.path.islink(path):
+        pytest.skip("symbolic links cannot be made here")

@@ -22,7 +22,7 @@ from .status import BAD_INPUT, DIFFERENT, DONE, INTERRUPTED, UNFORESEEN
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         arguments = sys.argv[1:] or ["--help"]
-        _prepare_process()
+        prepare_process()
     return exit_status(partial(_parse_and_run, arguments))
 
 
@@ -92,7 +92,7 @@ def _parse_and_run(arguments: Sequence[str]) -> int:
     return run_command(COMMANDS[name], options)
 
 
-def _prepare_process() -> None:
+def prepare_process() -> None:
     # A large graph is millions of objects and few cycles, which the collector would scan in vain.
     gc.disable()
     atexit.register(gc.freeze)

@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 
 from onnxsplit.model import wire
 
-from ..support import feeds_of, normal, parse, python, saved
+from ..support import feeds_of, link, normal, parse, python, saved
 
 
 @pytest.mark.parametrize(
@@ -127,8 +127,9 @@ class TestExternalData:
     )
     def test_nothing_outside_the_models_folder_is_read(self, refused, model, tmp_path, route):
         (tmp_path / "private.bin").write_bytes(bytes(9000))
-        (model.parent / "link.bin").symlink_to(tmp_path / "private.bin")
-        (model.parent / "linked").symlink_to(tmp_path)
+        if route.startswith("link"):
+            link(model.parent / "link.bin", tmp_path / "private.bin")
+            link(model.parent / "linked", tmp_path)
         self.relocate(model, location=route.replace("absolute", str(tmp_path / "private.bin")))
         assert "outside the model's folder" in refused(model, "-n", 2)
 
@@ -205,7 +206,7 @@ class TestManifest:
 
     def test_a_part_that_is_a_link_to_elsewhere(self, refused, parts, tmp_path):
         (parts / "part-00.onnx").rename(tmp_path / "moved.onnx")
-        (parts / "part-00.onnx").symlink_to(tmp_path / "moved.onnx")
+        link(parts / "part-00.onnx", tmp_path / "moved.onnx")
         assert "outside" in refused("verify", parts)
 
     @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -235,7 +236,7 @@ class TestOrdinaryPlaces:
         onnx.save(model, "snapshots/main/m.onnx", save_as_external_data=True, location="m.data")
         for name, blob in (("m.onnx", "0a"), ("m.data", "0b")):
             os.rename(f"snapshots/main/{name}", f"blobs/{blob}")
-            os.symlink(f"../../blobs/{blob}", f"snapshots/main/{name}")
+            link(f"snapshots/main/{name}", f"../../blobs/{blob}")
         assert "bit-identical" in cli("snapshots/main/m.onnx", "-n", 2, "--verify")[1]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 
 from onnxsplit import __version__
 
-from ..support import assert_same, feeds_of, part_files, python, run_model
+from ..support import assert_same, feeds_of, parse, part_files, python, run_model, saved
 
 
 def test_a_split_ends_with_a_table_and_a_verdict(cli, chain):
@@ -154,3 +155,22 @@ def test_common_flags_may_stand_anywhere(cli, parts):
 
 def test_timings_show_the_peak_memory(cli, chain):
     assert " MB" in cli(chain, "-n", 2, "--dry-run", "--timings")[2]
+
+
+def test_a_reader_that_has_gone_is_no_error(chain):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "onnxsplit", "inspect", chain]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, timeout=300)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_timing_a_model_that_refuses_its_inputs_leaves_no_trace(refused, tmp_path, monkeypatch):
+    model = parse(
+        "g (float[N] x) => (float[2] y) { a = Neg(x)  y = Reshape(a, s) }", s=np.int64([2])
+    )
+    np.save("x.npy", np.ones(3, np.float32))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    arguments = ["-n", 2, "--balance", "time", "--inputs", "x.npy"]
+    assert "--inputs that the model accepts" in refused(saved(model, "m.onnx"), *arguments)

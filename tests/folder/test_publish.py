@@ -136,3 +136,11 @@ def test_a_file_system_without_locks_is_written_to(chain, tmp_path, monkeypatch)
         assert first != second and first.is_dir()
     split_to_folder(chain, tmp_path / "second/out", 2)
     assert [path.name for path in (tmp_path / "second").iterdir()] == ["out"]
+
+
+def test_a_second_run_does_not_disturb_the_first(chain, tmp_path):
+    with Destination(tmp_path / "out", "folder", False).staged(["a"], 1) as staging:
+        (staging / "a").write_text("the first run's")
+        second = python("-m", "onnxsplit", chain, "-n", 2, "-o", tmp_path / "out")
+        assert second.returncode == 2 and "another onnxsplit is writing" in second.stderr
+    assert snapshot(tmp_path / "out") == {"a": b"the first run's"}

@@ -9,6 +9,7 @@ import hashlib
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+from ..support import link
 from .net import BATCH, BOOL, FLOAT, INT64, LOCAL, ML, MS, ROWS, WIDTH, Net
 
 CASES = {}
@@ -635,6 +636,6 @@ def external_symlinked(net):
         for suffix in ("onnx", "onnx_data"):
             path = net.folder / f"{net.name}.{suffix}"
             blob = path.replace(blobs / hashlib.sha256(path.read_bytes()).hexdigest())
-            path.symlink_to(blob.relative_to(net.folder))
+            link(path, blob.relative_to(net.folder))
 
     return link_to_blobs
