@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""How well planned parts run: latency, throughput, evenness, and the memory estimate.
+"""How well planned parts run: latency, throughput, overlap within a request, evenness and memory.
 
 DIR holds what `python -m tests.models.real DIR NAME` wrote. The whole model runs in a plain
 onnxruntime session with default options, in turn with the parts. Linux only.
@@ -14,6 +14,7 @@ import time
 import timeit
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -54,14 +55,14 @@ def session(path: Path, threads: int) -> onnxruntime.InferenceSession:
     return onnxruntime.InferenceSession(path, options)
 
 
-def in_turn(calls: list[Callable[[], object]], rounds: int) -> list[float]:
+def in_turn(calls: list[Callable[[], object]], rounds: int, repeat: int = 2) -> list[float]:
     """Return each call's time over the first one's, as the median of the rounds' ratios."""
     ratios = []
     for _ in range(rounds):
         times = []
         for call in calls:
             time.sleep(0.02)  # the last call's threads stop spinning
-            times.append(min(timeit.repeat(call, number=1, repeat=2)))
+            times.append(min(timeit.repeat(call, number=1, repeat=repeat)))
         ratios.append([seconds / times[0] for seconds in times])
     return [statistics.median(column) for column in zip(*ratios, strict=True)]
 
@@ -98,6 +99,99 @@ def steady_seconds(results: Iterable[object]) -> float:
     """Time a stream without its first and last results, when a core is idle."""
     arrivals = [time.perf_counter() for _ in results]
     return arrivals[-3] - arrivals[1]
+
+
+def gain(
+    model: Path, whole: Callable[[Any], object], ours: Callable[[], object], rounds: int
+) -> Figures:
+    """Return speed-ups over the model on one thread: ours, and onnxruntime's on two threads."""
+    one, two = (partial(whole, session(model, threads)) for threads in (1, 2))
+    _, piped, doubled = in_turn([one, ours, two], rounds, repeat=1)
+    return {"pipeline": 1 / piped, "two threads": 1 / doubled}
+
+
+def two_stages(model: Path, out: Path, feeds: Feeds, **options: Any) -> onnxsplit.Pipeline:
+    onnxsplit.split_to_folder(model, out, 2, balance="time", inputs=feeds, verify=False, force=True)
+    return onnxsplit.Pipeline(out, threads=1, **options)
+
+
+def check(expected: Any, found: Any) -> None:
+    np.testing.assert_allclose(found, expected, atol=1e-3 * np.abs(expected).max())
+    np.testing.assert_array_equal(found.argmax(-1), expected.argmax(-1))
+
+
+def one_batch(model: Path, out: Path) -> Figures:
+    feeds = {"pixel_values": np.random.default_rng(0).standard_normal((16, 3, 224, 224), "f")}
+    with two_stages(model, out, feeds_for(model), micro_batch=1) as pipe:
+        pipe.run(None, feeds)  # the first batch is also run whole
+        check(session(model, 2).run(None, feeds)[0], pipe.run(None, feeds)[0])
+        return gain(model, lambda whole: whole.run(None, feeds), partial(pipe.run, None, feeds), 5)
+
+
+def step(model: Path, past: int, new: int, caches: bool = True) -> Feeds:
+    """Return a decoder's feeds for some new tokens, with random caches or with none."""
+    feeds, random = feeds_for(model, length=new), np.random.default_rng(0)
+    cache = random.standard_normal((1, 3, past, 64), "f")
+    held = {name: cache.copy() for name in feeds if "past" in name and caches}
+    given = {"attention_mask": np.ones((1, past + new), np.int64)}
+    given |= {"position_ids": past + np.arange(new)[None], "input_ids": feeds["input_ids"]}
+    return held | {name: value for name, value in given.items() if name in feeds}
+
+
+def one_prompt(model: Path, out: Path, chunk: int = 128) -> Figures:
+    feeds = step(model, 0, 1000)
+    with two_stages(model, out, step(model, 500, chunk)) as pipe:
+
+        def chunked() -> Any:
+            with pipe.sequence(chunk=chunk) as sequence:
+                return sequence.run(["logits"], feeds)[0]
+
+        check(session(model, 2).run(["logits"], feeds)[0], chunked())
+        return gain(model, lambda whole: whole.run(["logits"], feeds), chunked, 3)
+
+
+def four_sequences(model: Path, out: Path, count: int = 16) -> Figures:
+    """Each generates greedily from a context of 128, and one thread drives them all."""
+    start, masks = step(model, 128, 1), [step(model, 128 + k, 1, False) for k in range(count)]
+    tokens: dict[str, list[list[int]]] = {}
+
+    def whole_model(whole: Any) -> None:
+        tokens["model"] = [[first] for first in range(1000, 1004)]
+        for made in tokens["model"]:
+            caches = {name: value for name, value in start.items() if "past" in name}
+            for mask in masks:
+                logits, *presents = whole.run(None, caches | mask | {"input_ids": [made[-1:]]})
+                caches = dict(zip(caches, presents, strict=True))
+                made.append(int(logits.argmax()))
+
+    def piped() -> None:
+        tokens["ours"] = [[first] for first in range(1000, 1004)]
+        with ExitStack() as stack:
+            rows = [(stack.enter_context(pipe.sequence()), made) for made in tokens["ours"]]
+            steps = [seq.submit(["logits"], start | {"input_ids": [made]}) for seq, made in rows]
+            for mask in [*masks[1:], None]:
+                for k, (sequence, made) in enumerate(rows):
+                    made.append(int(steps[k].result()[0].argmax()))
+                    if mask:
+                        steps[k] = sequence.submit(["logits"], mask | {"input_ids": [made[-1:]]})
+
+    with two_stages(model, out, start) as pipe:
+        figures = gain(model, whole_model, piped, 3)
+    assert tokens["ours"] == tokens["model"]
+    return figures
+
+
+def one_token(model: Path, out: Path) -> Figures:
+    feeds, new = step(model, 4000, 1), step(model, 4000, 1, caches=False)
+    with two_stages(model, out, feeds) as pipe, pipe.sequence() as sequence:
+
+        def again() -> Any:
+            sequence.rewind(4000)
+            return sequence.run(["logits"], new)[0]
+
+        sequence.run(["logits"], feeds)
+        check(session(model, 2).run(["logits"], feeds)[0], again())
+        return gain(model, lambda whole: whole.run(None, feeds), again, 15)
 
 
 def with_inputs(files: list[Path], feeds: Feeds) -> list[tuple[Path, Feeds]]:
@@ -162,6 +256,9 @@ CASES: list[tuple[Callable[..., Figures], str, dict[str, Any]]] = [
     ),
     *((throughput, "resnet50", {"balance": balance}) for balance in ("size", "flops", "time")),
     *((throughput, "piper", {"balance": balance}) for balance in ("size", "time")),
+    (one_batch, "resnet50", {}),
+    *((one_prompt, name, {}) for name in ("smollm2-gqa", "smollm2-kv")),
+    *((measure, "smollm2-gqa", {}) for measure in (four_sequences, one_token)),
     *((evenness, name, {}) for name in ("resnet50", "kokoro", "piper")),
     (memory, "resnet50", {"cap": "80MB"}),
     (memory, "resnet50", {"cap": "300MB", "batch": 16}),
@@ -175,7 +272,7 @@ CASES: list[tuple[Callable[..., Figures], str, dict[str, Any]]] = [
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", metavar="DIR", type=Path)
-    parser.add_argument("only", nargs="*", help="latency, throughput, evenness or memory")
+    parser.add_argument("only", nargs="*", help="the names of some of the measures")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:

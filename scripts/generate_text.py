@@ -15,10 +15,12 @@ import numpy as np
 from onnxsplit import Pipeline
 
 
-def generate(pipe: Pipeline, prompt: Sequence[int], count: int) -> Iterator[int]:
+def generate(
+    pipe: Pipeline, prompt: Sequence[int], count: int, chunk: int | None = None
+) -> Iterator[int]:
     wanted = {port.name for port in pipe.get_inputs()}
     new, seen = list(prompt), 0
-    with pipe.sequence() as sequence:
+    with pipe.sequence(chunk=chunk) as sequence:
         for _ in range(count):
             total = seen + len(new)
             feeds = {
@@ -40,11 +42,15 @@ def main() -> None:
     parser.add_argument("prompt")
     parser.add_argument("--tokens", type=int, default=24)
     parser.add_argument("--devices", type=lambda text: text.split(","), metavar="cuda:0,cuda:1")
+    parser.add_argument("--chunk", type=int, default=128, help="the prompt's tokens at a time")
     options = parser.parse_args()
     tokenizer = Tokenizer.from_file(options.tokenizer)
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on, only a compiled one encodes
+        tokenizer = tokenizer.compile()
+    prompt = list(tokenizer.encode(options.prompt).ids)
     with Pipeline(options.parts, options.devices) as pipe:
-        tokens = list(generate(pipe, tokenizer.encode(options.prompt).ids, options.tokens))
-    print(options.prompt + tokenizer.decode(tokens))
+        tokens = list(generate(pipe, prompt, options.tokens, options.chunk))
+    print(tokenizer.decode([*prompt, *tokens]))
 
 
 if __name__ == "__main__":

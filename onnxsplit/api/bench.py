@@ -1,7 +1,7 @@
 """`bench_folder`."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 
 from ..arguments import option
@@ -16,7 +16,8 @@ from ..ort.sessions import Libraries, Settings
 from ..ort.stage import Stage
 from ..probe.workload import Workload
 from ..progress import note, phase
-from ..runtime.placement import Devices, one_for_each_part, open_chain
+from ..runtime.pipeline import Pipeline
+from ..runtime.placement import Devices, Threads, one_for_each_part, threads_for_each_part
 from ..runtime.timing import Benchmark, benchmark
 
 
@@ -27,15 +28,18 @@ def bench_folder(
     inputs: FeedSource | None = None,
     dims: Mapping[str, int] | None = None,
     devices: Devices | None = None,
-    threads: int | None = None,
+    threads: Threads | None = None,
     custom_ops: Libraries | None = None,
     ray: str | None = None,
     seconds: float = 3.0,
+    micro_batch: int | None = None,
+    chunk: int | None = None,
 ) -> Benchmark:
     """Measure a pipeline's latency and throughput, for `seconds` each.
 
     The model, which defaults to the file that was split, runs in the same call on the first
-    stage's device, with as many threads as one stage, if it fits there.
+    stage's device, with as many threads as that stage, if it fits there. `micro_batch` and `chunk`
+    divide the request whose latency is measured.
     """
     folder, manifest = open_folder(folder)
     workload = Workload.of(manifest.inputs, inputs, dims, None, custom_ops)
@@ -46,20 +50,28 @@ def bench_folder(
             "without."
         )
     flow = None if model is None else Flow(read_model(model))
-    chain = open_chain(folder, devices, threads, custom_ops, ray)
-    with ExitStack() as stack, phase("benchmark"):
-        stack.callback(chain.close)
+    pipe = Pipeline(
+        folder, devices, threads, micro_batch=micro_batch, custom_ops=custom_ops, ray=ray
+    )
+    with pipe, ExitStack() as stack, phase("benchmark"):
         feeds, whole = workload.feeds or {}, None
         if flow:
-            feeds, _ = workload.first_accepted(flow, lambda f: chain.run(chain.request(None, f)))
+            feeds, _ = workload.first_accepted(flow, partial(pipe.run, None))
         if flow and ray is None:
             device = parse_device(one_for_each_part(manifest, devices)[0])
-            settings = Settings(threads=threads, custom_ops=workload.custom_ops)
+            settings = Settings(
+                threads=threads_for_each_part(manifest, threads)[0], custom_ops=workload.custom_ops
+            )
             try:
-                stage = Stage(
-                    flow.model.path or encode_mapped(flow.model), "the model", device, settings
-                )
-                whole = partial(stack.enter_context(closing(stage)).run, feeds)
+                with ExitStack() as on_failure:
+                    stage = Stage(
+                        flow.model.path or encode_mapped(flow.model), "the model", device, settings
+                    )
+                    on_failure.callback(stage.close)
+                    stage.run(feeds)
+                    pipe.run(None, feeds)  # the two must fit side by side
+                    stack.push(on_failure.pop_all())
+                whole = partial(stage.run, feeds)
             except RunError as error:
                 note(str(error))
-        return benchmark(chain, feeds, whole, seconds)
+        return benchmark(pipe, feeds, whole, seconds, chunk)

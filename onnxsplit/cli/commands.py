@@ -106,7 +106,11 @@ def run(options: Namespace) -> int:
 
 def bench(options: Namespace) -> int:
     found = onnxsplit.bench_folder(
-        options.folder, options.model, **_placement(options), **_workload(options)
+        options.folder,
+        options.model,
+        chunk=options.chunk,
+        **_placement(options),
+        **_workload(options),
     )
     rows = [["", "latency", "throughput"]]
     rows.append(["pipeline", format_seconds(found.latency), f"{found.throughput:.1f}/s"])
@@ -157,7 +161,7 @@ def _workload(options: Namespace) -> dict[str, Any]:
 
 
 def _placement(options: Namespace) -> dict[str, Any]:
-    return {"devices": options.devices, "threads": options.threads, "ray": options.ray}
+    return {name: getattr(options, name) for name in ("devices", "threads", "micro_batch", "ray")}
 
 
 def _check_result_file(

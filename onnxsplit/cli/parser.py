@@ -140,6 +140,7 @@ def _bench(parser: ArgumentParser) -> None:
     _model(add)
     _json(add)
     _devices(add)
+    add("--chunk", metavar="TOKENS", type=int, help="divide a prompt, to keep all stages busy")
     _workload(add)
 
 
@@ -207,7 +208,8 @@ def _custom_ops(add: Add) -> None:
 
 def _devices(add: Add) -> None:
     add("--devices", metavar="cuda:0,cuda:1", type=_words, help="cpu, cuda:N, webgpu or a provider")
-    add("--threads", metavar="K", type=int, help="threads for each stage")
+    add("--threads", metavar="K[,K...]", type=_threads, help="for all stages, or for each")
+    add("--micro-batch", metavar="ROWS", type=int, help="divide a batch, to keep all stages busy")
     add("--ray", metavar="ADDRESS", help="run the stages on this Ray cluster")
 
 
@@ -234,6 +236,11 @@ def _numbers(kind: type[float]) -> Callable[[str], list[float]]:
             raise ArgumentTypeError(f"{text!r} is not a list of numbers, such as 1,2") from None
 
     return parse_list
+
+
+def _threads(text: str) -> float | list[float]:
+    counts = _numbers(int)(text)
+    return counts[0] if len(counts) == 1 else counts
 
 
 def gpu_numbers(text: str) -> list[float]:

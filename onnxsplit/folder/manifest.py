@@ -61,6 +61,14 @@ class CacheEntry:
     output: str
     empty_shape: list[int | None] | None
     """Its shape before the first step, with None for the batch; None if that is unknown."""
+    in_place: bool = False
+    """Whether one buffer may be bound as both."""
+
+    @property
+    def axis(self) -> int | None:
+        """Along which it grows with each token. An encoder's cache does not."""
+        grows = self.empty_shape and 0 in self.empty_shape and "encoder" not in self.input
+        return self.empty_shape.index(0) if self.empty_shape and grows else None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from onnx import ValueInfoProto
+from onnx import TensorProto, ValueInfoProto
 
 from ..model.walk import attribute
 from .flow import Flow
@@ -35,6 +35,21 @@ def find_caches(flow: Flow) -> list[Cache]:
             axis = _growing_axis(flow.declared_inputs[past])
             caches.append(Cache(past, present, axis, _head_size(flow, past)))
     return caches
+
+
+def extends_in_place(flow: Flow, cache: Cache) -> bool:
+    """GroupQueryAttention takes the length from its other inputs, so the buffer may be longer.
+
+    No other node may see that buffer.
+    """
+    step = flow.producer.get(cache.present)
+    if step is None or flow.ops[step] != "GroupQueryAttention" or cache.present in flow.readers:
+        return False
+    element = flow.declared_inputs[cache.past].type.tensor_type.elem_type
+    usual = element in (TensorProto.FLOAT, TensorProto.FLOAT16) and cache.axis == 2
+    return (
+        usual and flow.readers.get(cache.past) == [step] and cache.past not in flow.declared_outputs
+    )
 
 
 def _by_name(flow: Flow, past: str) -> str | None:

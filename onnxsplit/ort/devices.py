@@ -64,7 +64,9 @@ def parse_device(spec: DeviceSpec) -> Device:
     name, colon, rest = (piece.strip() for piece in text.partition(":"))
     provider = _SHORT_NAMES.get(name.lower(), name)
     # A value may hold colons, as in AUTO:GPU or C:\cache, so one parts them only before a key.
-    before_a_setting = r":(?=\s*[\w.]+\s*=)" + (r"|:(?=\s*\d+$)" if provider in _MEMORIES else "")
+    before_a_setting = r":(?=\s*[\w.]+\s*=)" + (
+        r"|:(?=\s*\d+$)" if provider == CUDA_PROVIDER else ""
+    )
     settings = [piece.strip() for piece in re.split(before_a_setting, rest)] if colon else []
     pairs = [("device_id", s) if s.isdecimal() else s.partition("=")[::2] for s in settings]
     options = {key: str(value) for key, value in (*pairs, *extra.items())}

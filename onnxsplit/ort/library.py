@@ -11,6 +11,7 @@ from ..errors import DeviceError
 INSTALL_FOR_CUDA = (  # cmd.exe knows no single quotes
     'pip uninstall -y onnxruntime onnxruntime-gpu && pip install "onnxruntime-gpu[cuda,cudnn]"'
 )
+NO_MEMORY = "not enough memory"
 _OUT_OF_MEMORY = re.compile("out of memory|Failed to allocate|ALLOC_FAILED|Available memory of")
 
 
@@ -35,5 +36,5 @@ def brief(error: BaseException) -> str:
         r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:", "", str(error)
     )
     text = re.sub(r"\S+\.(?:cc|h):\d+ [^(]*\(.*?\)(?: const)?(?: \[with .*?\])? ", "", text)
-    cause = "not enough memory: " if _OUT_OF_MEMORY.search(text) else ""
+    cause = f"{NO_MEMORY}: " if _OUT_OF_MEMORY.search(text) else ""
     return cause + " ".join(text.split())[:400].rstrip(".")

@@ -1,7 +1,7 @@
 """The one place that creates onnxruntime sessions."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,8 @@ class Settings:
     threads: int | None = None
     custom_ops: Sequence[str] = ()
     profile_prefix: str | None = None
+    customise: Callable[[Any], object] | None = None
+    """The caller's function of the SessionOptions, which has the last word."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,8 @@ def open_session(model: Path | InMemoryModel, device: Device, settings: Settings
     if isinstance(model, InMemoryModel) and model.data_folder:
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(model.data_folder))
+    if settings.customise:
+        settings.customise(options)
     source = model.encoded if isinstance(model, InMemoryModel) else str(model)
     try:
         with device.lock:
@@ -93,6 +97,14 @@ def open_session(model: Path | InMemoryModel, device: Device, settings: Settings
     if device.provider not in session.get_providers():
         raise DeviceError(f"onnxruntime could not start {device.name}. {install_advice(device)}")
     return session
+
+
+def options_for(device: Device, settings: Settings) -> Any:
+    """Return SessionOptions like those of a session that is open elsewhere."""
+    options = _session_options(settings, device)
+    if settings.customise:
+        settings.customise(options)
+    return options
 
 
 def uses_device(session: Session, device: Device) -> bool:

@@ -10,12 +10,15 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ..errors import DeviceError, InputError, RunError
+from .buffers import Buffer, Extension, first
 from .devices import Device
 from .library import brief, import_ort
 from .ports import Port, element_of, is_host_only, is_native, numpy_lacks, numpy_type
 from .sessions import InMemoryModel, Settings, open_session, uses_device
 
 Values = dict[str, Any]
+
+_SHORTEST_BUFFER = 64  # tokens
 
 
 class Blank(NamedTuple):
@@ -24,14 +27,31 @@ class Blank(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Call(NamedTuple):
+    """How a stage is to run one request."""
+
+    stay: Collection[str] = ()
+    """The outputs that remain in the stage's memory."""
+    extend: Mapping[str, Extension] = {}
+    """The caches to extend in place, by their inputs."""
+    options: Any = None
+    """onnxruntime's RunOptions."""
+
+
+PLAIN = Call()
+
+
 class AnyStage(Protocol):
     """What a chain needs of a stage, in this process or another."""
 
-    def run(self, inputs: Mapping[str, Any], stay: Collection[str] = ()) -> Values:
-        """Return all outputs. Those named in `stay` remain in the stage's memory."""
+    def run(self, inputs: Mapping[str, Any], call: Call = PLAIN) -> Values:
+        """Return all outputs."""
 
     def fetch(self, value: Any) -> Any:
         """Return an output as `InferenceSession.run` would."""
+
+    def ask(self, method: str) -> Any:
+        """Call a method of the session that takes no argument."""
 
     def shares_memory(self, other: "AnyStage") -> bool: ...
 
@@ -49,7 +69,11 @@ class Stage:
         settings: Settings,
         shape_only: Collection[str] = (),
     ) -> None:
-        self.device, self.threads, self._shape_only = device, settings.threads, shape_only
+        self.device, self.threads, self._shape_only = (
+            device,
+            None if settings.customise else settings.threads,
+            shape_only,
+        )
         # On CUDA, binding queues a copy on one stream, and another thread's run may take that one.
         self._lock = threading.Lock() if device.memory == "cuda" else device.lock
         self._label = f"{label} on {device.name}"
@@ -70,7 +94,7 @@ class Stage:
     def uses_device(self) -> bool:
         return uses_device(self._session, self.device)
 
-    def run(self, inputs: Mapping[str, Any], stay: Collection[str] = ()) -> Values:
+    def run(self, inputs: Mapping[str, Any], call: Call = PLAIN) -> Values:
         # onnxruntime would alias what passes straight through, without keeping it alive.
         outputs = {name: inputs[name] for name in self._outputs if name in inputs}
         names = [name for name in self._outputs if name not in outputs]
@@ -82,17 +106,18 @@ class Stage:
             )
         try:
             with self._lock:
+                buffers = self._buffers(inputs, call.extend) if bindable else {}
+                given = {**inputs, **{name: buffer.tensor for name, buffer in buffers.items()}}
                 # An empty optional is given by leaving it out.
-                feeds = {
-                    n: self._feed(n, value) for n, value in inputs.items() if value is not None
-                }
+                feeds = {n: self._feed(n, value) for n, value in given.items() if value is not None}
                 if not names:
                     return outputs
                 if bindable:
-                    results = self._run_bound(names, feeds, stay)
+                    into = {call.extend[past].present: each for past, each in buffers.items()}
+                    results = self._run_bound(names, feeds, call, into)
                 else:
                     # A sequence may hold the very arrays that were fed, which will be dropped.
-                    results = copy.deepcopy(self._session.run(names, feeds))
+                    results = copy.deepcopy(self._session.run(names, feeds, call.options))
         except Exception as error:
             raise RunError(f"{self._label} failed: {brief(error)}") from error
         return outputs | dict(zip(names, results, strict=True))
@@ -102,6 +127,8 @@ class Stage:
         return {name: copy.copy(self.fetch(value)) for name, value in self.run(inputs).items()}
 
     def fetch(self, value: Any) -> Any:
+        if isinstance(value, Buffer):
+            return self.fetch(value.tensor)[first(value.length, value.axis)].copy()
         if not isinstance(value, import_ort().OrtValue):
             return value
         with self.device.lock:
@@ -114,8 +141,8 @@ class Stage:
             return value
         return import_ort().OrtValue.ortvalue_from_numpy(value, "cuda", self.device.index)
 
-    def end_profiling(self) -> Path:
-        return Path(self._session.end_profiling())
+    def ask(self, method: str) -> Any:
+        return getattr(self._session, method)()
 
     def shares_memory(self, other: AnyStage) -> bool:
         return isinstance(other, Stage) and other.device.memory == self.device.memory
@@ -124,7 +151,27 @@ class Stage:
         with self.device.lock:
             self._session = None
 
-    def _run_bound(self, names: list[str], feeds: Values, stay: Collection[str]) -> list[Any]:
+    def _buffers(
+        self, inputs: Mapping[str, Any], extend: Mapping[str, Extension]
+    ) -> dict[str, Buffer]:
+        """Return a buffer for each cache to extend, with its new length. They grow by doubling."""
+        buffers = {}
+        for name in extend.keys() & inputs.keys() if self.device.memory != "webgpu" else ():
+            held, (_, axis, length) = inputs[name], extend[name]
+            if not isinstance(held, Buffer) or held.capacity < length:
+                past = np.asarray(self.fetch(held), numpy_type(element_of(self._types[name]) or ""))
+                dims = list(past.shape)
+                dims[axis] = 1 << max(length - 1, _SHORTEST_BUFFER - 1).bit_length()
+                grown = np.zeros(dims, past.dtype)
+                grown[first(past.shape[axis], axis)] = past
+                place = self.device.memory, self.device.index
+                held = Buffer(import_ort().OrtValue.ortvalue_from_numpy(grown, *place), axis, 0)
+            buffers[name] = held._replace(length=length)
+        return buffers
+
+    def _run_bound(
+        self, names: list[str], feeds: Values, call: Call, into: Mapping[str, Buffer]
+    ) -> list[Any]:
         binding = self._session.io_binding()  # a reused one would overwrite its last outputs
         for name, value in feeds.items():
             if isinstance(value, np.ndarray):  # bind_cpu_input refuses overridable weights
@@ -133,16 +180,23 @@ class Stage:
                 )
             binding.bind_ortvalue_input(name, value)
         for name in names:
-            place = (self.device.memory, self.device.index) if name in stay else ("cpu", 0)
-            binding.bind_output(name, *place)
-        self._session.run_with_iobinding(binding)
+            if name in into:
+                binding.bind_ortvalue_output(name, into[name].tensor)
+            elif name in call.stay:
+                binding.bind_output(name, self.device.memory, self.device.index)
+            else:
+                binding.bind_output(name, "cpu", 0)
+        self._session.run_with_iobinding(binding, call.options)
         binding.clear_binding_inputs()  # the outputs keep the binding alive
-        return list(binding.get_outputs())
+        made = zip(names, binding.get_outputs(), strict=True)
+        return [into.get(name, value) for name, value in made]
 
     def _feed(self, name: str, value: Any) -> Any:
         element = element_of(self._types[name])
         if element is None:
             return value
+        if isinstance(value, Buffer):
+            value = self.fetch(value)
         if name in self._shape_only and element != "string" and not self._holds(value):
             return self._allocate(shape_of(value), element)
         if isinstance(value, import_ort().OrtValue):
@@ -176,7 +230,10 @@ def owned(feeds: Mapping[str, Any], ports: Sequence[Port]) -> Values:
     copies = {}
     for name, value in feeds.items():
         if isinstance(value, import_ort().OrtValue):
-            copies[name] = _to_host(value).copy() if value.is_tensor() else value
+            readable = value.is_tensor() and (
+                value.device_name() == "cpu" or not numpy_lacks(value.data_type())
+            )
+            copies[name] = _to_host(value).copy() if readable else value
         elif (element := elements.get(name)) and not isinstance(value, np.ndarray | None):
             try:
                 copies[name] = np.array(value, numpy_type(element))

@@ -14,7 +14,7 @@ from ..folder.manifest import (
     TypeEntry,
     to_ranges,
 )
-from ..graph.caches import Cache
+from ..graph.caches import Cache, extends_in_place
 from ..graph.flow import Flow
 from ..graph.interface import input_ports, output_ports, port_of
 from ..graph.operators import NEED_PREPACKING, SHAPE_READERS
@@ -68,7 +68,15 @@ def describe(
         relay=partition.schedule.relay,
         inputs=input_ports(model),
         outputs=output_ports(model),
-        caches=[CacheEntry(c.past, c.present, _empty_shape(flow, c)) for c in analysis.caches],
+        caches=[
+            CacheEntry(
+                c.past,
+                c.present,
+                _empty_shape(flow, c),
+                not partition.schedule.relay and extends_in_place(flow, c),
+            )
+            for c in analysis.caches
+        ],
         rewrites=[_entry(applied) for applied in rewrites],
         parts=entries,
         checksums={},

@@ -13,13 +13,16 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from ..arguments import option
 from ..cuts.partition import Partition
+from ..errors import InfeasibleError, RunError
 from ..folder.publish import check_writable
 from ..model.model import Model
 from ..model.write import encode_mapped, with_weights_in_files
 from ..ort.feeds import Feeds
+from ..ort.library import NO_MEMORY
 from ..ort.sessions import InMemoryModel, Settings
-from ..ort.stage import Stage
+from ..ort.stage import Call, Stage
 from ..parts.build import build_parts
 from ..parts.describe import describe, encode_parts
 from ..probe.profile import load_profile, profile_nodes, save_profile
@@ -98,7 +101,15 @@ def _from_flops(
     candidate: Candidate, model: Model, workload: Workload, settings: Settings, feeds: Feeds
 ) -> Sequence[float]:
     """On a GPU the profiler times only the launches, and the whole model may not fit."""
-    times = _time_parts(model, feeds, workload, settings, candidate)
+    try:
+        times = _time_parts(model, feeds, workload, settings, candidate)
+    except RunError as error:
+        if NO_MEMORY not in str(error):
+            raise
+        raise InfeasibleError(
+            f"a part of even FLOPs does not fit: {error}. Give the device's memory with "
+            f"{option('max_memory')}."
+        ) from error
     return _corrected(candidate.costs or (), candidate.partition, times)
 
 
@@ -112,7 +123,7 @@ def _trace(
             for _ in range(_PROFILED_RUNS):
                 stage.run(feeds)
         finally:
-            trace = stage.end_profiling()  # Windows cannot remove it while it is open
+            trace = Path(stage.ask("end_profiling"))  # Windows cannot remove it while it is open
         return trace
 
 
@@ -145,7 +156,7 @@ def _time_parts(
                 stages.callback(stage.close)
                 inputs = router.inputs(index, request)
                 inputs |= {name: stage.upload(inputs[name]) for name in resident & inputs.keys()}
-                calls.append(partial(stage.run, inputs, resident))
+                calls.append(partial(stage.run, inputs, Call(stay=resident)))
                 router.advance(index, request, stage.run_to_host)
             times += map(statistics.median, time_in_turn(calls, _SECONDS_A_PART * len(calls)))
             del calls, inputs

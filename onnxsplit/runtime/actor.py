@@ -3,14 +3,22 @@
 import hashlib
 import itertools
 import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from ..errors import OnnxSplitError
 from ..ort.devices import Device
+from ..ort.library import import_ort
 from ..ort.sessions import Settings
-from ..ort.stage import Stage, shape_of
+from ..ort.stage import Call, Stage, shape_of
+
+ANSWERED = {
+    *("end_profiling", "get_modelmeta", "get_profiling_start_time_ns", "get_provider_options"),
+    *("get_providers", "get_tuning_results"),
+}
+"""The session's methods whose answers can be sent to the driver."""
 
 _GLANCE = 1 << 20
 
@@ -36,6 +44,21 @@ def fingerprint(path: Path) -> tuple[int, int, str] | None:
     with path.open("rb") as file:
         digest = hashlib.sha256(file.read(_GLANCE)).hexdigest()
     return path.stat().st_size, int(path.stat().st_mtime), digest
+
+
+def plain_fields(holder: object) -> SimpleNamespace:
+    """Copy the attributes of one of onnxruntime's objects, which cannot be pickled."""
+    fields = {name: getattr(holder, name) for name in dir(holder) if not name.startswith("_")}
+    return SimpleNamespace(**{name: value for name, value in fields.items() if not callable(value)})
+
+
+def _run_options(fields: SimpleNamespace | None) -> Any:
+    if fields is None:
+        return None
+    options = import_ort().RunOptions()
+    for name, value in vars(fields).items():
+        setattr(options, name, value)
+    return options
 
 
 class StageActor:
@@ -65,11 +88,18 @@ class StageActor:
                 self._inbox.cleanup()
         return Outcome()
 
+    def fetch(self, token: Token) -> Any:
+        return self._stage.fetch(self._held[token])
+
+    def ask(self, method: str) -> Any:
+        answer = self._stage.ask(method)
+        return plain_fields(answer) if method == "get_modelmeta" else answer
+
     def run(
         self,
         names: Sequence[str],
         outputs: Sequence[str],
-        stay: Collection[str],
+        call: Call,
         released: Sequence[Token],
         *values: Any,
     ) -> tuple[Any, ...]:
@@ -81,9 +111,10 @@ class StageActor:
             for name, value in zip(names, values, strict=True)
         }
         try:
-            results = self._stage.run(inputs, stay)
+            results = self._stage.run(inputs, call._replace(options=_run_options(call.options)))
         except OnnxSplitError as error:
             return Outcome(error), *[None] * len(outputs)
+        stay = call.stay
         tokens = {name: Token(next(self._numbers)) for name in outputs if name in stay}
         self._held.update((token, results[name]) for name, token in tokens.items())
         shapes = {name: shape_of(v) for name, v in results.items() if hasattr(v, "shape")}

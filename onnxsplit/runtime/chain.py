@@ -22,34 +22,36 @@ class Chain:
         self.busy = [0.0] * len(stages)
         """The seconds that each stage has worked."""
         self._router = Router(manifest)
-        self._emitter: dict[str, AnyStage] = {}
-        readers: dict[str, list[AnyStage]] = defaultdict(list)
-        for part, stage in zip(manifest.parts, stages, strict=True):
-            self._emitter |= {port.name: stage for port in part.outputs}
+        self.emitter = {p.name: k for k, part in enumerate(manifest.parts) for p in part.outputs}
+        """The last part to emit each value."""
+        self.readers: dict[str, list[int]] = defaultdict(list)
+        """The parts that read each value's data."""
+        for index, part in enumerate(manifest.parts):
             for port in part.inputs:
                 if not port.shape_only:
-                    readers[port.name].append(stage)
+                    self.readers[port.name].append(index)
+        self._staying: dict[tuple[str, str], bool] = {}
+        self._passed_in_place = {n for n in self.emitter if self.readers[n] and self._stays(n, n)}
 
-        def stays(name: str, *also_read_as: str) -> bool:
-            stage = self._emitter[name]
-            return all(stage.shares_memory(r) for n in (name, *also_read_as) for r in readers[n])
-
-        self._passed_in_place = {name for name in self._emitter if readers[name] and stays(name)}
-        self._kept_in_place = {c.output for c in manifest.caches if stays(c.output, c.input)}
-
-    def request(self, output_names: Sequence[str] | None, feeds: Feeds) -> Request:
-        return self._router.request(output_names, feeds)
+    def request(
+        self, output_names: Sequence[str] | None, feeds: Feeds, options: Any = None
+    ) -> Request:
+        return self._router.request(output_names, feeds, options)
 
     def advance(self, index: int, request: Request) -> None:
         """Run one stage."""
         began = time.perf_counter()
-        stay = (self._passed_in_place - request.kept) | (self._kept_in_place & request.kept)
-        run = partial(self.stages[index].run, stay=stay.difference(request.wanted))
-        self._router.advance(index, request, run)
+        stay = self._passed_in_place.difference(request.kept)
+        stay.update(name for name, fed in request.kept.items() if self._stays(name, fed))
+        call = request.call._replace(stay=stay.difference(request.wanted))
+        self._router.advance(index, request, partial(self.stages[index].run, call=call))
         self.busy[index] += time.perf_counter() - began
 
+    def fetch(self, name: str, value: Any) -> Any:
+        return self.stages[self.emitter[name]].fetch(value)
+
     def results(self, request: Request) -> list[Any]:
-        return [self._emitter[name].fetch(request.values[name]) for name in request.wanted]
+        return [self.fetch(name, request.values[name]) for name in request.wanted]
 
     def run(self, request: Request, turns: Sequence[Turns] = ()) -> list[Any]:
         """With `turns`, each stage works on one such request at a time."""
@@ -61,3 +63,11 @@ class Chain:
     def close(self) -> None:
         for stage in self.stages:
             stage.close()
+
+    def _stays(self, name: str, read_as: str) -> bool:
+        """Tell whether all that read an output, also as another input, share its stage's memory."""
+        if (name, read_as) not in self._staying:
+            stage, readers = self.stages[self.emitter[name]], self.readers
+            others = (self.stages[index] for index in (*readers[name], *readers[read_as]))
+            self._staying[name, read_as] = all(map(stage.shares_memory, others))
+        return self._staying[name, read_as]

@@ -44,13 +44,13 @@ class Engine:
 
     def after_fork(self) -> None:
         """No thread of the parent's is here, and whatever one of them had locked stays locked."""
-        if self.scheduler.closed:
-            return
+        closed = self.scheduler.closed
         if self._has_thread_pools or not (self._on_this_cpu and self.scheduler.idle):
             # Never freed, since a session would wait for its threads to end.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._chain))
             self._chain = None
         self._opening, self.scheduler = threading.Lock(), Scheduler(len(self.manifest.parts))
+        self.scheduler.closed = closed
 
 
 _ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()

@@ -1,95 +1,111 @@
 """The parts of a model, as easy to use as the model was."""
 
-import os
+import asyncio
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
-from ..errors import InputError
-from ..folder.manifest import FolderPath
+from ..arguments import option, whole_number
+from ..errors import InputError, RunError
+from ..folder.manifest import FolderPath, open_folder
 from ..ort.feeds import Feeds
-from ..ort.ports import Port
 from ..ort.sessions import Libraries
 from ..ort.stage import owned
+from .batches import MicroBatches
 from .engine import Engine
-from .placement import Devices, open_chain
-from .sequence import CachedSequence
+from .facts import SessionFacts
+from .placement import Devices, Threads, open_chain
+from .routing import Request
+from .scheduler import refused
+from .sequence import CachedSequence, Names
 
 
-class Pipeline:
+class Pipeline(SessionFacts):
     """Runs a parts folder or a per-GPU export in place of an `onnxruntime.InferenceSession`.
 
     `devices` has one entry for each part, or fewer for neighbours to share: `"cpu"`, `"cuda:N"`,
     `"webgpu"`, or any provider as `(name, options)`. The default is an export's own devices, or
-    else the CPU. `threads` is the number for each stage. With `ray`, the address of a cluster,
-    each stage is an actor there. Several threads may call one pipeline.
+    else the CPU. `threads` is one number for all stages, or one for each. With `micro_batch`, a
+    larger batch goes through the stages that many rows at a time. `session_options` is called with
+    each stage's SessionOptions, and may change them. With `ray`, the address of a cluster, each
+    stage is an actor there. Several threads may call one pipeline.
     """
 
     def __init__(
         self,
         folder: FolderPath,
         devices: Devices | None = None,
-        threads: int | None = None,
+        threads: Threads | None = None,
         *,
+        micro_batch: int | None = None,
+        session_options: Callable[[Any], object] | None = None,
         custom_ops: Libraries | None = None,
         ray: str | None = None,
     ) -> None:
-        location = os.path.abspath(folder) if isinstance(folder, str | os.PathLike) else folder
-        self._engine = Engine(partial(open_chain, location, devices, threads, custom_ops, ray))
+        location, manifest = open_folder(folder)
+        self._batches = None
+        if micro_batch is not None:
+            self._batches = MicroBatches(manifest, whole_number(option("micro_batch"), micro_batch))
+        placement = location.absolute(), devices, threads, custom_ops, ray, session_options
+        self._engine = Engine(partial(open_chain, *placement))
 
-    def get_inputs(self) -> list[Port]:
-        """Return the model's inputs, without the weights that a feed may override."""
-        ports = self._engine.manifest.inputs
-        return [port for port in ports if not port.optional or port.type.startswith("optional")]
-
-    def get_outputs(self) -> list[Port]:
-        return list(self._engine.manifest.outputs)
-
-    def run(self, output_names: Sequence[str] | None, input_feed: Feeds) -> list[Any]:
+    def run(self, output_names: Names, input_feed: Feeds, run_options: Any = None) -> list[Any]:
         """Run one request in the calling thread, as `InferenceSession.run` does."""
         with self._engine.scheduler.call():
-            chain = self._engine.chain
-            return chain.run(chain.request(output_names, input_feed))
+            request = self._engine.chain.request(output_names, input_feed, run_options)
+            return self._run_in_turn(request) if self._batches else self._engine.chain.run(request)
+
+    async def arun(
+        self, output_names: Names, input_feed: Feeds, run_options: Any = None
+    ) -> list[Any]:
+        """Run one request without blocking the event loop, however full the pipeline is."""
+        return await asyncio.wrap_future(self._submit(output_names, input_feed, run_options, False))
 
     def submit(self, feeds: Feeds) -> Future[list[Any]]:
         """Start a request for all outputs. This waits while the pipeline is full.
 
         The feeds are copied, so the caller may refill them at once.
         """
-        chain, scheduler = self._engine.chain, self._engine.scheduler
-        try:
-            request = chain.request(None, owned(feeds, chain.manifest.inputs))
-        except InputError as error:
-            refused: Future[list[Any]] = Future()
-            refused.set_exception(error)
-            return refused
-        return scheduler.submit(partial(chain.run, request, scheduler.turns))
+        return self._submit(None, feeds, None, wait=True)
 
     def map(self, many_feeds: Iterable[Feeds]) -> Generator[list[Any], None, None]:
         """Yield the outputs of each request in order, while the stages work on the next ones."""
         scheduler = self._engine.scheduler
         pending: deque[Future[list[Any]]] = deque()
+        own: WeakSet[Future[list[Any]]] = WeakSet()
         try:
             for feeds in many_feeds:
-                pending.append(self.submit(feeds))
+                try:
+                    pending.append(self.submit(feeds))
+                except RunError as closed:  # which comes after the answers that were accepted
+                    pending.append(refused(closed))
+                    break
+                own.add(pending[-1])
                 while pending and (len(pending) >= scheduler.capacity or pending[0].done()):
                     yield _take_first(pending)
             while pending:
                 yield _take_first(pending)
         finally:
-            scheduler.abandon(pending)
+            scheduler.abandon(own)
 
     @contextmanager
-    def sequence(self) -> Iterator[CachedSequence]:
-        """Hold one sequence's key-value caches on the devices, from step to step."""
-        sequence = CachedSequence(self._engine)
+    def sequence(
+        self, states: Mapping[str, str] | None = None, chunk: int | None = None
+    ) -> Iterator[CachedSequence]:
+        """Hold one sequence's key-value caches on the devices, from step to step.
+
+        `states` names others to carry, each input with its output. With `chunk`, a long prompt goes
+        through the stages that many tokens at a time.
+        """
+        sequence = CachedSequence(self._engine, states, chunk)
         try:
             yield sequence
         finally:
-            sequence.reset()
+            sequence.release()
 
     def close(self) -> None:
         """Finish the calls under way, in any thread, then release the sessions."""
@@ -100,6 +116,20 @@ class Pipeline:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._engine.close(cancel=error is not None)
+
+    def _submit(self, names: Names, feeds: Feeds, options: Any, wait: bool) -> Future[list[Any]]:
+        chain = self._engine.chain
+        try:
+            request = chain.request(names, owned(feeds, chain.manifest.inputs), options)
+        except InputError as error:
+            return refused(error)
+        return self._engine.scheduler.submit(partial(self._run_in_turn, request), wait)
+
+    def _run_in_turn(self, request: Request) -> list[Any]:
+        chain, turns = self._engine.chain, self._engine.scheduler.turns
+        return (
+            self._batches.run(chain, request, turns) if self._batches else chain.run(request, turns)
+        )
 
 
 def _take_first(pending: deque[Future[list[Any]]]) -> list[Any]:

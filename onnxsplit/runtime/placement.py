@@ -1,10 +1,12 @@
 """Opening each part of a folder on its device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
 
 from ..arguments import listed, option, whole_number
-from ..errors import InputError
+from ..errors import InputError, InputTypeError
 from ..folder.manifest import FolderPath, Manifest, open_folder, part_path
 from ..limits import MAX_THREADS
 from ..ort.devices import DeviceSpec, parse_device, require
@@ -14,21 +16,28 @@ from ..units import plural
 from .chain import Chain
 
 Devices = DeviceSpec | Sequence[DeviceSpec]
+Threads = int | Sequence[int]
 
 
 def open_chain(
     location: FolderPath,
     devices: Devices | None,
-    threads: int | None,
+    threads: Threads | None,
     custom_ops: Libraries | None = None,
     ray: str | None = None,
+    session_options: Callable[[Any], object] | None = None,
 ) -> Chain:
     folder, manifest = open_folder(location)
     specs = one_for_each_part(manifest, devices)
-    threads = (
-        None if threads is None else whole_number(option("threads"), threads, most=MAX_THREADS)
-    )
-    settings = Settings(threads=threads, custom_ops=library_paths(custom_ops))
+    if not (session_options is None or callable(session_options)):
+        raise InputTypeError("session_options is a function that changes a stage's SessionOptions.")
+    common = Settings(custom_ops=library_paths(custom_ops), customise=session_options)
+    settings = [
+        entry.settings(replace(common, threads=count))
+        for entry, count in zip(
+            manifest.parts, threads_for_each_part(manifest, threads), strict=True
+        )
+    ]
     if ray is not None:
         from .remote import open_remote_stages
 
@@ -38,9 +47,8 @@ def open_chain(
         require(device)
     stages: list[AnyStage] = []
     with ExitStack() as on_failure:
-        for entry, device in zip(manifest.parts, parsed, strict=True):
+        for entry, device, own in zip(manifest.parts, parsed, settings, strict=True):
             path = part_path(folder, entry)
-            own = entry.settings(settings)
             stages.append(Stage(path, entry.files[0], device, own, entry.shape_only_inputs))
             on_failure.callback(stages[-1].close)
         on_failure.pop_all()
@@ -60,3 +68,17 @@ def one_for_each_part(manifest: Manifest, devices: Devices | None) -> list[Devic
             "Give one for each part, or fewer for them to share."
         )
     return [specs[index * len(specs) // count] for index in range(count)]
+
+
+def threads_for_each_part(manifest: Manifest, threads: Threads | None) -> list[int | None]:
+    parts = len(manifest.parts)
+    if threads is None:
+        return [None] * parts
+    several = isinstance(threads, Iterable) and not isinstance(threads, str)
+    counts = listed("threads", threads) if several else [threads] * parts
+    if len(counts) != parts:
+        raise InputError(
+            f"{option('threads')} has {plural(len(counts), 'number')} for {plural(parts, 'part')}. "
+            "Give one for all, or one for each."
+        )
+    return [whole_number(option("threads"), count, most=MAX_THREADS) for count in counts]

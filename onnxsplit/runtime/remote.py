@@ -2,9 +2,10 @@
 
 import weakref
 from collections import Counter, deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,9 @@ import numpy as np
 from ..errors import DeviceError, InputError, RunError
 from ..folder.manifest import Manifest, PartEntry, part_path
 from ..ort.devices import Device, DeviceSpec, parse_device
-from ..ort.sessions import Settings
-from ..ort.stage import AnyStage, Blank, Values, shape_of
-from .actor import Outcome, StageActor, Token, fingerprint
+from ..ort.sessions import Settings, options_for
+from ..ort.stage import PLAIN, AnyStage, Blank, Call, Values, shape_of
+from .actor import ANSWERED, Outcome, StageActor, Token, fingerprint, plain_fields
 
 try:
     import ray
@@ -59,16 +60,17 @@ class RemoteStage:
                 with each.open("rb") as file:
                     while chunk := file.read(_SENT_AT_ONCE):
                         self._get(self._actor.receive.remote(each.name, chunk))
-        settings = self._entry.settings(settings)
+        self._local_options = partial(options_for, device, settings)
         self._outcome(self._actor.load.remote(path, device, settings, self._shape_only))
 
-    def run(self, inputs: Mapping[str, Any], stay: Collection[str] = ()) -> Values:
+    def run(self, inputs: Mapping[str, Any], call: Call = PLAIN) -> Values:
         released = []
         while self._released:
             released.append(self._released.popleft())
         arguments = [self._argument(name, value) for name, value in inputs.items()]
-        call = self._actor.run.options(num_returns=1 + len(self._outputs))
-        status, *references = call.remote(list(inputs), self._outputs, stay, released, *arguments)
+        call = call._replace(options=call.options and plain_fields(call.options))
+        run = self._actor.run.options(num_returns=1 + len(self._outputs))
+        status, *references = run.remote(list(inputs), self._outputs, call, released, *arguments)
         outcome, outputs = self._outcome(status), {}
         for name, reference in zip(self._outputs, references, strict=True):
             outputs[name] = _Elsewhere(
@@ -79,8 +81,18 @@ class RemoteStage:
         return outputs
 
     def fetch(self, value: Any) -> Any:
-        result = self._get(value.handle)
+        if not isinstance(value, _Elsewhere):
+            return value
+        held = isinstance(value.handle, Token)
+        result = self._get(self._actor.fetch.remote(value.handle) if held else value.handle)
         return result.copy() if isinstance(result, np.ndarray) else result  # Ray's is read-only
+
+    def ask(self, method: str) -> Any:
+        if method == "get_session_options":  # which cannot be sent, but can be made again
+            return self._local_options()
+        if method not in ANSWERED:
+            raise RunError(f"{method} gives objects that cannot leave a Ray actor.")
+        return self._get(self._actor.ask.remote(method))
 
     def shares_memory(self, other: AnyStage) -> bool:
         return other is self
@@ -118,7 +130,11 @@ class RemoteStage:
 
 
 def open_remote_stages(
-    address: str, folder: Path, manifest: Manifest, specs: Sequence[DeviceSpec], settings: Settings
+    address: str,
+    folder: Path,
+    manifest: Manifest,
+    specs: Sequence[DeviceSpec],
+    settings: Sequence[Settings],
 ) -> list[AnyStage]:
     """A device may end in `@resource`, to put its stage on a node that has that Ray resource."""
     placed = [_placement(spec) for spec in specs]
@@ -142,10 +158,10 @@ def open_remote_stages(
                 )
             stages.append(RemoteStage(entry, demands))
             on_failure.callback(stages[-1].close)
-        for stage, (device, _) in zip(stages, placed, strict=True):
+        for stage, (device, _), own in zip(stages, placed, settings, strict=True):
             # Ray shows an actor only the GPU that it was given.
             own_gpu = {"device_id": "0"} if device.memory == "cuda" else {}
-            stage.load(folder, replace(device, options={**device.options, **own_gpu}), settings)
+            stage.load(folder, replace(device, options={**device.options, **own_gpu}), own)
         on_failure.pop_all()
     return list(stages)
 

@@ -1,12 +1,13 @@
 """Routing the values of a request through the parts. Pipelines, timing and verification use it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from ..errors import InputError, suggest
 from ..folder.manifest import Manifest
 from ..ort.feeds import Feeds, check_names
-from ..ort.stage import Values
+from ..ort.stage import PLAIN, Call, Values
 
 
 @dataclass
@@ -15,8 +16,9 @@ class Request:
 
     values: Values
     wanted: Sequence[str]
-    kept: frozenset[str] = frozenset()
-    """Outputs that outlive the request where they are: a sequence's caches."""
+    kept: Mapping[str, str] = field(default_factory=dict)
+    """A sequence's states: outputs that outlive the request, each with the input that it feeds."""
+    call: Call = PLAIN
 
 
 class Router:
@@ -34,12 +36,14 @@ class Router:
         for name, index in last_use.items():
             self._spent[index].append(name)
 
-    def request(self, output_names: Sequence[str] | None, feeds: Feeds) -> Request:
+    def request(
+        self, output_names: Sequence[str] | None, feeds: Feeds, options: Any = None
+    ) -> Request:
         check_names(feeds, self._manifest.inputs)
         for name in output_names or ():
             if name not in self._outputs:
                 raise InputError(f"the model has no output {name!r}.{suggest(name, self._outputs)}")
-        return Request(dict(feeds), output_names or self._outputs)
+        return Request(dict(feeds), output_names or self._outputs, call=Call(options=options))
 
     def inputs(self, index: int, request: Request) -> Values:
         ports, values = self._manifest.parts[index].inputs, request.values

@@ -1,9 +1,10 @@
 """Overlapping requests. Each has a thread of its own, and waits for its turn at each stage."""
 
+import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -12,8 +13,32 @@ from ..errors import RunError
 
 T = TypeVar("T")
 
-WAITING = 2
-"""Requests under way, beyond one for each stage."""
+_BACKLOG = 2
+"""Requests that are accepted before they have a thread, and so can still be cancelled."""
+_PATIENCE = 1.0
+"""Seconds to wait for a thread whose answer nobody wants."""
+
+
+class _Future(Future[T]):
+    """A future that a forked child does not wait for in vain."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._process = os.getpid()
+
+    def result(self, timeout: float | None = None) -> T:
+        self._check_process()
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._check_process()
+        return super().exception(timeout)
+
+    def _check_process(self) -> None:
+        if self._process != os.getpid() and not self.done():
+            raise RunError(
+                "this request was under way at the fork, in the parent. Submit it again."
+            )
 
 
 class Turns:
@@ -22,20 +47,33 @@ class Turns:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._line: deque[object] = deque()
+        self._line: dict[object, None] = {}
+
+    def __len__(self) -> int:
+        return len(self._line)
+
+    def join(self, ticket: object, shorter_than: int | None = None) -> None:
+        """Take a place in the line, perhaps waiting for it to get short enough."""
+        with self._lock:
+            self._changed.wait_for(lambda: shorter_than is None or len(self) < shorter_than)
+            self._line.setdefault(ticket)
+
+    def leave(self, ticket: object) -> None:
+        with self._lock:
+            self._line.pop(ticket, None)
+            self._changed.notify_all()
 
     @contextmanager
-    def take(self) -> Iterator[None]:
-        ticket = object()
+    def take(self, ticket: object = None) -> Iterator[None]:
+        """Hold the lock, from the place of a ticket that has joined, or else from the back."""
+        ticket = ticket or object()
         try:
             with self._lock:
-                self._line.append(ticket)
-                self._changed.wait_for(lambda: self._line[0] is ticket)
+                self.join(ticket)
+                self._changed.wait_for(lambda: next(iter(self._line)) is ticket)
             yield
         finally:
-            with self._lock:
-                self._line.remove(ticket)
-                self._changed.notify_all()
+            self.leave(ticket)
 
 
 class Scheduler:
@@ -46,12 +84,13 @@ class Scheduler:
 
     def __init__(self, stages: int) -> None:
         self.turns = [Turns() for _ in range(stages)]
-        self.capacity = stages + WAITING
+        self._most_running = stages + 1
+        self.capacity = self._most_running + _BACKLOG
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         # Sets rather than counts, which Ctrl-C could leave one off.
         self._calls: set[object] = set()
-        self._running: set[Future[Any]] = set()
+        self._running: set[object] = set()
         self._backlog: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._threads: dict[threading.Thread, Future[Any]] = {}
         self.closed = False
@@ -76,18 +115,35 @@ class Scheduler:
 
     def submit(self, work: Callable[[], T], wait: bool = True) -> Future[T]:
         """Start some work. While the pipeline is full, `wait` here, or else in the backlog."""
-        future: Future[T] = Future()
-        with self._lock:
-            self._changed.wait_for(lambda: len(self._running) < self.capacity or not wait)
-            self._check_open()
+        future: Future[T] = _Future()
+        with self.call(), self._lock:
+            self._changed.wait_for(lambda: not (wait and self._is_full))
             self._backlog.append((future, work))
             self._start_next()
         return future
 
-    def abandon(self, futures: Iterable[Future[Any]]) -> None:
-        """Cancel some requests, and wait for the threads of those that have started."""
-        started = {future for future in futures if not future.cancel()}
-        self._join(lambda future: future in started or future.done())
+    @property
+    def _is_full(self) -> bool:
+        return len(self._running) + len(self._backlog) >= self.capacity
+
+    def start(self, work: Callable[[], T]) -> Future[T]:
+        """Start some work at once, however full the pipeline is. Its caller bounds their number."""
+        future: Future[T] = _Future()
+        with self._lock:
+            self._check_open()
+            self._start(future, work, self._calls)
+        return future
+
+    def abandon(self, futures: Collection[Future[Any]]) -> None:
+        """Cancel some requests, and give the threads of the others a moment to end.
+
+        The wait is bounded, since the collector may call this while any lock is held.
+        """
+        for future in list(futures):
+            future.cancel()
+        for thread, future in self._others().items():
+            if future in futures:
+                thread.join(_PATIENCE)
 
     def close(self, cancel: bool = False) -> None:
         """Refuse new calls, and wait for those under way."""
@@ -98,29 +154,34 @@ class Scheduler:
             future.cancel()
         with self._lock:
             self._changed.wait_for(lambda: self.idle)
-        self._join(lambda future: True)
+        for thread in self._others():
+            thread.join(_PATIENCE if cancel else None)
 
     def _check_open(self) -> None:
         if self.closed:
             raise RunError("the pipeline is closed. Open a new one.")
 
     def _start_next(self) -> None:
-        while self._backlog and len(self._running) < self.capacity:
-            future, work = self._backlog.popleft()
-            thread = threading.Thread(target=self._work, args=(future, work), name="onnxsplit")
-            self._threads = {t: f for t, f in self._threads.items() if t.is_alive()}
-            try:
-                self._running.add(future)
-                self._threads[thread] = future
-                thread.start()
-            except RuntimeError as error:  # no more threads, or the interpreter is exiting
-                self._running.discard(future)
-                if future.set_running_or_notify_cancel():
-                    future.set_exception(RunError(f"cannot start the request: {error}."))
-            except KeyboardInterrupt:
-                if future.cancel():
-                    self._running.discard(future)
-                raise
+        while self._backlog and len(self._running) < self._most_running:
+            self._start(*self._backlog.popleft(), self._running)
+
+    def _start(self, future: Future[T], work: Callable[[], T], counted_in: set[object]) -> None:
+        thread = threading.Thread(
+            target=self._work, args=(future, work), name="onnxsplit", daemon=False
+        )
+        self._threads = {t: f for t, f in self._threads.items() if t.is_alive()}
+        try:
+            counted_in.add(future)
+            self._threads[thread] = future
+            thread.start()
+        except RuntimeError as error:  # no more threads, or the interpreter is exiting
+            counted_in.discard(future)
+            if future.set_running_or_notify_cancel():
+                future.set_exception(RunError(f"cannot start the request: {error}."))
+        except KeyboardInterrupt:
+            if future.cancel():
+                counted_in.discard(future)
+            raise
 
     def _work(self, future: Future[T], work: Callable[[], T]) -> None:
         resolve: Callable[[], None] | None = None
@@ -131,16 +192,31 @@ class Scheduler:
             resolve = partial(future.set_exception, error)
         with self._lock:
             self._running.discard(future)
+            self._calls.discard(future)
             self._start_next()
             self._changed.notify_all()
         if resolve:
             resolve()
 
-    def _join(self, chosen: Callable[[Future[Any]], bool]) -> None:
-        """A callback waits for no other, since that one may be waiting for it."""
+    def _others(self) -> dict[threading.Thread, Future[Any]]:
+        """Return the threads to wait for. A callback waits for none, since one may wait for it."""
         with self._lock:
-            threads = dict(self._threads)
-        if threading.current_thread() not in threads:
-            for thread, future in threads.items():
-                if thread.is_alive() and chosen(future):
-                    thread.join()
+            threads = {
+                thread: future for thread, future in self._threads.items() if thread.is_alive()
+            }
+        return {} if threading.current_thread() in threads else threads
+
+
+def side_by_side(works: Sequence[Callable[[], T]], stages: int) -> list[T]:
+    """Run the pieces of one request in order, enough at a time to keep every stage busy."""
+    with ThreadPoolExecutor(stages + 1, "onnxsplit") as pool:
+        try:
+            return list(pool.map(lambda work: work(), works))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def refused(error: Exception) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_exception(error)
+    return future

@@ -1,63 +1,214 @@
-"""Steps of one generated sequence, with the caches left where they are made."""
+"""Steps of one sequence, in order, with its caches and states left where they are made."""
 
-from collections.abc import Sequence
+import asyncio
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
-from ..folder.manifest import CacheEntry, Manifest
+from ..arguments import option, whole_number
+from ..errors import InputError, RunError
+from ..ort.buffers import Buffer, Extension, first
 from ..ort.feeds import Feeds
-from ..ort.ports import element_of, numpy_type
-from ..ort.stage import Values, shape_of
+from ..ort.stage import Values, owned, shape_of
 from .chain import Chain
+from .chunks import run_chunks
 from .engine import Engine
+from .prompts import Prompt
+from .routing import Request
+from .scheduler import Turns, refused
+from .states import empty_cache, named_states, zero_state
+
+Names = Sequence[str] | None
+
+_MOST_WAITING_STEPS = 8
 
 
 class CachedSequence:
-    """One sequence's caches, from step to step."""
+    """One sequence's caches and states, from step to step. A step that fails changes nothing."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, states: Mapping[str, str] | None, chunk: int | None) -> None:
+        self._engine, self._scheduler, self._manifest = engine, engine.scheduler, engine.manifest
+        self._states = named_states(self._manifest, {} if states is None else states)
+        caches = self._manifest.caches
+        self._known = [c for c in caches if self._states.get(c.input, c.output) == c.output]
+        self._outputs = {cache.input: cache.output for cache in self._known} | self._states
+        self._growing = {c.input: c.axis for c in self._known if c.axis is not None}
+        self._chunk = None if chunk is None else whole_number(option("chunk"), chunk)
+        if chunk and not self._holds_only_tokens:
+            raise InputError(
+                "only a decoder whose states are key-value caches can take a prompt in chunks. "
+                f"Leave out {option('chunk')}."
+            )
         self._caches: Values = {}
+        self._order = Turns()
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Feeds) -> list[Any]:
-        """Run one step. Caches need no feed: they start empty, and each step extends them.
-
-        A cache that is fed replaces the held one. A step that fails changes nothing.
-        """
+    def run(self, output_names: Names, input_feed: Feeds, run_options: Any = None) -> list[Any]:
+        """Run one step. States need no feed: they start empty or at zero. One that is fed wins."""
         with self._engine.scheduler.call():
-            return self._step(self._engine.chain, output_names, input_feed)
+            return self._step_in_turn(None, output_names, input_feed, run_options)
 
-    def _step(
-        self, chain: Chain, output_names: Sequence[str] | None, input_feed: Feeds
+    def submit(
+        self, output_names: Names, input_feed: Feeds, run_options: Any = None
+    ) -> Future[list[Any]]:
+        """Start a step, after those before it. This waits while eight of them are unfinished."""
+        return self._submit(output_names, input_feed, run_options, _MOST_WAITING_STEPS)
+
+    async def arun(
+        self, output_names: Names, input_feed: Feeds, run_options: Any = None
     ) -> list[Any]:
-        caches, feeds = chain.manifest.caches, {**self._caches, **input_feed}
-        for cache in caches:
-            if cache.input not in feeds:
-                feeds[cache.input] = _empty(chain.manifest, cache, input_feed)
-        request = chain.request(output_names, feeds)
-        request.kept = frozenset(cache.output for cache in caches)
-        results = chain.run(request)
-        for cache in caches:
-            extended = request.values[cache.output]
-            # A merged decoder returns an empty tensor for a cache that did not change.
-            unchanged = 0 in shape_of(extended)
-            self._caches[cache.input] = feeds[cache.input] if unchanged else extended
-        return results
+        """Run one step without blocking the event loop."""
+        return await asyncio.wrap_future(self._submit(output_names, input_feed, run_options, None))
+
+    def rewind(self, length: int) -> None:
+        """Keep only the first `length` tokens, once the steps under way are done."""
+        if not whole_number("the length", length, least=0):
+            return self.reset()
+        if not self._holds_only_tokens:
+            raise InputError("only key-value caches can be rewound. Use `reset`, or rewind to 0.")
+        with self._engine.scheduler.call(), self._line().take():
+            if length > (held := self._length(self._caches)):
+                raise InputError(f"cannot rewind to {length} tokens: the sequence has {held}.")
+            shorter = {
+                name: self._shortened(name, axis, length) for name, axis in self._growing.items()
+            }
+            self._caches = self._caches | shorter
+        return None
 
     def reset(self) -> None:
-        """Drop the caches, to start a new sequence."""
-        self._caches = {}
+        """Drop the caches and states, to start anew, once the steps under way are done."""
+        with self._line().take():
+            self._caches = {}
 
+    def release(self) -> None:
+        """Like `reset`, but it never waits: with steps under way, that is left to the collector."""
+        if not len(self._order):
+            self._caches = {}
 
-def _empty(manifest: Manifest, cache: CacheEntry, feeds: Feeds) -> Any:
-    batches = [shape[0] for value in feeds.values() if len(shape := shape_of(value)) > 1]
-    if cache.empty_shape is None:
-        raise InputError(
-            f"the model does not declare the whole shape of the cache {cache.input!r}. "
-            "Feed the caches in the first step."
-        )
-    declared = next(port.type for port in manifest.inputs if port.name == cache.input)
-    dims = [next(iter(batches), 1) if dim is None else dim for dim in cache.empty_shape]
-    return np.zeros(dims, numpy_type(element_of(declared) or "float"))
+    @property
+    def _holds_only_tokens(self) -> bool:
+        others = self._outputs.keys() - self._growing.keys()
+        fixed = {name for name in others if "encoder" in name and name not in self._states}
+        return bool(self._growing) and others == fixed
+
+    def _line(self) -> Turns:
+        if self._scheduler is not self._engine.scheduler:  # this process was forked
+            if len(self._order):
+                raise RunError("a step of this sequence was under way at the fork. Open a new one.")
+            self._scheduler, self._order = self._engine.scheduler, Turns()
+        return self._order
+
+    def _submit(
+        self, names: Names, feeds: Feeds, options: Any, most: int | None
+    ) -> Future[list[Any]]:
+        try:
+            copies = owned(feeds, self._manifest.inputs)
+        except InputError as error:
+            return refused(error)
+        ticket, line = object(), self._line()
+        try:
+            line.join(ticket, most)
+            step = partial(self._step_in_turn, ticket, names and list(names), copies, options)
+            future = self._scheduler.start(step)
+        except BaseException:
+            line.leave(ticket)
+            raise
+        future.add_done_callback(lambda _: line.leave(ticket))  # should it be cancelled
+        return future
+
+    def _step_in_turn(self, ticket: object, names: Names, given: Feeds, options: Any) -> list[Any]:
+        with self._line().take(ticket):
+            chain, feeds = self._engine.chain, self._with_states(given)
+            new = {name: value for name, value in given.items() if name not in self._outputs}
+            prompt = Prompt(self._manifest, new, self._length(feeds))
+            request = partial(self._request, chain, names, feeds, options, prompt)
+            if self._chunk and prompt.length > self._chunk and prompt.is_divisible:
+                try:
+                    return self._in_chunks(chain, prompt, self._chunk, request, feeds)
+                except RunError:
+                    if prompt.batch == 1:  # GroupQueryAttention takes chunks only for one row
+                        raise
+            whole = request(prompt.length)
+            results = chain.run(whole, self._scheduler.turns)
+            self._keep(whole, feeds)
+            return results
+
+    def _in_chunks(
+        self,
+        chain: Chain,
+        prompt: Prompt,
+        size: int,
+        request: Callable[[int], Request],
+        feeds: Values,
+    ) -> list[Any]:
+        spans = list(pairwise([*range(0, prompt.length, size), prompt.length]))
+        requests = [request(stop) for _, stop in spans]
+        last = requests[-1]
+        for each, span in zip(requests, spans, strict=True):
+            each.values.update(prompt.chunk(*span))
+            each.wanted = [name for name in each.wanted if each is last or name not in each.kept]
+        pasts = [prompt.past + start for start, _ in spans]
+        results = run_chunks(chain, self._scheduler.turns, requests, pasts)
+        made = [
+            dict(zip(r.wanted, values, strict=True))
+            for r, values in zip(requests, results, strict=True)
+        ]
+        lengths, outputs = [stop - start for start, stop in spans], made[-1]
+        for port in self._manifest.outputs:
+            if port.name in made[0]:
+                outputs[port.name] = prompt.joined(
+                    port, [each[port.name] for each in made], lengths
+                )
+        self._keep(last, feeds)
+        return [outputs[name] for name in last.wanted]
+
+    def _request(
+        self, chain: Chain, names: Names, feeds: Values, options: Any, prompt: Prompt, stop: int
+    ) -> Request:
+        """Return a request that ends after `stop` of the prompt's tokens."""
+        request = chain.request(names, feeds, options)
+        request.kept = {made: fed for fed, made in self._outputs.items()}
+        if prompt.length and prompt.masks_agree:
+            extend = {
+                cache.input: Extension(cache.output, self._growing[cache.input], prompt.past + stop)
+                for cache in self._known
+                if cache.in_place and cache.input in self._growing
+            }
+            request.call = request.call._replace(extend=extend)
+        return request
+
+    def _with_states(self, given: Feeds) -> Values:
+        feeds = {**self._caches, **given}
+        for cache in self._known:
+            if cache.input not in feeds and (cache.empty_shape or cache.input not in self._states):
+                feeds[cache.input] = empty_cache(self._manifest, cache, given)
+        for name in self._states.keys() - feeds.keys():
+            feeds[name] = zero_state(self._manifest, name, given)
+        return feeds
+
+    def _keep(self, request: Request, feeds: Values) -> None:
+        held = {}
+        for name, output in self._outputs.items():
+            value = request.values[output]
+            if name not in self._states and 0 in shape_of(value):
+                value = feeds[name]  # a merged decoder returns an empty tensor for an unchanged one
+            elif output in request.wanted and not isinstance(value, Buffer):
+                value = copy.deepcopy(
+                    self._engine.chain.fetch(output, value)
+                )  # the caller has it too
+            held[name] = value
+        self._caches = held
+
+    def _length(self, caches: Values) -> int:
+        shapes = ((shape_of(caches[n]), axis) for n, axis in self._growing.items() if n in caches)
+        return next((shape[axis] for shape, axis in shapes if len(shape) > axis), 0)
+
+    def _shortened(self, name: str, axis: int, length: int) -> Any:
+        if isinstance(value := self._caches[name], Buffer):
+            return value._replace(length=length)
+        whole = self._engine.chain.fetch(self._outputs[name], value)
+        return np.array(whole[first(length, axis)])

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..ort.feeds import Feeds
 from .chain import Chain
+from .pipeline import Pipeline
 from .scheduler import Scheduler
 
 _LEAST_RUNS = 5
@@ -43,13 +44,20 @@ def time_in_turn(calls: Sequence[Callable[[], object]], seconds: float) -> list[
 
 
 def benchmark(
-    chain: Chain, feeds: Feeds, whole: Callable[[], object] | None, seconds: float
+    pipe: Pipeline,
+    feeds: Feeds,
+    whole: Callable[[], object] | None,
+    seconds: float,
+    chunk: int | None,
 ) -> Benchmark:
     def chained() -> object:
-        return chain.run(chain.request(None, feeds))
+        if chunk is None:
+            return pipe.run(None, feeds)
+        with pipe.sequence(chunk=chunk) as sequence:
+            return sequence.run(None, feeds)
 
     times = time_in_turn([chained, whole] if whole else [chained], seconds)
-    throughput, busy = _overlapped(chain, feeds, seconds)
+    throughput, busy = _overlapped(pipe._engine.chain, feeds, seconds)
     return Benchmark(
         statistics.median(times[0]),
         throughput,

@@ -60,9 +60,9 @@ def test_caches_stay_on_the_device_and_shape_readers_get_no_copy(
     split_to_folder(tiny_decoder(), tmp_path / "out", 4, verify=False)
     fed, run_bound = [], Stage._run_bound
 
-    def spy(stage, names, feeds, stay):
+    def spy(stage, names, feeds, *arguments):
         fed.append(feeds["past_0"])
-        return run_bound(stage, names, feeds, stay)
+        return run_bound(stage, names, feeds, *arguments)
 
     monkeypatch.setattr(Stage, "_run_bound", spy)
     with Pipeline(tmp_path / "out", [device, later or device]) as pipe, pipe.sequence() as sequence:
@@ -129,6 +129,7 @@ class TestWithoutCuda:
     [
         ("OpenVINOExecutionProvider:device_type=AUTO:GPU", {"device_type": "AUTO:GPU"}),
         (r"QNNExecutionProvider:path=C:\qnn\a.dll:mode=1", {"path": r"C:\qnn\a.dll", "mode": "1"}),
+        ("TensorrtExecutionProvider:shapes=ids:1", {"shapes": "ids:1"}),
         ("cuda:1:use_tf32=0", {"device_id": "1", "use_tf32": "0"}),
         ("cuda:use_tf32=0:1", {"device_id": "1", "use_tf32": "0"}),
     ],

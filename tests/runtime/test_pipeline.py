@@ -163,6 +163,7 @@ class TestSequence:
             "input": "past_0",
             "output": "present_0",
             "empty_shape": [None, 2, 0, 16],
+            "in_place": False,
         }
         first_cache = [
             i for part in manifest["parts"] for i in part["inputs"] if i["name"] == "past_0"

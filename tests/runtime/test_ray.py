@@ -1,15 +1,17 @@
 """Pipelines on a two-node Ray cluster: scripts/loopback-ray pytest tests/runtime/test_ray.py"""
 
+import asyncio
 import os
 import signal
 import socket
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from onnxsplit import DeviceError, Pipeline, RunError, split_to_folder
 
-from ..models.decoder import greedy_steps, tiny_decoder
+from ..models.decoder import causal_decoder, fused_decoder, greedy_steps, step_feeds, tiny_decoder
 from ..support import assert_same, feeds_of, normal, python, session
 
 if not os.environ.get("RAY_USAGE_STATS_REPORT_URL") or len(socket.if_nameindex()) > 1:
@@ -84,6 +86,41 @@ def test_caches_stay_in_their_actors(address, tmp_path):
         for ids, logits in greedy_steps(tiny_decoder(), [1, 2, 3], 5):
             assert_same([logits], sequence.run(["logits"], {"input_ids": ids}), 1e-4)
         assert {type(cache.handle).__name__ for cache in sequence._caches.values()} == {"Token"}
+
+
+@pytest.mark.parametrize("make", [causal_decoder, fused_decoder])
+def test_chunks_buffers_and_rewinding(address, tmp_path, make):
+    split_to_folder(make(), tmp_path / "out", 2, verify=False)
+    prompt = [k % 20 for k in range(62)]
+    with (
+        Pipeline(tmp_path / "out", BOTH_NODES, ray=address) as pipe,
+        pipe.sequence(chunk=25) as seq,
+    ):
+        seq.submit(None, step_feeds(pipe, [*prompt[:4], 9, 9], 0))
+        seq.rewind(4)
+        past = 4
+        for step, (ids, logits) in enumerate(greedy_steps(make(), prompt, 5)):
+            new = ids[:, 0 if step else 4 :]
+            (found,) = asyncio.run(seq.arun(["logits"], step_feeds(pipe, new, past)))
+            assert_same(logits[:, -new.shape[1] :], found, 1e-4)
+            past += new.shape[1]
+
+
+def test_micro_batches_and_controls(address, chain, parts):
+    def customise(options):
+        options.logid = "mine"
+
+    stop, feeds = onnxruntime.RunOptions(), {"x": normal(5, 32)}
+    options = {"micro_batch": 2, "session_options": customise, "ray": address}
+    with Pipeline(parts, BOTH_NODES, [1, 2, 1, 2], **options) as pipe:
+        for _ in range(2):
+            assert_same(session(chain).run(None, feeds), pipe.run(None, feeds, stop), 1e-4)
+        assert pipe.get_modelmeta().graph_name == session(chain).get_modelmeta().graph_name
+        assert pipe.get_providers() == ["CPUExecutionProvider"]
+        assert pipe.get_session_options().logid == "mine"
+        stop.terminate = True
+        with pytest.raises(RunError, match="terminate"):
+            pipe.run(None, feeds, stop)
 
 
 def test_a_killed_actor_gives_an_error_that_names_its_part(address, chain, parts):

@@ -82,6 +82,35 @@ def test_closing_waits_for_a_run_in_another_thread(folder, monkeypatch):
         pipe.submit(feeds_for(7) | PAST)
 
 
+def test_a_map_gives_what_it_submitted_before_the_pipeline_closed(folder):
+    def closing_after_two(pipe):
+        yield from (feeds_for(number) | PAST for number in range(2))
+        pipe.close()
+        yield feeds_for(2) | PAST
+
+    pipe, answers = Pipeline(folder), []
+    with pytest.raises(RunError, match="closed"):
+        for outputs in pipe.map(closing_after_two(pipe)):
+            answers.append(outputs[0][0, 0])
+    assert answers == [0, 1]
+
+
+def test_a_map_waits_for_no_other_requests_callback(folder):
+    mapped = threading.Event()
+    with Pipeline(folder) as pipe:
+        with pipe._engine.scheduler.turns[0].take():
+            pipe.submit(feeds_for(1) | PAST).add_done_callback(lambda _: mapped.wait())
+        assert len(list(pipe.map([feeds_for(2) | PAST] * 3))) == 3
+        mapped.set()
+
+
+def test_requests_in_the_backlog_can_be_cancelled(folder):
+    with Pipeline(folder) as pipe, pipe._engine.scheduler.turns[0].take():
+        futures = [pipe.submit(feeds_for(n) | PAST) for n in range(pipe._engine.scheduler.capacity)]
+        assert futures[-1].cancel() and futures[-2].cancel()
+    assert futures[0].result(0) and futures[-3].result(0)
+
+
 def test_callbacks_may_close_the_pipeline(folder):
     pipe, closed = Pipeline(folder), threading.Semaphore(0)
     with pipe._engine.scheduler.turns[0].take():

@@ -1,0 +1,34 @@
+"""Key-value caches that a stage extends in place, in buffers that are longer than they are."""
+
+from typing import Any, NamedTuple
+
+
+class Buffer(NamedTuple):
+    """A cache in the first `length` places of a tensor."""
+
+    tensor: Any
+    axis: int
+    length: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        dims = self.tensor.shape()
+        return (*dims[: self.axis], self.length, *dims[self.axis + 1 :])
+
+    @property
+    def capacity(self) -> int:
+        return int(self.tensor.shape()[self.axis])
+
+
+class Extension(NamedTuple):
+    """Asks for a cache's output to be written into its input's buffer."""
+
+    present: str
+    axis: int
+    length: int
+    """After the step."""
+
+
+def first(length: int, axis: int) -> tuple[slice, ...]:
+    """Return the index of an array's first places along an axis."""
+    return (*[slice(None)] * axis, slice(length))

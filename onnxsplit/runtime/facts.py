@@ -1,0 +1,81 @@
+"""The methods of `InferenceSession` that only read, answered for a whole pipeline."""
+
+from typing import Any
+
+from ..ort.devices import CPU_PROVIDER
+from ..ort.ports import Port
+from .engine import Engine
+
+
+class SessionFacts:
+    """Answers from the manifest where it can, and otherwise asks the stages' sessions."""
+
+    _engine: Engine
+
+    def get_inputs(self) -> list[Port]:
+        """Return the model's inputs, without the weights that a feed may override."""
+        return [port for port in self._engine.manifest.inputs if not _is_a_weight(port)]
+
+    def get_overridable_initializers(self) -> list[Port]:
+        return [port for port in self._engine.manifest.inputs if _is_a_weight(port)]
+
+    def get_outputs(self) -> list[Port]:
+        return list(self._engine.manifest.outputs)
+
+    def get_modelmeta(self) -> Any:
+        return self._ask(0, "get_modelmeta")
+
+    def get_providers(self) -> list[str]:
+        """Return those of all stages, with the CPU's last."""
+        found = dict.fromkeys(name for names in self._ask_all("get_providers") for name in names)
+        return sorted(found, key=lambda name: name == CPU_PROVIDER)
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """Return each provider's options, as the first stage that uses it has them."""
+        stages = reversed(self._ask_all("get_provider_options"))
+        return {name: options for providers in stages for name, options in providers.items()}
+
+    def get_session_options(self) -> Any:
+        """Return the first stage's."""
+        return self._ask(0, "get_session_options")
+
+    def get_profiling_start_time_ns(self) -> int:
+        return int(min(self._ask_all("get_profiling_start_time_ns")))
+
+    def end_profiling(self) -> list[str]:
+        """Return the path of each stage's profile, on that stage's machine."""
+        return self._ask_all("end_profiling")
+
+    def get_tuning_results(self) -> list[Any]:
+        return [each for results in self._ask_all("get_tuning_results") for each in results]
+
+    def get_provider_graph_assignment_info(self) -> list[Any]:
+        stages = self._ask_all("get_provider_graph_assignment_info")
+        return [subgraph for subgraphs in stages for subgraph in subgraphs]
+
+    def get_input_memory_infos(self) -> list[Any]:
+        return self._by_port(self.get_inputs(), "get_inputs", "get_input_memory_infos")
+
+    def get_input_epdevices(self) -> list[Any]:
+        return self._by_port(self.get_inputs(), "get_inputs", "get_input_epdevices")
+
+    def get_output_memory_infos(self) -> list[Any]:
+        return self._by_port(self.get_outputs(), "get_outputs", "get_output_memory_infos")
+
+    def _by_port(self, ports: list[Port], listing: str, method: str) -> list[Any]:
+        """Return what the first stage with each port says of it."""
+        found: dict[str, Any] = {}
+        for listed, answers in zip(self._ask_all(listing), self._ask_all(method), strict=True):
+            found = dict(zip((port.name for port in listed), answers, strict=False)) | found
+        return [found[port.name] for port in ports]
+
+    def _ask(self, index: int, method: str) -> Any:
+        with self._engine.scheduler.call():
+            return self._engine.chain.stages[index].ask(method)
+
+    def _ask_all(self, method: str) -> list[Any]:
+        return [self._ask(index, method) for index in range(len(self._engine.manifest.parts))]
+
+
+def _is_a_weight(port: Port) -> bool:
+    return port.optional and not port.type.startswith("optional")
