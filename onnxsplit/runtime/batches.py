@@ -1,6 +1,7 @@
 """Dividing a batch into micro-batches that overlap in the stages, and joining their outputs."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arguments import option
-from ..errors import InputError
+from ..errors import InputError, RunError
 from ..folder.manifest import Manifest
 from ..ort.stage import Values, owned
 from .chain import Chain
@@ -34,63 +35,106 @@ class MicroBatches:
     def __init__(self, manifest: Manifest, rows: int) -> None:
         self._manifest, self._rows = manifest, rows
         self._axes = batch_axes(manifest)
-        self._joints: dict[str, _Joint] = {}
-        self._is_half = any(
+        self._joints: dict[frozenset[str], dict[str, _Joint]] = {}
+        """What is known of each output, by the inputs that are divided."""
+        is_half = any(
             "float16" in p.type for part in manifest.parts for p in (*part.inputs, *part.outputs)
         )
+        self._tolerance = _HALF_ROUNDING if is_half else _ROUNDING
         if not self._axes:
             raise InputError(
                 f"no input of the model has a free batch axis. Leave out {option('micro_batch')}."
             )
 
     def run(self, chain: Chain, request: Request, turns: Sequence[Turns]) -> list[Any]:
-        pieces = self._divided(request.values)
-        if len(pieces) < 2:
+        batch = self._batch(request.values)
+        if batch is None:
             return chain.run(request, turns)
+        joints = self._joints.setdefault(frozenset(batch), {})
         for name in request.wanted:
-            self._check(name, self._joints.get(name))
-        runs = [partial(chain.run, replace(request, values=dict(each)), turns) for each in pieces]
-        results = list(zip(*side_by_side(runs, len(turns)), strict=True))
-        if self._joints.keys() >= set(request.wanted):
-            joints = map(self._joints.__getitem__, request.wanted)
-            return [_joined(each, joint.axis) for each, joint in zip(results, joints, strict=True)]
-        whole = chain.run(request, turns)
-        for name, outputs, expected in zip(request.wanted, results, whole, strict=True):
-            joint = _joint(outputs, expected, _HALF_ROUNDING if self._is_half else _ROUNDING)
-            if joint.fault or self._rows_differ(pieces):
-                self._joints[name] = joint
-            self._check(name, joint)
-        return whole
+            self._check(name, joints.get(name))
+        if not joints.keys() >= set(request.wanted):
+            return self._try_out(chain, request, turns, batch, joints)
+        outputs = []
+        for name, pieces in zip(
+            request.wanted, self._run_divided(chain, request, turns, batch), strict=True
+        ):
+            if joints[name].axis is None:
+                self._check(name, _joint(pieces, pieces[0], self._tolerance))
+            outputs.append(_joined(pieces, joints[name].axis))
+        return outputs
 
-    def _divided(self, feeds: Values) -> list[Values]:
-        """An input with one row is taken to broadcast, and goes to every piece."""
+    def _try_out(
+        self,
+        chain: Chain,
+        request: Request,
+        turns: Sequence[Turns],
+        batch: Values,
+        joints: dict[str, _Joint],
+    ) -> list[Any]:
+        """Run a batch both ways, and return the whole one's outputs.
+
+        Rows that are alike, as in a warm-up, hide how they affect each other. Then a batch of
+        scrambled ones is tried too.
+        """
+
+        def compare(rows: Values) -> list[Any]:
+            trial = replace(request, values=request.values | rows)
+            divided = self._run_divided(chain, trial, turns, rows)
+            whole = chain.run(trial, turns)
+            conclusive = self._rows_differ(rows)
+            for name, pieces, expected in zip(request.wanted, divided, whole, strict=True):
+                if (joint := _joint(pieces, expected, self._tolerance)).fault or conclusive:
+                    joints[name] = joint
+                self._check(name, joint)
+            return whole
+
+        outputs = compare(batch)
+        if not self._rows_differ(batch) and self._rows_differ(scrambled := _scrambled(batch)):
+            with suppress(RunError):
+                compare(scrambled)
+        return outputs
+
+    def _batch(self, feeds: Values) -> Values | None:
+        """Return the inputs that carry the batch, if it is worth dividing. One row broadcasts."""
         listed = {name: feeds[name] for name in self._axes if feeds.get(name) is not None}
-        others = {
-            name: value for name, value in listed.items() if not isinstance(value, np.ndarray)
-        }
+        others = {name: each for name, each in listed.items() if not isinstance(each, np.ndarray)}
         arrays = listed | owned(others, self._manifest.inputs)
         if any(array.ndim <= self._axes[name] for name, array in arrays.items()):
-            return [feeds]  # for onnxruntime to refuse
+            return None  # for onnxruntime to refuse
         sizes = {name: array.shape[self._axes[name]] for name, array in arrays.items()}
-        batch = next((size for size in sizes.values() if size != 1), 1)
-        return [
-            feeds
-            | {
-                name: np.take(array, range(start, min(start + self._rows, batch)), self._axes[name])
-                for name, array in arrays.items()
-                if sizes[name] == batch
-            }
-            for start in range(0, batch, self._rows)
-        ]
+        rows = next((size for size in sizes.values() if size != 1), 1)
+        return {n: arrays[n] for n in arrays if sizes[n] == rows} if rows > self._rows else None
 
-    def _rows_differ(self, pieces: Sequence[Values]) -> bool:
-        """Rows that are alike, as in a warm-up, would not show how they affect each other."""
-        first, second = pieces[:2]
-        return any(
-            not np.array_equal(np.take(first[name], 0, axis), np.take(second[name], 0, axis))
-            for name, axis in self._axes.items()
-            if first.get(name) is not second.get(name)
-        )
+    def _run_divided(
+        self, chain: Chain, request: Request, turns: Sequence[Turns], batch: Values
+    ) -> list[Sequence[Any]]:
+        """Return each output's pieces."""
+        split = {
+            name: np.split(
+                array,
+                range(self._rows, array.shape[self._axes[name]], self._rows),
+                self._axes[name],
+            )
+            for name, array in batch.items()
+        }
+        pieces = (dict(zip(split, each, strict=True)) for each in zip(*split.values(), strict=True))
+        runs = [
+            partial(chain.run, replace(request, values=request.values | each), turns)
+            for each in pieces
+        ]
+        return list(zip(*side_by_side(runs, len(turns)), strict=True))
+
+    def _rows_differ(self, batch: Values) -> bool:
+        """Tell whether no two rows are alike, in some input and in each one of floats."""
+        distinct = {}
+        for name, array in batch.items():
+            rows = np.moveaxis(array, self._axes[name], 0)
+            distinct[name] = len(
+                {repr(r.tolist()) if rows.dtype == object else r.tobytes() for r in rows[:, None]}
+            ) == len(rows)
+        data = [name for name, array in batch.items() if _is_float_data(name, array)]
+        return any(distinct.values()) and all(distinct[name] for name in data)
 
     def _check(self, name: str, joint: _Joint | None) -> None:
         if joint and joint.fault:
@@ -116,6 +160,22 @@ def batch_axes(manifest: Manifest) -> dict[str, int]:
         if found or shape[0] is None or (not named and not isinstance(shape[0], int)):
             axes[name] = found[0] if found else 0
     return axes
+
+
+def _is_float_data(name: str, array: Any) -> bool:
+    return array.dtype.kind == "f" and array.size > 0 and "mask" not in name
+
+
+def _scrambled(batch: Values) -> Values:
+    """Add noise to floats, and draw integers anew from those that are there. Masks stay."""
+    random, scrambled = np.random.default_rng(0), dict(batch)
+    for name, array in batch.items():
+        if _is_float_data(name, array):
+            noise = random.random(array.shape) * (np.abs(array).mean() or 1)
+            scrambled[name] = (array + noise).astype(array.dtype)
+        elif array.dtype.kind in "iu" and array.size and "mask" not in name:
+            scrambled[name] = random.choice(array.ravel(), array.shape)
+    return scrambled
 
 
 def _joined(pieces: Sequence[Any], axis: int | None) -> Any:

@@ -1,6 +1,7 @@
 """Cutting a decoder's ids, masks and positions into chunks, and joining the logits."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,16 +26,21 @@ class Prompt:
         self.batch, self.length = shape_of(feeds[tokens[0].name])[:2] if tokens else (1, 0)
         self._axis_name = tokens[0].shape[1] if tokens and tokens[0].shape else None
 
-    @property
-    def masks_agree(self) -> bool:
-        """Tell whether each mask covers just the cached and the new tokens."""
-        shapes = (shape_of(self._feeds[port.name]) for port in self._ports if "mask" in port.name)
-        return all(shape[-1:] == (self.past + self.length,) for shape in shapes)
+    @cached_property
+    def is_unpadded(self) -> bool:
+        """Tell whether each mask covers just the cached and the new tokens, and hides none.
+
+        GroupQueryAttention writes a cache at the place that it counts from the mask.
+        """
+        masks = [self._feeds[port.name] for port in self._ports if "mask" in port.name]
+        arrays = [np.asarray(mask.numpy() if hasattr(mask, "numpy") else mask) for mask in masks]
+        total = (self.past + self.length,)
+        return all(mask.shape[-1:] == total and (mask.ndim > 2 or mask.all()) for mask in arrays)
 
     @property
     def is_divisible(self) -> bool:
         """A merged decoder's branch for later steps may have been traced with one token."""
-        return self.masks_agree and "use_cache_branch" not in self._feeds
+        return self.is_unpadded and "use_cache_branch" not in self._feeds
 
     def chunk(self, start: int, stop: int) -> Values:
         lists = {n: v for n, v in self._feeds.items() if not isinstance(v, np.ndarray)}
@@ -50,7 +56,7 @@ class Prompt:
         axes = [k for k in range(len(shapes[0])) if [shape[k] for shape in shapes] == list(lengths)]
         axes = [k for k in axes if not (port.shape and isinstance(port.shape[k], int))]
         named = [k for k in axes if port.shape and port.shape[k] == self._axis_name]
-        axis = next(iter(named or [k for k in axes if k] or axes), None)
+        axis = next(iter(named or [k for k in axes if k]), None)
         if axis is not None and len({(*s[:axis], *s[axis + 1 :]) for s in shapes}) == 1:
             return np.concatenate(pieces, axis)
         if "logits" in port.name and len(set(shapes)) == 1:  # those of the last token alone

@@ -172,7 +172,7 @@ class CachedSequence:
         """Return a request that ends after `stop` of the prompt's tokens."""
         request = chain.request(names, feeds, options)
         request.kept = {made: fed for fed, made in self._outputs.items()}
-        if prompt.length and prompt.masks_agree:
+        if prompt.length and prompt.is_unpadded:
             extend = {
                 cache.input: Extension(cache.output, self._growing[cache.input], prompt.past + stop)
                 for cache in self._known

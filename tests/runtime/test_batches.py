@@ -56,15 +56,37 @@ def test_inputs_and_outputs_carry_the_batch_on_any_axis_or_on_none(batch, tmp_pa
         "y = ReduceMax(a, zero)",
     ],
 )
-def test_rows_that_affect_each_other_are_refused_also_after_a_warm_up(mixing, tmp_path):
+def test_rows_that_affect_each_other_are_refused_even_in_a_warm_up(mixing, tmp_path):
     text = f"g (float[N,8] x) => (float[?,8] a, float[?,8] y) {{ a = MatMul(x, w)  {mixing} }}"
     model = parse(text, w=(8, 8), zero=np.int64([0]))
     with Pipeline(folder_of(model, tmp_path), micro_batch=1) as pipe:
-        pipe.run(None, {"x": np.ones((4, 8), np.float32)})
-        for _ in range(2):
+        for x in (np.ones((4, 8), np.float32), normal(4, 8)):
             with pytest.raises(InputError, match=r"'y' differs from the whole batch's by \d"):
-                pipe.run(None, {"x": normal(4, 8)})
+                pipe.run(None, {"x": x})
         assert pipe.run(["a"], {"x": normal(4, 8)})[0].shape == (4, 8)
+
+
+def test_a_batch_of_equal_rows_is_run_whole_only_the_first_time(tmp_path, monkeypatch):
+    model = parse("g (float[N,8] x) => (float[N,8] y) { a = MatMul(x, w)  y = Abs(a) }", w=(8, 8))
+    with Pipeline(folder_of(model, tmp_path), micro_batch=1) as pipe:
+        pipe.run(None, feeds := {"x": np.zeros((3, 8), np.float32)})
+        seen = rows_seen(pipe, monkeypatch)
+        assert not pipe.run(None, feeds)[0].any() and seen == [1, 1, 1]
+
+
+def test_what_one_batch_did_not_show_is_still_refused(tmp_path):
+    model = parse(
+        """g (float[n,2] x, float[m,2] docs) => (float[n,2] y, float top) {
+            t = Transpose(docs)  s = MatMul(x, t)  y = MatMul(s, docs)
+            c = Min(x, three)  top = ReduceMax<keepdims=0>(c) }""",
+        three=np.float32(3),
+    )
+    with Pipeline(folder_of(model, tmp_path), micro_batch=1) as pipe:
+        pipe.run(None, {"x": np.float32([[5, 1], [0, 4]]), "docs": normal(3, 2)})
+        with pytest.raises(InputError, match="'top' differs"):
+            pipe.run(["top"], {"x": np.float32([[1, 1], [0, 2]]), "docs": normal(3, 2)})
+        with pytest.raises(InputError, match="'y' differs"):  # as many documents as rows
+            pipe.run(["y"], {"x": normal(2, 2), "docs": normal(2, 2, seed=1)})
 
 
 def test_a_static_batch_cannot_be_divided(tmp_path):

@@ -55,6 +55,23 @@ def test_a_step_that_fails_in_a_late_chunk_changes_nothing(decoder):
     assert_same(logits[:, 20:], rest, 1e-4)
 
 
+@pytest.mark.parametrize("mask", [[1] * 6 + [0] * 3, [0] * 3 + [1] * 6])
+def test_a_padded_step_is_the_models_and_spoils_no_cache(tmp_path, mask):
+    split_to_folder(model := fused_decoder(), tmp_path / "out", 2, verify=False)
+    empty = {port.name: np.zeros((1, 2, 0, 16), np.float32) for port in model.graph.input[2:]}
+    padded = {"input_ids": np.int64([PROMPT[:9]]), "attention_mask": np.int64([mask])}
+    with Pipeline(tmp_path / "out") as pipe, pipe.sequence(chunk=4) as sequence:
+        expected = session(model).run(["logits"], empty | padded)[0]
+        assert_same(expected[:, :6], sequence.run(["logits"], padded)[0][:, :6], 1e-4)
+        sequence.reset()
+        first, *later = greedy_steps(model, PROMPT[:8], 3)
+        follows(sequence, pipe, [first])
+        sequence.run(["logits"], padded | {"input_ids": np.int64([[5]])})
+        sequence.rewind(5)
+        sequence.run(["logits"], step_feeds(pipe, PROMPT[5:8], 5))
+        follows(sequence, pipe, later, past=8)
+
+
 def test_rewinding(decoder):
     model, pipe = decoder
     first, *later = greedy_steps(model, PROMPT[:9], 4)
