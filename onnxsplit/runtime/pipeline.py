@@ -2,9 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakSet
@@ -92,20 +91,15 @@ class Pipeline(SessionFacts):
         finally:
             scheduler.abandon(own)
 
-    @contextmanager
     def sequence(
         self, states: Mapping[str, str] | None = None, chunk: int | None = None
-    ) -> Iterator[CachedSequence]:
+    ) -> CachedSequence:
         """Hold one sequence's key-value caches on the devices, from step to step.
 
         `states` names others to carry, each input with its output. With `chunk`, a long prompt goes
         through the stages that many tokens at a time.
         """
-        sequence = CachedSequence(self._engine, states, chunk)
-        try:
-            yield sequence
-        finally:
-            sequence.release()
+        return CachedSequence(self._engine, states, chunk)
 
     def close(self) -> None:
         """Finish the calls under way, in any thread, then release the sessions."""

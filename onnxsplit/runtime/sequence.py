@@ -84,7 +84,10 @@ class CachedSequence:
         with self._line().take():
             self._caches = {}
 
-    def release(self) -> None:
+    def __enter__(self) -> "CachedSequence":
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         """Like `reset`, but it never waits: with steps under way, that is left to the collector."""
         if not len(self._order):
             self._caches = {}

@@ -7,6 +7,7 @@ import json
 import shutil
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from onnxsplit import Pipeline, export_folder, merge_folder, verify_folder
@@ -33,6 +34,8 @@ def test_every_version_and_every_rewrite_has_a_folder():
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: str(path.parent.relative_to(FIXTURES)))
 def test_an_earlier_folder_verifies_runs_merges_and_exports(folder, tmp_path):
+    if folder.parent.name == "slice-dequantized" and onnxruntime.__version__.startswith("1.23."):
+        pytest.skip("this onnxruntime aborts when it optimises the model itself")
     model = folder.with_name("model.onnx")
     feeds = feeds_of(model)
     expected = run_model(model, feeds)

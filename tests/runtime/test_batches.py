@@ -143,7 +143,8 @@ def test_it_answers_every_read_method_as_the_models_session_does(tmp_path):
         assert pipe.get_modelmeta().custom_metadata_map == {"task": "none"}
         assert pipe.get_providers() == whole.get_providers()
         assert pipe.get_provider_options() == whole.get_provider_options()
-        assert len(pipe.get_input_memory_infos()) == len(pipe.get_output_memory_infos()) == 1
+        if hasattr(whole, "get_input_memory_infos"):
+            assert len(pipe.get_input_memory_infos()) == len(pipe.get_output_memory_infos()) == 1
 
 
 def test_bench_measures_micro_batches(cli, tmp_path):
