@@ -102,12 +102,21 @@ def steady_seconds(results: Iterable[object]) -> float:
 
 
 def gain(
-    model: Path, whole: Callable[[Any], object], ours: Callable[[], object], rounds: int
+    model: Path,
+    whole: Callable[[Any], object],
+    ours: Callable[[], object],
+    rounds: int,
+    halved: Callable[[Any], object] | None = None,
 ) -> Figures:
-    """Return speed-ups over the model on one thread: ours, and onnxruntime's on two threads."""
-    one, two = (partial(whole, session(model, threads)) for threads in (1, 2))
-    _, piped, doubled = in_turn([one, ours, two], rounds, repeat=1)
-    return {"pipeline": 1 / piped, "two threads": 1 / doubled}
+    """Return speed-ups over the model on one thread: ours, and onnxruntime's on two threads.
+
+    `halved` does half the work on each core, which shows the most that the machine can give.
+    """
+    one, two = (session(model, threads) for threads in (1, 2))
+    calls = {"pipeline": ours, "two threads": partial(whole, two)}
+    calls |= {"two models": partial(halved, one)} if halved else {}
+    _, *times = in_turn([partial(whole, one), *calls.values()], rounds, repeat=1)
+    return {name: 1 / time for name, time in zip(calls, times, strict=True)}
 
 
 def two_stages(model: Path, out: Path, feeds: Feeds, **options: Any) -> onnxsplit.Pipeline:
@@ -147,7 +156,7 @@ def one_prompt(model: Path, out: Path, chunk: int = 128) -> Figures:
                 return sequence.run(["logits"], feeds)[0]
 
         check(session(model, 2).run(["logits"], feeds)[0], chunked())
-        return gain(model, lambda whole: whole.run(["logits"], feeds), chunked, 3)
+        return gain(model, lambda whole: whole.run(["logits"], feeds), chunked, 5)
 
 
 def four_sequences(model: Path, out: Path, count: int = 16) -> Figures:
@@ -155,14 +164,17 @@ def four_sequences(model: Path, out: Path, count: int = 16) -> Figures:
     start, masks = step(model, 128, 1), [step(model, 128 + k, 1, False) for k in range(count)]
     tokens: dict[str, list[list[int]]] = {}
 
-    def whole_model(whole: Any) -> None:
-        tokens["model"] = [[first] for first in range(1000, 1004)]
-        for made in tokens["model"]:
-            caches = {name: value for name, value in start.items() if "past" in name}
-            for mask in masks:
-                logits, *presents = whole.run(None, caches | mask | {"input_ids": [made[-1:]]})
-                caches = dict(zip(caches, presents, strict=True))
-                made.append(int(logits.argmax()))
+    def generate(whole: Any, first: int) -> list[int]:
+        made, caches = [first], {name: value for name, value in start.items() if "past" in name}
+        for mask in masks:
+            logits, *presents = whole.run(None, caches | mask | {"input_ids": [made[-1:]]})
+            caches = dict(zip(caches, presents, strict=True))
+            made.append(int(logits.argmax()))
+        return made
+
+    def whole_model(whole: Any, threads: int = 1) -> None:
+        with ThreadPoolExecutor(threads) as pool:
+            tokens["model"] = list(pool.map(partial(generate, whole), range(1000, 1004)))
 
     def piped() -> None:
         tokens["ours"] = [[first] for first in range(1000, 1004)]
@@ -176,7 +188,7 @@ def four_sequences(model: Path, out: Path, count: int = 16) -> Figures:
                         steps[k] = sequence.submit(["logits"], mask | {"input_ids": [made[-1:]]})
 
     with two_stages(model, out, start) as pipe:
-        figures = gain(model, whole_model, piped, 3)
+        figures = gain(model, whole_model, piped, 5, partial(whole_model, threads=2))
     assert tokens["ours"] == tokens["model"]
     return figures
 
@@ -191,7 +203,7 @@ def one_token(model: Path, out: Path) -> Figures:
 
         sequence.run(["logits"], feeds)
         check(session(model, 2).run(["logits"], feeds)[0], again())
-        return gain(model, lambda whole: whole.run(None, feeds), again, 15)
+        return gain(model, lambda whole: whole.run(None, feeds), again, 31)
 
 
 def with_inputs(files: list[Path], feeds: Feeds) -> list[tuple[Path, Feeds]]:

@@ -8,6 +8,7 @@ class Buffer(NamedTuple):
 
     tensor: Any
     axis: int
+    capacity: int
     length: int
 
     @property
@@ -15,9 +16,8 @@ class Buffer(NamedTuple):
         dims = self.tensor.shape()
         return (*dims[: self.axis], self.length, *dims[self.axis + 1 :])
 
-    @property
-    def capacity(self) -> int:
-        return int(self.tensor.shape()[self.axis])
+    def with_length(self, length: int) -> "Buffer":
+        return Buffer(self.tensor, self.axis, self.capacity, length)
 
 
 class Extension(NamedTuple):

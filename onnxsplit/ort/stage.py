@@ -50,6 +50,9 @@ class AnyStage(Protocol):
     def fetch(self, value: Any) -> Any:
         """Return an output as `InferenceSession.run` would."""
 
+    def empty_array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        """Return room on the host for an output."""
+
     def ask(self, method: str) -> Any:
         """Call a method of the session that takes no argument."""
 
@@ -107,9 +110,11 @@ class Stage:
         try:
             with self._lock:
                 buffers = self._buffers(inputs, call.extend) if bindable else {}
-                given = {**inputs, **{name: buffer.tensor for name, buffer in buffers.items()}}
-                # An empty optional is given by leaving it out.
-                feeds = {n: self._feed(n, value) for n, value in given.items() if value is not None}
+                feeds = {
+                    name: buffers[name].tensor if name in buffers else self._feed(name, value)
+                    for name, value in inputs.items()
+                    if value is not None  # an empty optional is given by leaving it out
+                }
                 if not names:
                     return outputs
                 if bindable:
@@ -133,6 +138,13 @@ class Stage:
             return value
         with self.device.lock:
             return _to_host(value)
+
+    def empty_array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        """Use the session's arena where it is offered: fresh memory is slow to touch."""
+        in_arena = getattr(self._session, "create_ortvalue_from_shape_and_type", None)
+        if in_arena and self.device.is_cpu and dtype == np.float32:
+            return in_arena(shape, dtype, "cpu").numpy()
+        return np.empty(shape, dtype)
 
     def upload(self, value: Any) -> Any:
         """Put a tensor where a stage before this one, on a GPU like it, would have left it."""
@@ -165,8 +177,9 @@ class Stage:
                 grown = np.zeros(dims, past.dtype)
                 grown[first(past.shape[axis], axis)] = past
                 place = self.device.memory, self.device.index
-                held = Buffer(import_ort().OrtValue.ortvalue_from_numpy(grown, *place), axis, 0)
-            buffers[name] = held._replace(length=length)
+                tensor = import_ort().OrtValue.ortvalue_from_numpy(grown, *place)
+                held = Buffer(tensor, axis, dims[axis], length)
+            buffers[name] = held.with_length(length)
         return buffers
 
     def _run_bound(

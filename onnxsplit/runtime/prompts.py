@@ -10,7 +10,7 @@ from ..arguments import option
 from ..errors import InputError
 from ..folder.manifest import Manifest
 from ..ort.ports import Port
-from ..ort.stage import Values, owned, shape_of
+from ..ort.stage import AnyStage, Values, owned, shape_of
 
 
 class Prompt:
@@ -50,15 +50,18 @@ class Prompt:
                 feeds[port.name] = np.array(self._cut(port, value, start, stop))
         return feeds
 
-    def joined(self, port: Port, pieces: Sequence[Any], lengths: Sequence[int]) -> Any:
-        """Join an output's pieces along the axis that has each chunk's tokens."""
+    def joined(
+        self, port: Port, pieces: Sequence[Any], lengths: Sequence[int], stage: AnyStage
+    ) -> Any:
+        """Join the pieces of a stage's output along the axis that has each chunk's tokens."""
         shapes = [np.shape(piece) for piece in pieces]
         axes = [k for k in range(len(shapes[0])) if [shape[k] for shape in shapes] == list(lengths)]
         axes = [k for k in axes if not (port.shape and isinstance(port.shape[k], int))]
         named = [k for k in axes if port.shape and port.shape[k] == self._axis_name]
         axis = next(iter(named or [k for k in axes if k]), None)
         if axis is not None and len({(*s[:axis], *s[axis + 1 :]) for s in shapes}) == 1:
-            return np.concatenate(pieces, axis)
+            shape = (*shapes[0][:axis], sum(lengths), *shapes[0][axis + 1 :])
+            return np.concatenate(pieces, axis, out=stage.empty_array(shape, pieces[0].dtype))
         if "logits" in port.name and len(set(shapes)) == 1:  # those of the last token alone
             return pieces[-1]
         raise InputError(

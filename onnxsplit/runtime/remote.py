@@ -87,6 +87,9 @@ class RemoteStage:
         result = self._get(self._actor.fetch.remote(value.handle) if held else value.handle)
         return result.copy() if isinstance(result, np.ndarray) else result  # Ray's is read-only
 
+    def empty_array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        return np.empty(shape, dtype)
+
     def ask(self, method: str) -> Any:
         if method == "get_session_options":  # which cannot be sent, but can be made again
             return self._local_options()

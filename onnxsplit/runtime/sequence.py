@@ -163,9 +163,9 @@ class CachedSequence:
         lengths, outputs = [stop - start for start, stop in spans], made[-1]
         for port in self._manifest.outputs:
             if port.name in made[0]:
-                outputs[port.name] = prompt.joined(
-                    port, [each[port.name] for each in made], lengths
-                )
+                pieces = [each[port.name] for each in made]
+                stage = chain.stages[chain.emitter[port.name]]
+                outputs[port.name] = prompt.joined(port, pieces, lengths, stage)
         self._keep(last, feeds)
         return [outputs[name] for name in last.wanted]
 
@@ -194,16 +194,16 @@ class CachedSequence:
         return feeds
 
     def _keep(self, request: Request, feeds: Values) -> None:
-        held = {}
-        for name, output in self._outputs.items():
-            value = request.values[output]
+        held = {name: request.values[output] for name, output in self._outputs.items()}
+        for name, value in held.items():
+            if isinstance(value, Buffer):
+                continue
+            output = self._outputs[name]
             if name not in self._states and 0 in shape_of(value):
-                value = feeds[name]  # a merged decoder returns an empty tensor for an unchanged one
-            elif output in request.wanted and not isinstance(value, Buffer):
-                value = copy.deepcopy(
-                    self._engine.chain.fetch(output, value)
-                )  # the caller has it too
-            held[name] = value
+                # A merged decoder returns an empty tensor for an unchanged one.
+                held[name] = feeds[name]
+            elif output in request.wanted:  # the caller has it too
+                held[name] = copy.deepcopy(self._engine.chain.fetch(output, value))
         self._caches = held
 
     def _length(self, caches: Values) -> int:
@@ -212,6 +212,6 @@ class CachedSequence:
 
     def _shortened(self, name: str, axis: int, length: int) -> Any:
         if isinstance(value := self._caches[name], Buffer):
-            return value._replace(length=length)
+            return value.with_length(length)
         whole = self._engine.chain.fetch(self._outputs[name], value)
         return np.array(whole[first(length, axis)])
