@@ -134,7 +134,7 @@ def one_batch(model: Path, out: Path) -> Figures:
     with two_stages(model, out, feeds_for(model), micro_batch=1) as pipe:
         pipe.run(None, feeds)  # the first batch is also run whole
         check(session(model, 2).run(None, feeds)[0], pipe.run(None, feeds)[0])
-        return gain(model, lambda whole: whole.run(None, feeds), partial(pipe.run, None, feeds), 5)
+        return gain(model, lambda whole: whole.run(None, feeds), partial(pipe.run, None, feeds), 9)
 
 
 def step(model: Path, past: int, new: int, caches: bool = True) -> Feeds:
@@ -159,7 +159,7 @@ def one_prompt(model: Path, out: Path, chunk: int = 128) -> Figures:
         return gain(model, lambda whole: whole.run(["logits"], feeds), chunked, 5)
 
 
-def four_sequences(model: Path, out: Path, count: int = 16) -> Figures:
+def four_sequences(model: Path, out: Path, count: int = 32) -> Figures:
     """Each generates greedily from a context of 128, and one thread drives them all."""
     start, masks = step(model, 128, 1), [step(model, 128 + k, 1, False) for k in range(count)]
     tokens: dict[str, list[list[int]]] = {}
@@ -188,7 +188,7 @@ def four_sequences(model: Path, out: Path, count: int = 16) -> Figures:
                         steps[k] = sequence.submit(["logits"], mask | {"input_ids": [made[-1:]]})
 
     with two_stages(model, out, start) as pipe:
-        figures = gain(model, whole_model, piped, 5, partial(whole_model, threads=2))
+        figures = gain(model, whole_model, piped, 3, partial(whole_model, threads=2))
     assert tokens["ours"] == tokens["model"]
     return figures
 

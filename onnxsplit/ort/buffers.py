@@ -26,7 +26,9 @@ class Extension(NamedTuple):
     present: str
     axis: int
     length: int
-    """After the step."""
+    """After this run."""
+    room: int
+    """After the whole step, of which this may be a chunk."""
 
 
 def first(length: int, axis: int) -> tuple[slice, ...]:

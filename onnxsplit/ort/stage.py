@@ -169,11 +169,11 @@ class Stage:
         """Return a buffer for each cache to extend, with its new length. They grow by doubling."""
         buffers = {}
         for name in extend.keys() & inputs.keys() if self.device.memory != "webgpu" else ():
-            held, (_, axis, length) = inputs[name], extend[name]
-            if not isinstance(held, Buffer) or held.capacity < length:
+            held, (_, axis, length, room) = inputs[name], extend[name]
+            if not isinstance(held, Buffer) or held.capacity < room:
                 past = np.asarray(self.fetch(held), numpy_type(element_of(self._types[name]) or ""))
                 dims = list(past.shape)
-                dims[axis] = 1 << max(length - 1, _SHORTEST_BUFFER - 1).bit_length()
+                dims[axis] = 1 << max(room - 1, _SHORTEST_BUFFER - 1).bit_length()
                 grown = np.zeros(dims, past.dtype)
                 grown[first(past.shape[axis], axis)] = past
                 place = self.device.memory, self.device.index

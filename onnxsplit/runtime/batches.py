@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +12,9 @@ from ..errors import InputError, RunError
 from ..folder.manifest import Manifest
 from ..ort.stage import Values, owned
 from .chain import Chain
+from .overlap import Overlap
 from .routing import Request
-from .scheduler import Turns, side_by_side
+from .scheduler import Turns
 
 _ROUNDING, _HALF_ROUNDING = 1e-4, 1e-2
 """Of an output's largest ordinary magnitude. Kernels sum otherwise for another number of rows."""
@@ -119,11 +119,8 @@ class MicroBatches:
             for name, array in batch.items()
         }
         pieces = (dict(zip(split, each, strict=True)) for each in zip(*split.values(), strict=True))
-        runs = [
-            partial(chain.run, replace(request, values=request.values | each), turns)
-            for each in pieces
-        ]
-        return list(zip(*side_by_side(runs, len(turns)), strict=True))
+        requests = [replace(request, values=request.values | each) for each in pieces]
+        return list(zip(*Overlap(chain, requests).run(turns), strict=True))
 
     def _rows_differ(self, batch: Values) -> bool:
         """Tell whether no two rows are alike, in some input and in each one of floats."""

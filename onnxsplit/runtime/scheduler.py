@@ -3,8 +3,8 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -205,15 +205,6 @@ class Scheduler:
                 thread: future for thread, future in self._threads.items() if thread.is_alive()
             }
         return {} if threading.current_thread() in threads else threads
-
-
-def side_by_side(works: Sequence[Callable[[], T]], stages: int) -> list[T]:
-    """Run the pieces of one request in order, enough at a time to keep every stage busy."""
-    with ThreadPoolExecutor(stages + 1, "onnxsplit") as pool:
-        try:
-            return list(pool.map(lambda work: work(), works))
-        finally:
-            pool.shutdown(cancel_futures=True)
 
 
 def refused(error: Exception) -> Future[Any]:

@@ -16,7 +16,7 @@ from ..ort.buffers import Buffer, Extension, first
 from ..ort.feeds import Feeds
 from ..ort.stage import Values, owned, shape_of
 from .chain import Chain
-from .chunks import run_chunks
+from .chunks import Chunks
 from .engine import Engine
 from .prompts import Prompt
 from .routing import Request
@@ -155,7 +155,7 @@ class CachedSequence:
             each.values.update(prompt.chunk(*span))
             each.wanted = [name for name in each.wanted if each is last or name not in each.kept]
         pasts = [prompt.past + start for start, _ in spans]
-        results = run_chunks(chain, self._scheduler.turns, requests, pasts)
+        results = Chunks(chain, requests, pasts).run(self._scheduler.turns)
         made = [
             dict(zip(r.wanted, values, strict=True))
             for r, values in zip(requests, results, strict=True)
@@ -176,8 +176,9 @@ class CachedSequence:
         request = chain.request(names, feeds, options)
         request.kept = {made: fed for fed, made in self._outputs.items()}
         if prompt.length and prompt.is_unpadded:
+            lengths = prompt.past + stop, prompt.past + prompt.length
             extend = {
-                cache.input: Extension(cache.output, self._growing[cache.input], prompt.past + stop)
+                cache.input: Extension(cache.output, self._growing[cache.input], *lengths)
                 for cache in self._known
                 if cache.in_place and cache.input in self._growing
             }
