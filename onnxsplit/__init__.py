@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .api.inspect import inspect_model
     from .api.merge import merge_folder
     from .api.onnxcustom import OnnxSegment, OnnxSplitting, split_onnx
+    from .api.optimum import optimum_session
     from .api.plan import plan_split
     from .api.split import SplitResult, split_to_folder
     from .api.verify import verify_folder
@@ -52,6 +53,7 @@ __all__ = [
     "export_folder",
     "inspect_model",
     "merge_folder",
+    "optimum_session",
     "plan_split",
     "split_onnx",
     "split_to_folder",
@@ -66,6 +68,7 @@ _HOMES = {
     ".api.inspect": ["inspect_model"],
     ".api.merge": ["merge_folder"],
     ".api.onnxcustom": ["OnnxSegment", "OnnxSplitting", "split_onnx"],
+    ".api.optimum": ["optimum_session"],
     ".api.plan": ["plan_split"],
     ".api.split": ["SplitResult", "split_to_folder"],
     ".api.verify": ["verify_folder"],

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Split a model into one part for each GPU, and give each a self-contained folder.
+"""Split a model into one part for each GPU, and export them, as folders or for Triton.
 
 Any other option, such as --balance time or --slice, goes to the split: see `onnxsplit --help`.
 """
@@ -12,16 +12,19 @@ from pathlib import Path
 import onnxsplit
 from onnxsplit.cli.commands import split, split_arguments
 from onnxsplit.cli.main import exit_status, prepare_process, run_command
-from onnxsplit.cli.parser import gpu_numbers, parse
+from onnxsplit.cli.parser import MODEL_HELP, export_options, parse
 from onnxsplit.cli.results import show_export, show_split, verification_status
-from onnxsplit.export.gpus import choose_gpus
+from onnxsplit.export.placement import choose_gpus
 from onnxsplit.folder.publish import Destination
+from onnxsplit.model.folder import open_model_folder
 
 
 def export_shards(options: Namespace) -> int:
-    gpus = choose_gpus(options.gpus)
-    if options.n_parts is None and options.cut is None:
+    gpus = None if options.to == "triton" and options.gpus is None else choose_gpus(options.gpus)
+    if gpus and options.n_parts is None and options.cut is None:
         options.n_parts = len(gpus)
+    if options.model.is_dir():  # an export holds no configs, so they need not limit the split
+        options.model = open_model_folder(options.model).model
     Destination(options.output, "output", options.force)  # refuses now, and not after the split
     if options.dry_run:
         return split(options)
@@ -34,7 +37,9 @@ def export_shards(options: Namespace) -> int:
         show_split(options, result.plan, [], result.verification)
         if status := verification_status(result.verification, options, bool(options.verify)):
             return status
-        folders = onnxsplit.export_folder(parts, options.output, gpus, force=options.force)
+        folders = onnxsplit.export_folder(
+            parts, options.output, gpus, force=options.force, to=options.to
+        )
     if not options.json:
         show_export(options, folders)
     return 0
@@ -42,13 +47,16 @@ def export_shards(options: Namespace) -> int:
 
 def main() -> int:
     parser = ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("model", type=Path, help="the .onnx file")
-    parser.add_argument("--gpus", type=gpu_numbers, metavar="0,1,2,3", help="default: all here")
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="OUT")
-    parser.add_argument("--force", action="store_true", help="replace an earlier export")
+    parser.add_argument("model", type=Path, help=MODEL_HELP)
+    export_options(parser.add_argument)
     own, split_flags = parser.parse_known_args()
-    _, options = parse([str(own.model.absolute()), *split_flags])
-    options.gpus, options.output, options.force = own.gpus, own.output.expanduser(), own.force
+    _, options = parse([str(own.model.expanduser().absolute()), *split_flags])
+    options.gpus, options.to, options.output, options.force = (
+        own.gpus,
+        own.to,
+        own.output,
+        own.force,
+    )
     return run_command(export_shards, options)
 
 

@@ -1,14 +1,15 @@
 #!/usr/bin/env python3
 """Generate text greedily from a split decoder, with each cache kept on its stage's device.
 
-    onnxsplit decoder/model.onnx -n 4 -o parts
-    python scripts/generate_text.py parts decoder/tokenizer.json "The capital of France is"
+    onnxsplit decoder -n 4
+    python scripts/generate_text.py decoder.parts "The capital of France is"
 
 It needs the `tokenizers` package.
 """
 
 import argparse
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -38,13 +39,16 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", help="a parts folder")
-    parser.add_argument("tokenizer", help="the model's tokenizer.json")
+    parser.add_argument("tokenizer", nargs="?", help="a tokenizer.json (default: the folder's)")
     parser.add_argument("prompt")
     parser.add_argument("--tokens", type=int, default=24)
     parser.add_argument("--devices", type=lambda text: text.split(","), metavar="cuda:0,cuda:1")
     parser.add_argument("--chunk", type=int, default=128, help="the prompt's tokens at a time")
-    options = parser.parse_args()
-    tokenizer = Tokenizer.from_file(options.tokenizer)
+    options = parser.parse_intermixed_args()
+    path = Path(options.tokenizer or Path(options.parts, "tokenizer.json"))
+    if not path.is_file():
+        parser.error(f"there is no {str(path)!r}. Split the model's folder, or name its tokenizer")
+    tokenizer = Tokenizer.from_file(str(path))
     if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on, only a compiled one encodes
         tokenizer = tokenizer.compile()
     prompt = list(tokenizer.encode(options.prompt).ids)

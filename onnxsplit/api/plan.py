@@ -2,13 +2,18 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
+from ..export import genai
+from ..graph.flow import Flow
 from ..graph.interface import input_ports
+from ..model.model import Model
 from ..model.read import ModelSource, read_model
 from ..model.write import ExternalData
 from ..ort.feeds import FeedSource
 from ..ort.sessions import Libraries
-from ..plan.goal import Balance, CutPoints, Size, Strategy, make_goal
+from ..plan.candidate import Candidate
+from ..plan.goal import Balance, CutPoints, Goal, Size, Strategy, make_goal
 from ..plan.planner import choose_plan
 from ..plan.timing_loop import save_new_profile
 from ..probe.workload import Providers, Workload
@@ -40,7 +45,7 @@ def plan_split(
     fill: bool = False,
     fix_dims: bool = False,
 ) -> Plan:
-    """Choose cuts for a model, a path or a ModelProto, and write nothing.
+    """Choose cuts for a model, which is a file, a folder or a ModelProto, and write nothing.
 
     Args:
         n_parts: The number of parts. Give this, `cut_points`, `speeds` or a cap.
@@ -85,6 +90,19 @@ def plan_split(
         fix_dims=fix_dims,
     )
     workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops)
-    chosen = choose_plan(workload.analyse(source), goal, workload)
+    _, chosen = plan_model(source, goal, workload)
     save_new_profile(chosen, workload)
     return summarise(chosen)
+
+
+def plan_model(source: Model, goal: Goal, workload: Workload) -> tuple[Flow, Candidate]:
+    """Return the model's data flow, and a plan that whatever loads its folder can run."""
+    notes = list(source.folder.notes) if source.folder else []
+    if config := source.folder and source.folder.genai_config:
+        genai.check_goal(config, goal)
+    original = workload.analyse(source)
+    chosen = choose_plan(original, goal, workload)
+    if config:
+        genai.check_cuts(chosen.partition)
+        notes += genai.caveats(config)
+    return original.flow, replace(chosen, notes=(*chosen.notes, *notes))

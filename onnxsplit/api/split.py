@@ -7,11 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from ..errors import InputError, VerificationError
+from ..export.genai import pipeline_config
 from ..folder.manifest import FolderPath, Manifest
 from ..folder.publish import Destination, check_writable
 from ..graph.interface import input_ports
 from ..graph.types import loosened
 from ..graph.value_type import ValueType
+from ..model.folder import GENAI_CONFIG, ModelFolder
+from ..model.payload import FileRange, InMemory, Payload
 from ..model.read import ModelSource, is_unloaded, read_model
 from ..model.stream import write_files
 from ..model.write import ExternalData
@@ -21,7 +24,6 @@ from ..parts.build import build_parts
 from ..parts.describe import describe, encode_parts
 from ..plan.candidate import Candidate
 from ..plan.goal import Balance, CutPoints, Size, Strategy, make_goal
-from ..plan.planner import choose_plan
 from ..plan.timing_loop import save_new_profile
 from ..probe.workload import Providers, Workload
 from ..progress import phase
@@ -30,6 +32,7 @@ from ..report.summary import summarise
 from ..verify.checker import verify_new
 from ..verify.declarations import Contradicted
 from ..verify.verdict import Verification
+from .plan import plan_model
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class SplitResult:
 
     plan: Plan
     files: list[Path]
-    """All that was written: each part's files, then the manifest."""
+    """All that was written: each part's files, any tokenizer and configs, then the manifest."""
     verification: Verification | None
     """None if it was turned off."""
 
@@ -72,8 +75,9 @@ def split_to_folder(
 ) -> SplitResult:
     """Split a model of any size into `folder`, with the options of `plan_split`.
 
-    The folder appears whole or not at all. Parts that fail verification raise VerificationError,
-    and are not kept. `force` replaces an earlier output.
+    A model that is given as a folder takes its tokenizer and configs along. The output appears
+    whole or not at all. Parts that fail verification raise VerificationError, and are not kept.
+    `force` replaces an earlier output.
     """
     source = read_model(model)
     if unloaded := [item.proto for item in source.weights if is_unloaded(item.proto)]:
@@ -81,8 +85,7 @@ def split_to_folder(
             f"{len(unloaded)} weights of the ModelProto are in external data that was not loaded. "
             "Pass the model's path instead."
         )
-    sources = [source.path, *source.data_files] if source.path else []
-    destination = Destination(Path(folder), "folder", force, sources)
+    destination = Destination(Path(folder), "folder", force, source.files)
     goal = make_goal(
         n_parts,
         cut_points,
@@ -104,13 +107,12 @@ def split_to_folder(
     workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops)
     if goal.profile and not goal.profile.exists():
         check_writable(goal.profile, Path(folder))
-    original = workload.analyse(source)
-    chosen = choose_plan(original, goal, workload)
-    check = partial(verify_new, source=original.flow, workload=workload) if verify else None
+    original, chosen = plan_model(source, goal, workload)
+    check = partial(verify_new, source=original, workload=workload) if verify else None
     types = chosen.analysis.types
     while True:
         try:
-            manifest, verification = _write(chosen, types, destination, check)
+            manifest, verification = _write(chosen, types, source.folder, destination, check)
             break
         except Contradicted as found:
             chosen, types = _loosen(chosen, types, found)
@@ -123,6 +125,7 @@ def split_to_folder(
 def _write(
     chosen: Candidate,
     types: Mapping[str, ValueType],
+    origin: ModelFolder | None,
     destination: Destination,
     check: Callable[[Path, Manifest], tuple[Verification, dict[str, str]]] | None,
 ) -> tuple[Manifest, Verification | None]:
@@ -131,9 +134,11 @@ def _write(
         encoded = encode_parts(parts, chosen.goal.external_data)
         lean = bool(chosen.goal.max_memory)
         manifest = describe(chosen.partition, parts, encoded, chosen.rewrites, lean)
-    verification = None
-    with destination.staged(manifest.files, sum(part.size for part in encoded)) as staging:
-        write_files(staging, {name: data for part in encoded for name, data in part.files.items()})
+    companions = _companions(origin, manifest) if origin else {}
+    manifest, verification = replace(manifest, extra_files=list(companions)), None
+    files = {name: data for part in encoded for name, data in part.files.items()} | companions
+    with destination.staged(manifest.files, sum(data.size for data in files.values())) as staging:
+        write_files(staging, files)
         if check:
             verification, checksums = check(staging, manifest)
             manifest = replace(manifest, checksums=checksums)
@@ -144,6 +149,13 @@ def _write(
                 )
         manifest.write(staging)
     return manifest, verification
+
+
+def _companions(origin: ModelFolder, manifest: Manifest) -> dict[str, Payload]:
+    files: dict[str, Payload] = {name: FileRange.of(p) for name, p in origin.companions.items()}
+    if origin.genai_config:
+        files[GENAI_CONFIG] = InMemory(pipeline_config(origin.genai_config, manifest))
+    return files
 
 
 def _advice(manifest: Manifest) -> str:

@@ -11,9 +11,10 @@ import onnxsplit
 from ..errors import InputError
 from ..folder.manifest import open_folder, real_path, source_of
 from ..folder.publish import check_writable, whole_file
-from ..model.read import read_file
+from ..model.read import read_model
 from ..ort.feeds import load_feeds
 from ..report.text import columns, printable
+from ..runtime.states import empty_cache
 from ..units import format_seconds, plural
 from .console import warn
 from .results import show, show_export, show_split, verdict_json, verification_status, write_report
@@ -79,7 +80,7 @@ def verify(options: Namespace) -> int:
 
 def export(options: Namespace) -> int:
     folders = onnxsplit.export_folder(
-        options.folder, options.output, options.gpus, force=options.force
+        options.folder, options.output, options.gpus, force=options.force, to=options.to
     )
     show_export(options, folders)
     return DONE
@@ -95,7 +96,9 @@ def run(options: Namespace) -> int:
         *(folder / name for name in manifest.files),
     ]
     _check_result_file(options.output, holds_arrays, lambda: protected, folder)
-    feeds = load_feeds(options.inputs, manifest.inputs)
+    feeds = load_feeds(options.inputs, manifest.inputs, {c.input for c in manifest.caches})
+    if not any(cache.input in feeds for cache in manifest.caches):
+        feeds |= {cache.input: empty_cache(manifest, cache, feeds) for cache in manifest.caches}
     with onnxsplit.Pipeline(folder, **_placement(options), custom_ops=options.custom_ops) as pipe:
         outputs = pipe.run(None, feeds)
     with whole_file(options.output) as file:
@@ -189,10 +192,11 @@ def _check_report(options: Namespace, parts_folder: Path | None = None) -> None:
     def sources() -> Iterator[Path | None]:
         yield from (getattr(options, name, None) for name in ("model", "inputs", "profile"))
         if options.report.exists():
-            yield from read_file(options.model).data_files
+            yield from read_model(options.model).files
 
     _check_result_file(options.report, _is_a_page, sources, parts_folder)
 
 
 def _parts_folder(options: Namespace) -> Path:
-    return Path(options.output or f"{options.model.stem}.parts")
+    name = real_path(options.model).name if options.model.is_dir() else options.model.stem
+    return Path(options.output or f"{name}.parts")

@@ -11,6 +11,9 @@ from typing import NoReturn
 from .. import __version__
 from ..errors import InputError, suggest
 
+Add = Callable[..., object]
+
+MODEL_HELP = "the .onnx file, or a folder that holds it"
 _EXIT_STATUS = """exit status: 0 done; 1 the parts differ from the model; 2 bad input, or a request
 that cannot be met; 3 a check that was asked for by name could not run; 4 an unforeseen error"""
 
@@ -57,8 +60,10 @@ def parse(arguments: Sequence[str]) -> tuple[str, Namespace]:
 
 
 def _split(parser: ArgumentParser) -> None:
-    parser.usage = "%(prog)s MODEL (-n N | --cut NAME | --max-size SIZE | --max-memory SIZE) ..."
-    parser.add_argument("model", metavar="MODEL", type=_path, help="the .onnx file")
+    parser.usage = (
+        "%(prog)s MODEL|FOLDER (-n N | --cut NAME | --max-size SIZE | --max-memory SIZE) ..."
+    )
+    parser.add_argument("model", metavar="MODEL", type=_path, help=MODEL_HELP)
     parser.add_argument("--version", action="version", version=f"onnxsplit {__version__}")
     add = parser.add_argument_group("how many parts").add_argument
     add("-n", dest="n_parts", metavar="N", type=int, help="the number of parts")
@@ -107,7 +112,7 @@ def _demo(parser: ArgumentParser) -> None:
 
 def _inspect(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", type=_path, help="the .onnx file")
+    add("model", metavar="MODEL", type=_path, help=MODEL_HELP)
     add("--balance", choices=["size", "flops"], default="size", help="what the plans even out")
     _results(add)
     _workload(add)
@@ -122,9 +127,14 @@ def _verify(parser: ArgumentParser) -> None:
 
 
 def _export(parser: ArgumentParser) -> None:
-    add = _on_a_folder(parser)
-    _output(add, "OUT", "the folder for the gpu-N folders")
-    add("--gpus", metavar="0,1,2,3", type=gpu_numbers, help="default: the GPUs of this machine")
+    export_options(_on_a_folder(parser))
+
+
+def export_options(add: Add) -> None:
+    _output(add, "OUT", "the folder for the gpu-N folders, or the model repository")
+    add("--to", choices=["gpus", "triton"], default="gpus", help="what is to run the parts")
+    meaning = "default: the GPUs of this machine; for Triton, the CPU"
+    add("--gpus", metavar="0,1,2,3", type=_gpu_numbers, help=meaning)
 
 
 def _run(parser: ArgumentParser) -> None:
@@ -154,13 +164,15 @@ _COMMANDS: dict[str, tuple[str, Callable[[ArgumentParser], None]]] = {
     "demo": ("Build a small transformer, split it and verify it.", _demo),
     "inspect": ("Show cut points, the heaviest weights, and what each N would give.", _inspect),
     "verify": ("Prove that a parts folder equals its model.", _verify),
-    "export": ("Make one self-contained folder for each GPU.", _export),
+    "export": (
+        "Make one self-contained folder for each GPU, or a Triton model repository.",
+        _export,
+    ),
     "run": ("Run the parts on some inputs.", _run),
     "bench": ("Time the parts as a pipeline, beside the whole model.", _bench),
     "merge": ("Join the parts into one model again.", _merge),
 }
 _INPUTS = "an .npz, an .npy or a test_data_set folder"
-Add = Callable[..., object]
 
 
 def _on_a_folder(parser: ArgumentParser) -> Add:
@@ -243,7 +255,7 @@ def _threads(text: str) -> float | list[float]:
     return counts[0] if len(counts) == 1 else counts
 
 
-def gpu_numbers(text: str) -> list[float]:
+def _gpu_numbers(text: str) -> list[float]:
     return _numbers(int)(text.replace("cuda:", ""))
 
 

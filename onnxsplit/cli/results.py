@@ -47,9 +47,12 @@ def write_report(path: Path, page: str) -> None:
 
 
 def show_export(options: Namespace, folders: list[Path]) -> None:
-    runner = printable(str(folders[0].with_name("run.py")))
+    output = folders[0].parent
+    command = ["python", str(output / "run.py"), "INPUTS.npz", "OUTPUTS.npz"]
+    if options.to == "triton":
+        command = ["tritonserver", "--model-repository", str(output)]
     written = "\n".join(f"Wrote {printable(str(folder))}" for folder in folders)
-    show(options, f"{written}\nRun it with: python {runner} INPUTS.npz OUTPUTS.npz")
+    show(options, f"{written}\nRun it with: {printable(' '.join(command))}")
 
 
 def verdict_json(verification: Verification) -> dict[str, Any]:

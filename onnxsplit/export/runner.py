@@ -1,13 +1,14 @@
-"""Run exported parts with only onnxruntime and numpy: run.py INPUTS.npz OUTPUTS.npz [--cpu]
+"""Run exported parts with only onnxruntime and numpy: run.py INPUTS.npz OUTPUTS.npz
 
 Beside the gpu-N folders, this runs the whole model. Inside one, it runs that GPU's parts, and
-its output holds all that the next folder needs.
+its output holds what the later folders need. Key-value caches that are left out start empty.
 """
 
 import argparse
 import json
 import os
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,54 +17,127 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import numpy as np
 import onnxruntime
 
+Json = dict[str, Any]
+Values = dict[str, Any]
+
 
 class Chain:
     """The sessions of the parts in or below a folder, in running order."""
 
-    def __init__(self, folder: Path, cpu: bool = False) -> None:
-        paths = sorted([*folder.glob("stages.json"), *folder.glob("gpu-*/stages.json")])
-        wirings = {path.parent: json.loads(path.read_bytes()) for path in paths}
+    def __init__(self, folder: Path, cpu: bool = False, device_id: int | None = None) -> None:
+        is_a_shard = (folder / "stages.json").exists()
+        paths = [folder / "stages.json"] if is_a_shard else sorted(folder.glob("gpu-*/stages.json"))
+        if not paths:
+            raise ValueError(f"no stages.json is in or below {str(folder)!r}. Copy it again.")
+        wirings = {path.parent: _read_wiring(path) for path in paths}
         stages = [(stage, home) for home, wiring in wirings.items() for stage in wiring["stages"]]
         stages.sort(key=lambda pair: pair[0]["part"])
-        self.sessions = [(stage, _open(home, stage, cpu)) for stage, home in stages]
-        wiring = next(iter(wirings.values()))
-        ends_here = stages[-1][0]["part"] == wiring["parts"] - 1
-        self.outputs = wiring["model_outputs"] if ends_here else None
+        self.model = wirings[stages[0][1]]
+        if not is_a_shard:
+            _check_whole(folder, [stage["part"] for stage, _ in stages], self.model["parts"])
+        for stage, home in stages:
+            _check_files(home, self.model["checksums"][stage["part"]])
+        self.sessions = [(stage, _open(home, stage, cpu, device_id)) for stage, home in stages]
 
-    def run(self, feeds: dict[str, Any]) -> dict[str, Any]:
-        values = dict(feeds)
+    def run(self, feeds: Values) -> Values:
+        values = _empty_caches(self.model["caches"], feeds) | feeds
         for stage, session in self.sessions:
             names = [port["name"] for port in stage["outputs"]]
-            given = (port["name"] for port in stage["inputs"])
-            inputs = {name: values[name] for name in given if values.get(name) is not None}
+            inputs = _inputs(stage, values)
             # Keep an input that passes through: the output may only borrow its memory.
             values |= dict(zip(names, session.run(names, inputs), strict=True)) | inputs
-        return {name: values[name] for name in self.outputs or values if name in values}
+            kept = [*self.model["model_outputs"], *stage["read_later"]]
+            values = {name: values[name] for name in kept if name in values}
+        return values
 
 
-def _open(home: Path, stage: dict[str, Any], cpu: bool) -> Any:
-    options = onnxruntime.SessionOptions()
+def _read_wiring(path: Path) -> Json:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except ValueError as error:
+        raise ValueError(f"{str(path)!r} is damaged: {error}. Copy it again.") from error
+
+
+def _check_whole(folder: Path, found: list[int], count: int) -> None:
+    if missing := [f"part {index}" for index in range(count) if index not in found]:
+        raise ValueError(f"{str(folder)!r} lacks {', '.join(missing)}. Copy every gpu-N folder.")
+    if len(found) > count:
+        raise ValueError(f"{str(folder)!r} has gpu-N folders of another export. Remove those.")
+
+
+def _check_files(home: Path, checksums: dict[str, str]) -> None:
+    for name, recorded in checksums.items():
+        checksum = 0
+        with (home / name).open("rb") as file:
+            while chunk := file.read(1 << 20):
+                checksum = zlib.crc32(chunk, checksum)
+        if f"crc32:{checksum:08x}" != recorded:
+            raise ValueError(
+                f"{str(home / name)!r} does not match its checksum: it is damaged, or of another "
+                "export. Copy it again."
+            )
+
+
+def _empty_caches(caches: list[Json], feeds: Values) -> Values:
+    """If only some are fed, the others were forgotten."""
+    if any(cache["input"] in feeds for cache in caches):
+        return {}
+    batch = next((len(value) for value in feeds.values() if np.ndim(value) > 1), 1)
+    return {
+        cache["input"]: np.zeros(
+            [batch if size is None else size for size in cache["empty_shape"]], cache["dtype"]
+        )
+        for cache in caches
+    }
+
+
+def _inputs(stage: Json, values: Values) -> Values:
+    for port in stage["inputs"]:
+        if port["name"] not in values and not port["optional"]:
+            remedy = "Add it to the inputs."
+            if port["from_part"] is not None:
+                remedy = f"Give the outputs of the folder that has part {stage['part'] - 1}."
+            raise ValueError(f"part {stage['part']} needs {port['name']!r}. {remedy}")
+    names = (port["name"] for port in stage["inputs"])
+    return {name: values[name] for name in names if values.get(name) is not None}
+
+
+def _open(home: Path, stage: Json, cpu: bool, device_id: int | None) -> Any:
+    path, options = str(home / stage["file"]), onnxruntime.SessionOptions()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    provider = (
-        ("CPUExecutionProvider", {}) if cpu else (stage["provider"], stage["provider_options"])
-    )
-    missing = f"{provider[0]} does not work here. Install onnxruntime-gpu, or pass --cpu."
-    if provider[0] not in onnxruntime.get_available_providers():
-        raise RuntimeError(missing)
-    if not cpu:
-        # Weights stay out of the arena, which grows by doubling.
-        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
-        onnxruntime.set_default_logger_severity(3)  # it warns of a plugin that is not needed
-    if not cpu and hasattr(onnxruntime, "preload_dlls"):
+    if cpu:
+        return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    provider, settings = stage["provider"], dict(stage["provider_options"])
+    if device_id is not None:
+        settings["device_id"] = device_id
+    if provider not in onnxruntime.get_available_providers():
+        raise RuntimeError(
+            f"this onnxruntime has no {provider}. Install onnxruntime-gpu in its place, or pass "
+            "--cpu."
+        )
+    # Weights stay out of the arena, which grows by doubling.
+    options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+    onnxruntime.set_default_logger_severity(3)  # it warns of a plugin that is not needed
+    if hasattr(onnxruntime, "preload_dlls"):
         onnxruntime.preload_dlls()
-    session = onnxruntime.InferenceSession(str(home / stage["file"]), options, [provider])
-    session.disable_fallback()
-    if provider[0] not in session.get_providers():  # onnxruntime falls back without a word
-        raise RuntimeError(missing)
+    try:
+        session = onnxruntime.InferenceSession(
+            path, options, [(provider, settings)], enable_fallback=0
+        )
+    except Exception as error:
+        raise RuntimeError(
+            f"cannot open {stage['file']} on GPU {settings['device_id']}: {str(error).strip()}\n"
+            "Name another GPU with --device-id (0, in a container that sees one), or pass --cpu."
+        ) from error
+    if provider not in session.get_providers():  # onnxruntime falls back without raising
+        raise RuntimeError(
+            f"{provider} is installed, but did not start. Check the NVIDIA driver and the CUDA "
+            "and cuDNN libraries, or pass --cpu."
+        )
     return session
 
 
-def save(file: BinaryIO, values: dict[str, Any]) -> None:
+def save(file: BinaryIO, values: Values) -> None:
     """Write an .npz that needs no unpickling; what is no tensor is stored as JSON text."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, value in values.items():
@@ -83,7 +157,7 @@ def holds_arrays(path: Path) -> bool:
         return all(name.endswith(".npy") for name in archive.namelist())
 
 
-def _write_whole(path: Path, values: dict[str, Any]) -> None:
+def _write_whole(path: Path, values: Values) -> None:
     new = path.with_name(f".{path.name[:50]}.{os.getpid()}")
     try:
         with new.open("wb") as file:
@@ -97,13 +171,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("inputs", type=Path, help="an .npz with one array per input")
     parser.add_argument("outputs", type=Path, help="the .npz to write")
-    parser.add_argument("--cpu", action="store_true", help="run on the CPU instead of the GPUs")
+    device = parser.add_mutually_exclusive_group()
+    device.add_argument("--cpu", action="store_true", help="run on the CPU instead of the GPUs")
+    device.add_argument("--device-id", metavar="N", type=int, help="run every part on this GPU")
     arguments = parser.parse_args()
     try:
         outputs = Path(os.path.realpath(arguments.outputs))
         if outputs.exists() and not (outputs.is_file() and holds_arrays(outputs)):
             raise ValueError(f"writing {str(outputs)!r} would destroy it. Name another file.")
-        chain = Chain(Path(__file__).parent, arguments.cpu)
+        chain = Chain(Path(__file__).parent, arguments.cpu, arguments.device_id)
         _write_whole(outputs, chain.run(dict(np.load(arguments.inputs))))
     except Exception as error:
         parser.exit(2, f"error: {error}\n")

@@ -15,11 +15,16 @@ from .manifest import NAME, Manifest
 from .publish import whole_file
 
 _CHUNK = 1 << 20
+_UNCHECKED = {NAME, "genai_config.json", "config.pbtxt"}
+"""The manifest cannot hold its own checksum, and people tune their servers' configs."""
 
 
 def checksums_of(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    """Read those of the files that are there. The manifest cannot hold its own checksum."""
-    paths = {name: folder / name for name in names if name != NAME and (folder / name).is_file()}
+    """Read those of the files that are there."""
+    listed = {name: folder / name for name in names}
+    paths = {
+        n: path for n, path in listed.items() if path.name not in _UNCHECKED and path.is_file()
+    }
     found = {}
     with phase("checksum", sum(path.stat().st_size for path in paths.values())) as advance:
         for name, path in paths.items():
@@ -43,8 +48,7 @@ def damage(manifest: Manifest, found: Mapping[str, str]) -> str | None:
 
 def intact_checksums(folder: Path, manifest: Manifest) -> dict[str, str]:
     """Return the checksums of the parts' files, which are about to be copied, or raise."""
-    names = [name for part in manifest.parts for name in part.files]
-    found = checksums_of(folder, names)
+    found = checksums_of(folder, manifest.part_files)
     if fault := damage(replace(manifest, extra_files=[]), found):
         raise InputError(
             f"{str(folder)!r} is damaged: {fault}. Copy it again, or split the model again."

@@ -109,8 +109,12 @@ class Manifest:
     """By file. Empty until the files have been read; None in a folder that predates them."""
 
     @property
+    def part_files(self) -> list[str]:
+        return [name for part in self.parts for name in part.files]
+
+    @property
     def files(self) -> list[str]:
-        return [*(name for part in self.parts for name in part.files), *self.extra_files, NAME]
+        return [*self.part_files, *self.extra_files, NAME]
 
     def encoded(self) -> bytes:
         content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
@@ -150,6 +154,21 @@ def open_folder(location: FolderPath) -> tuple[Path, Manifest]:
             f"{str(path)!r} is damaged: {error}. Restore it, or split the model again."
         ) from error
     return folder, manifest
+
+
+def is_parts_folder(folder: Path) -> bool:
+    """Other programs, too, write a file of that name."""
+    try:
+        open_folder(folder)
+    except InputError:
+        return False
+    return True
+
+
+def part_names(count: int) -> list[str]:
+    """Return the parts' file names, which sort in running order."""
+    digits = max(2, len(str(count - 1)))
+    return [f"part-{index:0{digits}}.onnx" for index in range(count)]
 
 
 def real_path(path: Path) -> Path:

@@ -47,7 +47,7 @@ class Destination:
     def staged(self, names: Collection[str], size: int) -> Iterator[Path]:
         """Yield an empty folder for the files `names`, which replace the earlier ones."""
         with _work_folder(self._work, self.shown) as work:
-            self._check_collisions(names, self._replaceable())
+            self._arriving(names, self._leaving())
             _check_space(work, size, self.shown, self._option)
             yield work / "new"
             self._commit(work, names)
@@ -77,32 +77,52 @@ class Destination:
                 )
         return [name for name in owned if os.path.isfile(self.folder / name)]
 
-    def _check_collisions(self, names: Collection[str], owned: Collection[str]) -> None:
-        for name in set(names).difference(owned):
-            if os.path.lexists(self.folder / name):
+    def _leaving(self) -> list[Path]:
+        """Return the earlier output's files. A subfolder that holds no others goes as a whole."""
+        owned = self._replaceable()
+        ours = {self.folder / step for name in owned for step in _steps_to(name)}
+        leaving = (
+            next(
+                step for step in _steps_to(name) if ours.issuperset((self.folder / step).rglob("*"))
+            )
+            for name in owned
+        )
+        return list(dict.fromkeys(leaving))
+
+    def _arriving(self, names: Collection[str], leaving: Collection[Path]) -> list[Path]:
+        """Return the new files. A subfolder that will not be there comes as a whole."""
+        arriving = []
+        for name in names:
+            steps = _steps_to(name)
+            free = [s for s in steps if s in leaving or not os.path.lexists(self.folder / s)]
+            if not free:
                 raise InputError(
                     f"{self.shown} holds a {name!r} that no {NAME} lists, so it is not replaced. "
                     f"Move it away, or choose another folder with {self._option}."
                 )
+            arriving.append(free[0])
+        return list(dict.fromkeys(arriving))
 
     def _commit(self, work: Path, names: Collection[str]) -> None:
         folder, new = self.folder, work / "new"
         if not folder.exists():
             new.rename(folder)
             return
-        owned = self._replaceable()
-        ours = {parent for name in owned for parent in (Path(name), *Path(name).parents)}
-        only_ours = all(path.relative_to(folder) in ours for path in folder.rglob("*"))
+        leaving = self._leaving()
+        only_ours = all(path.relative_to(folder) in leaving for path in folder.iterdir())
         if only_ours and not Path.cwd().is_relative_to(folder):
             shutil.copymode(folder, new)
             if _exchange(new, folder):
                 return
         # The manifest leaves first and arrives last, so no reader ever sees a mixture.
-        moves = [(folder / name, work / "old" / name) for name in reversed(owned)]
-        _move_all(work, moves + [(new / name, folder / name) for name in names])
-        for emptied in {(folder / name).parent for name in owned} - {folder}:
-            with suppress(OSError):
-                emptied.rmdir()
+        moves = [(folder / path, work / "old" / path) for path in reversed(leaving)]
+        moves += [(new / path, folder / path) for path in self._arriving(names, leaving)]
+        _move_all(work, moves)
+
+
+def _steps_to(name: str) -> list[Path]:
+    """Return `a`, `a/b` and `a/b/c` for `a/b/c`."""
+    return [*reversed(Path(name).parents[:-1]), Path(name)]
 
 
 @contextmanager

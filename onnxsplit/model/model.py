@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 from google.protobuf.message import Message
 from onnx import FunctionProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
+from .folder import ModelFolder
 from .store import Store
 
 M = TypeVar("M", bound=Message, covariant=True)
@@ -38,6 +39,14 @@ class Model:
     store: Store
     path: Path | None = None
     data_files: tuple[Path, ...] = ()
+    folder: ModelFolder | None = None
+    """If it was given as a folder."""
+
+    @property
+    def files(self) -> list[Path]:
+        """All that it was read from."""
+        companions = self.folder.companions.values() if self.folder else ()
+        return [self.path, *self.data_files, *companions] if self.path else []
 
     @property
     def name(self) -> str:

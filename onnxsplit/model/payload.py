@@ -74,6 +74,10 @@ class FileRange(Payload):
     offset: int
     size: int
 
+    @classmethod
+    def of(cls, path: Path) -> "FileRange":
+        return cls(path, 0, path.stat().st_size)
+
     def read(self, start: int, stop: int) -> bytes:
         with open(self.path, "rb") as file:
             file.seek(self.offset + start)

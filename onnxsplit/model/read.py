@@ -1,4 +1,4 @@
-"""Opening a model, from a file or from memory, without loading its weights."""
+"""Opening a model, from a file, a folder or memory, without loading its weights."""
 
 import os
 import re
@@ -17,6 +17,7 @@ from ..progress import phase
 from . import wire
 from .diagnose import not_a_model
 from .external import DataFiles
+from .folder import open_model_folder
 from .model import Copied, Item, Model, weight_type
 from .payload import FileRange, InMemory
 from .scan import Scanner
@@ -66,7 +67,12 @@ def read_model(source: ModelSource) -> Model:
     if not isinstance(source, ModelProto | str | os.PathLike):
         raise InputTypeError(f"a model is a ModelProto or a path, not {type(source).__name__}.")
     with phase("read"):
-        return _from_proto(source) if isinstance(source, ModelProto) else read_file(Path(source))
+        if isinstance(source, ModelProto):
+            return _from_proto(source)
+        if not os.path.isdir(source):
+            return read_file(Path(source))
+        folder = open_model_folder(Path(source))
+        return replace(read_file(folder.model), folder=folder)
 
 
 def read_file(path: Path) -> Model:

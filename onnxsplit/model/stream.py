@@ -22,6 +22,7 @@ def write_files(folder: Path, files: Mapping[str, Payload]) -> None:
 
     def write(name: str) -> None:
         report(0)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with (folder / name).open("wb") as file:
             files[name].write_to(file, report)
 

@@ -20,14 +20,21 @@ FeedSource = Feeds | str | os.PathLike[str]
 _FORMATS = "Give an .npz with one array per input, an .npy, or a test_data_set folder."
 
 
-def load_feeds(source: FeedSource, ports: Sequence[Port]) -> dict[str, Any]:
-    """Return feeds with the names, types and shapes that `ports` declare."""
+def load_feeds(
+    source: FeedSource, ports: Sequence[Port], caches: Collection[str] = ()
+) -> dict[str, Any]:
+    """Return feeds with the names, types and shapes that `ports` declare.
+
+    The inputs named in `caches` may be left out, all together.
+    """
     if isinstance(source, Mapping):
         feeds, origin = source, "the inputs"
     elif isinstance(source, str | os.PathLike):
-        feeds, origin = _read(Path(source), ports), repr(os.fspath(source))
+        feeds, origin = _read(Path(source), ports, caches), repr(os.fspath(source))
     else:
         raise InputTypeError(f"inputs are a dict of arrays or a path, not {type(source).__name__}.")
+    if not any(name in feeds for name in caches):
+        ports = [port for port in ports if port.name not in caches]
     check_names(feeds, ports, origin)
     return {p.name: _conform(feeds[p.name], p, origin) for p in ports if p.name in feeds}
 
@@ -49,7 +56,7 @@ def _listed(ports: Sequence[Port]) -> str:
     return ", ".join(repr(port.name) for port in ports[:4]) + more
 
 
-def _read(path: Path, ports: Sequence[Port]) -> Feeds:
+def _read(path: Path, ports: Sequence[Port], caches: Collection[str]) -> Feeds:
     required = [port for port in ports if not port.optional]
     try:
         if path.is_dir():
@@ -70,6 +77,7 @@ def _read(path: Path, ports: Sequence[Port]) -> Feeds:
         raise InputError(f"{str(path)!r} is not a readable numpy file. {_FORMATS}") from error
     if list(feeds) != ["arr_0"] or any(port.name == "arr_0" for port in ports):
         return feeds
+    required = [port for port in required if port.name not in caches]
     if len(required) != 1:
         raise InputError(
             f"{str(path)!r} holds one unnamed array, but the model needs {_listed(required)}. "

@@ -23,6 +23,11 @@ class Port:
     optional: bool = False
     """Whether the input may be left out."""
 
+    @property
+    def is_a_weight(self) -> bool:
+        """Whether it is an initializer that a feed may override."""
+        return self.optional and not self.type.startswith("optional")
+
 
 def element_of(type_text: str) -> str | None:
     """Return `float` for `tensor(float)`, and None for what is no tensor."""

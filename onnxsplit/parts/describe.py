@@ -12,6 +12,7 @@ from ..folder.manifest import (
     PartInput,
     RewriteEntry,
     TypeEntry,
+    part_names,
     to_ranges,
 )
 from ..graph.caches import Cache, extends_in_place
@@ -26,10 +27,9 @@ from .build import Part
 
 
 def encode_parts(parts: Sequence[Part], external_data: ExternalData) -> list[EncodedModel]:
-    digits = max(2, len(str(len(parts) - 1)))
     return [
-        encode_files(part.model, f"part-{index:0{digits}}.onnx", external_data)
-        for index, part in enumerate(parts)
+        encode_files(part.model, name, external_data)
+        for name, part in zip(part_names(len(parts)), parts, strict=True)
     ]
 
 

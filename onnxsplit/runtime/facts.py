@@ -14,10 +14,10 @@ class SessionFacts:
 
     def get_inputs(self) -> list[Port]:
         """Return the model's inputs, without the weights that a feed may override."""
-        return [port for port in self._engine.manifest.inputs if not _is_a_weight(port)]
+        return [port for port in self._engine.manifest.inputs if not port.is_a_weight]
 
     def get_overridable_initializers(self) -> list[Port]:
-        return [port for port in self._engine.manifest.inputs if _is_a_weight(port)]
+        return [port for port in self._engine.manifest.inputs if port.is_a_weight]
 
     def get_outputs(self) -> list[Port]:
         return list(self._engine.manifest.outputs)
@@ -75,7 +75,3 @@ class SessionFacts:
 
     def _ask_all(self, method: str) -> list[Any]:
         return [self._ask(index, method) for index in range(len(self._engine.manifest.parts))]
-
-
-def _is_a_weight(port: Port) -> bool:
-    return port.optional and not port.type.startswith("optional")

@@ -51,7 +51,8 @@ def test_an_ort_file(refused, chain, tmp_path):
 
 def test_a_missing_file_a_folder_and_a_truncated_file(refused, chain):
     assert "'gone.onnx' does not exist" in refused("gone.onnx", "-n", 2)
-    assert "is a folder" in refused(chain.parent, "-n", 2)
+    (chain.parent / "empty").mkdir()
+    assert "is a folder with no .onnx" in refused(chain.parent / "empty", "-n", 2)
     chain.write_bytes(chain.read_bytes()[:9000])
     assert "truncated" in refused(chain, "-n", 2)
 

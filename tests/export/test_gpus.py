@@ -1,14 +1,16 @@
 """Per-GPU folders, and their runner."""
 
 import json
+import os
 import shutil
 
 import numpy as np
 import pytest
 
-from onnxsplit import Pipeline, export_folder, verify_folder
+from onnxsplit import Pipeline, export_folder, split_to_folder, verify_folder
 from onnxsplit.ort.devices import count_gpus
 
+from ..models.decoder import HEAD_SIZE, HEADS, fused_decoder
 from ..support import ROOT, assert_same, feeds_of, python, run_model
 
 SCRIPT = ROOT / "scripts/export_gpu_shards.py"
@@ -46,6 +48,77 @@ def test_each_folder_runs_alone(chain, parts, tmp_path):
     assert_same(run_model(chain, feeds_of(chain)), dict(np.load(values)), 1e-5)
 
 
+def decoder_step(past):
+    cache = np.ones((2, HEADS, past, HEAD_SIZE), np.float32)
+    caches = {port.name: cache for port in fused_decoder().graph.input if "past" in port.name}
+    mask = np.ones((2, past + 1), np.int64)
+    return {"input_ids": np.array([[3], [5]]), "attention_mask": mask}, caches
+
+
+@pytest.mark.parametrize("past", [0, 9])
+def test_a_folder_hands_on_only_what_is_still_needed(tmp_path, past):
+    split_to_folder(fused_decoder(), tmp_path / "parts", cut_points=["h1", "h2"])
+    (feeds, caches), values, handed = decoder_step(past), tmp_path / "x.npz", []
+    np.savez(values, **feeds, **(caches if past else {}))
+    for folder in export_folder(tmp_path / "parts", tmp_path / "gpus", [0, 1, 2]):
+        assert runner(folder, values, folder / "out.npz", "--cpu").returncode == 0
+        values = folder / "out.npz"
+        handed.append({name for name in np.load(values) if "key" in name})
+    assert handed == [
+        {"present_0_key", "past_1_key", "past_2_key"},
+        {"present_0_key", "present_1_key", "past_2_key"},
+        {"present_0_key", "present_1_key", "present_2_key"},
+    ]
+    assert_same(run_model(fused_decoder(), feeds | caches), dict(np.load(values)), 1e-5)
+
+
+def test_caches_start_empty_unless_only_some_are_fed(cli, refused, tmp_path):
+    split_to_folder(fused_decoder(), tmp_path / "parts", 3)
+    export_folder("parts", "gpus", [0, 1])
+    feeds, caches = decoder_step(0)
+    np.savez("none.npz", **feeds)
+    np.savez("some.npz", **feeds, past_0_key=caches["past_0_key"])
+    assert cli("run", "parts", "--inputs", "none.npz", "-o", "a.npz")[0] == 0
+    assert runner(tmp_path / "gpus", "none.npz", "b.npz", "--cpu").returncode == 0
+    for outputs in ("a.npz", "b.npz"):
+        assert_same(run_model(fused_decoder(), feeds | caches), dict(np.load(outputs)), 1e-5)
+    assert "'past_0_value'" in refused("run", "parts", "--inputs", "some.npz", "-o", "c.npz")
+    assert "'past_0_value'" in runner(tmp_path / "gpus", "some.npz", "c.npz", "--cpu").stderr
+
+
+def flip_the_last_bit(path):
+    content = path.read_bytes()
+    path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+
+
+@pytest.mark.parametrize(
+    ("damage", "name", "said"),
+    [
+        (shutil.rmtree, "gpu-3", "lacks part 3"),
+        (shutil.rmtree, "gpu-1", "lacks part 1"),
+        (os.remove, "gpu-3/stages.json", "lacks part 3"),
+        (os.remove, "gpu-2/part-02.onnx.data", "part-02.onnx.data"),
+        (flip_the_last_bit, "gpu-2/part-02.onnx.data", "checksum"),
+        (flip_the_last_bit, "gpu-0/part-00.onnx", "checksum"),
+        (flip_the_last_bit, "gpu-0/stages.json", "stages.json' is damaged"),
+        (lambda path: shutil.copytree(path, path.with_name("gpu-7")), "gpu-0", "another export"),
+    ],
+)
+def test_the_runner_refuses_a_missing_or_damaged_shard(chain, tmp_path, damage, name, said):
+    split_to_folder(chain, tmp_path / "parts", 4, verify=False, external_data="always")
+    export_folder(tmp_path / "parts", tmp_path / "gpus", [0, 1, 2, 3])
+    damage(tmp_path / "gpus" / name)
+    inputs, outputs = chain.with_suffix(".inputs.npz"), tmp_path / "y.npz"
+    result = runner(tmp_path / "gpus", inputs, outputs, "--cpu")
+    assert result.returncode == 2 and said in result.stderr and not outputs.exists()
+
+
+def test_a_folder_that_is_run_out_of_turn_says_whose_outputs_it_needs(chain, parts, tmp_path):
+    _, second = export_folder(parts, tmp_path / "gpus", [0, 1])
+    result = runner(second, chain.with_suffix(".inputs.npz"), tmp_path / "y.npz", "--cpu")
+    assert result.returncode == 2 and "folder that has part 1" in result.stderr
+
+
 def test_an_export_is_a_parts_folder_too(chain, parts, tmp_path):
     out = tmp_path / "gpus"
     export_folder(parts, out, [0, 1, 2, 3])
@@ -63,7 +136,7 @@ def test_more_gpus_than_parts_is_refused(refused, parts):
 
 
 def test_with_no_list_the_gpus_present_are_used(parts, tmp_path, monkeypatch):
-    monkeypatch.setattr("onnxsplit.export.gpus.count_gpus", lambda: 8)
+    monkeypatch.setattr("onnxsplit.export.placement.count_gpus", lambda: 8)
     assert [folder.name for folder in export_folder(parts, tmp_path / "g")] == [
         f"gpu-{k}" for k in range(4)
     ]

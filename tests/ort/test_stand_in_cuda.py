@@ -13,9 +13,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from onnxsplit import DeviceError, Pipeline, export_folder, plan_split, split_to_folder
+from onnxsplit import (
+    DeviceError,
+    Pipeline,
+    export_folder,
+    optimum_session,
+    plan_split,
+    split_to_folder,
+)
 from onnxsplit.ort import sessions
-from onnxsplit.ort.devices import parse_device
+from onnxsplit.ort.devices import CPU_PROVIDER, parse_device
 
 from ..models.decoder import tiny_decoder
 from ..runtime.soak import WIDTH, copying_parts, feeds_for, soak
@@ -134,6 +141,27 @@ def test_the_exported_runner_needs_no_more_than_the_weights(tmp_path):
         python(*command, env=os.environ | {"STAND_IN_MIB": str(mib)}) for mib in (17 * 4 + 8, 60)
     )
     assert (enough.returncode, enough.stderr, too_little.returncode) == (0, "", 2)
+
+
+def test_the_exported_runner_in_a_container_that_sees_one_gpu(tmp_path):
+    split_to_folder(layers(2, tmp_path / "m.onnx"), tmp_path / "out", 2, verify=False)
+    first, _ = export_folder(tmp_path / "out", tmp_path / "gpus", [2, 3])
+    np.savez(tmp_path / "x.npz", x0=normal(1, 1024))
+    command = [first / "run.py", tmp_path / "x.npz", tmp_path / "y.npz"]
+    one_gpu = os.environ | {"STAND_IN_GPUS": "1"}
+    refused = python(*command, env=one_gpu)
+    assert refused.returncode == 2 and "--device-id" in refused.stderr
+    assert "install" not in refused.stderr.lower()
+    assert python(*command, "--device-id", "0", env=one_gpu).returncode == 0
+
+
+def test_optimum_is_shown_a_cpu_while_the_parts_are_on_gpus(cuda, tmp_path):
+    split_to_folder(layers(4, tmp_path / "m.onnx"), tmp_path / "out", 4, verify=False)
+    with optimum_session(tmp_path / "out", GPUS) as session:
+        cuda.reset()
+        assert isinstance(session.run(None, {"x0": normal(3, 1024)})[0], np.ndarray)
+        assert session.get_providers() == list(session.get_provider_options()) == [CPU_PROVIDER]
+    assert (2, 3) in moved(cuda)
 
 
 def test_a_model_too_large_for_one_gpu_is_not_proven_there_and_is_kept(cuda, tmp_path):

@@ -1,0 +1,36 @@
+"""What all exports do: copy the parts into a new layout, which is a parts folder too."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from ..folder.checksums import checksums_of, intact_checksums
+from ..folder.manifest import Manifest, PartEntry
+from ..folder.publish import Destination
+from ..model.payload import FileRange, InMemory, Payload
+from ..model.stream import write_files
+from ..parts.read import read_part
+
+
+class Export:
+    """A parts folder that was found intact, and the place that it is to be copied to."""
+
+    def __init__(self, folder: Path, manifest: Manifest, output: Path, force: bool) -> None:
+        self.folder, self.manifest, self.output = folder, manifest, output
+        sources = [folder / name for name in manifest.part_files]
+        self._destination = Destination(output, "output", force, sources)
+        for entry in manifest.parts:
+            read_part(folder, entry)
+        self.checksums = intact_checksums(folder, manifest)
+
+    def write(self, parts: list[PartEntry], extra_files: Mapping[str, bytes]) -> None:
+        """`parts` are the manifest's, with their new paths and devices."""
+        placed = replace(self.manifest, parts=parts, extra_files=list(extra_files))
+        origins = dict(zip(placed.part_files, self.manifest.part_files, strict=True))
+        files: dict[str, Payload] = {name: InMemory(data) for name, data in extra_files.items()}
+        files |= {new: FileRange.of(self.folder / old) for new, old in origins.items()}
+        size = sum(payload.size for payload in files.values())
+        with self._destination.staged(placed.files, size) as staging:
+            write_files(staging, files)
+            checksums = {new: self.checksums[old] for new, old in origins.items()}
+            replace(placed, checksums=checksums | checksums_of(staging, extra_files)).write(staging)

@@ -1,0 +1,173 @@
+"""A Triton model repository: one model for each part, and an ensemble that chains them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from google.protobuf.text_encoding import CEscape
+
+from ..arguments import option
+from ..errors import InputError, RunError
+from ..folder.manifest import Manifest, PartEntry, part_names
+from ..ort.devices import CPU
+from ..ort.ports import Port, element_of
+from ..ort.sessions import Settings
+from ..ort.stage import Stage
+from .copy import Export
+
+ENSEMBLE, _CONFIG = "ensemble", "config.pbtxt"
+_DATA_TYPES = {
+    "float16": "FP16",
+    "bfloat16": "BF16",
+    "float": "FP32",
+    "double": "FP64",
+    "bool": "BOOL",
+    "string": "STRING",
+    **{f"{u}int{bits}": f"{u.upper()}INT{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)},
+}
+_ANY_SIZE = -1
+
+
+def export_to_triton(export: Export, gpus: Sequence[int | None]) -> list[Path]:
+    """`gpus` has one for each part, or None for the CPU. Return the models' folders."""
+    manifest = export.manifest
+    names = [PurePosixPath(name).stem for name in part_names(len(gpus))]
+    parts, configs, steps = [], {}, []
+    made: dict[str, Port] = {}
+    for name, part, gpu in zip(names, manifest.parts, gpus, strict=True):
+        inputs, outputs = _ports(export.folder, manifest, name, part)
+        made |= {port.name: port for port in outputs}
+        configs[f"{name}/{_CONFIG}"] = _stage_config(name, inputs, outputs, gpu)
+        steps += _step(name, inputs, outputs)
+        device = None if gpu is None else f"cuda:{gpu}"
+        parts.append(replace(part, files=_files(name, part), device=device))
+    configs[f"{ENSEMBLE}/{_CONFIG}"] = _ensemble_config(manifest, made, steps)
+    configs[f"{ENSEMBLE}/1/README"] = [
+        "Triton needs this folder, and Git or S3 would drop it empty."
+    ]
+    export.write(parts, {name: "\n".join([*lines, ""]).encode() for name, lines in configs.items()})
+    return [export.output / name for name in (*names, ENSEMBLE)]
+
+
+def _files(name: str, part: PartEntry) -> list[str]:
+    """With external data, `model.onnx` is a folder."""
+    data_files = [PurePosixPath(file).name for file in part.files[1:]]
+    home = f"{name}/1/model.onnx" if data_files else f"{name}/1"
+    return [f"{home}/{file}" for file in ("model.onnx", *data_files)]
+
+
+def _ports(
+    folder: Path, manifest: Manifest, name: str, part: PartEntry
+) -> tuple[list[Port], list[Port]]:
+    """Return what a part's config lists.
+
+    A tensor of an ensemble is written once, and any step may read it, so none is relayed.
+    """
+    inputs = _offered(part.inputs, manifest)
+    fed = {port.name for port in inputs}
+    outputs = _as_loaded(folder, part)
+    for port in (*inputs, *outputs):
+        _check(port, manifest)
+    outputs = [port for port in outputs if port.name not in fed]
+    if not (reads := any(not port.optional for port in inputs)) or not outputs:
+        raise InputError(
+            f"Triton cannot schedule {name}, which {'makes' if reads else 'reads'} no tensor. "
+            f"Split the model into fewer parts, or choose the cuts with {option('cut_points')}."
+        )
+    return inputs, outputs
+
+
+def _offered(inputs: Iterable[Port], manifest: Manifest) -> list[Port]:
+    """A weight that a feed may override is optional, unless Triton cannot have it as an input."""
+    emitted = {port.name for part in manifest.parts for port in part.outputs}
+    return [
+        port for port in inputs if not (port.is_a_weight and (port.name in emitted or _fault(port)))
+    ]
+
+
+def _as_loaded(folder: Path, part: PartEntry) -> list[Port]:
+    """The backend holds a config's outputs to its session's, which may know more than the file."""
+    declared = {port.name: port for port in part.outputs}
+    try:
+        stage = Stage(folder / part.files[0], part.files[0], CPU, Settings(prepack=False))
+    except RunError:  # it needs a GPU's kernels, or a library of operators
+        return list(declared.values())
+    # A session gives [] both for a scalar and for an unknown rank.
+    return list((declared | {port.name: port for port in stage.outputs if port.shape}).values())
+
+
+def _fault(port: Port) -> str | None:
+    if element_of(port.type) not in _DATA_TYPES:
+        return f"it is a {port.type}"
+    if port.shape is None:
+        return "its rank is unknown"
+    return "one of its sizes is fixed at 0" if 0 in port.shape else None
+
+
+def _check(port: Port, manifest: Manifest) -> None:
+    if not (fault := _fault(port)):
+        return
+    if any(port.name == own.name for own in (*manifest.inputs, *manifest.outputs)):
+        raise InputError(
+            f"Triton cannot carry {port.name!r}, an input or output of the model: {fault}. "
+            "Export the model with a plain tensor there, and declare its rank."
+        )
+    raise InputError(
+        f"Triton cannot carry {port.name!r} across a cut: {fault}. Split the model again, with "
+        f"{option('cut_points')} at another place."
+    )
+
+
+def _stage_config(name: str, inputs: list[Port], outputs: list[Port], gpu: int | None) -> list[str]:
+    place = "kind: KIND_CPU" if gpu is None else f"kind: KIND_GPU gpus: [{gpu}]"
+    return [
+        f'name: "{name}"',
+        'backend: "onnxruntime"',
+        *_interface(inputs, outputs),
+        f"instance_group {{ count: 1 {place} }}",
+    ]
+
+
+def _ensemble_config(manifest: Manifest, made: dict[str, Port], steps: list[str]) -> list[str]:
+    inputs = {port.name: port for port in _offered(manifest.inputs, manifest)}
+    outputs = {port.name: (inputs | made)[port.name] for port in manifest.outputs}
+    return [
+        f'name: "{ENSEMBLE}"',
+        'platform: "ensemble"',
+        *_interface(inputs.values(), outputs.values()),
+        *_block("ensemble_scheduling", steps),
+    ]
+
+
+def _interface(inputs: Iterable[Port], outputs: Iterable[Port]) -> list[str]:
+    """With no batching by Triton, dims are the whole shape, whatever its first axis means."""
+    return [
+        "max_batch_size: 0",
+        *(f"input {{ {_tensor(port)} }}" for port in inputs),
+        *(f"output {{ {_tensor(port)} }}" for port in outputs),
+    ]
+
+
+def _tensor(port: Port) -> str:
+    """Triton has no scalars; the backend passes one as a vector of one element."""
+    dims = [dim if isinstance(dim, int) else _ANY_SIZE for dim in port.shape or [1]]
+    data_type = _DATA_TYPES[element_of(port.type) or ""]
+    optional = " optional: true" if port.optional else ""
+    return f"name: {_quoted(port.name)} data_type: TYPE_{data_type} dims: {dims}{optional}"
+
+
+def _step(name: str, inputs: list[Port], outputs: list[Port]) -> list[str]:
+    maps = [
+        f"{field} {{ key: {_quoted(port.name)} value: {_quoted(port.name)} }}"
+        for field, ports in (("input_map", inputs), ("output_map", outputs))
+        for port in ports
+    ]
+    return _block("step", [f'model_name: "{name}"', "model_version: -1", *maps])
+
+
+def _block(field: str, lines: list[str]) -> list[str]:
+    return [f"{field} {{", *(f"  {line}" for line in lines), "}"]
+
+
+def _quoted(text: str) -> str:
+    return f'"{CEscape(text.encode(), as_utf8=False)}"'

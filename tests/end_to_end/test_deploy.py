@@ -1,0 +1,156 @@
+"""The manual's recipes, and more, in onnxruntime-genai, Optimum and Triton: `.ci/run servers`.
+
+genai's builder and Optimum need different releases of transformers, so that step runs the tests
+named `optimum` apart from the others.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from onnxsplit import InputError, demo_model, optimum_session, split_to_folder
+
+from ..export.test_triton import with_triton
+from ..models import real
+from ..support import ROOT, assert_same, run_model, saved
+from ..test_docs import README, blocks
+
+if "ONNXSPLIT_TRITON_PYTHON" not in os.environ:
+    pytest.skip("runs under `.ci/run servers`", allow_module_level=True)
+
+DEPLOY = ROOT / "docs/deploy.rst"
+PROMPT = "The capital of France is"
+IDS = np.array([[5, 17, 3]])
+FEEDS = {"input_ids": IDS, "attention_mask": np.ones_like(IDS)}
+
+
+def block(page, language, words):
+    (found,) = (text for text in blocks(page, language) if words in text)
+    return found
+
+
+def shell(script):
+    """Run lines of the manual in the current folder, as a user would in a clone."""
+    if not Path("scripts").exists():
+        os.symlink(ROOT / "scripts", "scripts")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    done = subprocess.run(
+        ["bash", "-ec", script], env=os.environ | {"PATH": path}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-5000:]
+    return done.stdout
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    subprocess.run(["rm", "-r", tmp_path], check=True)  # the models are large
+
+
+def test_the_genai_recipe_and_the_readme_give_the_whole_models_text(capsys):
+    first_screen = block(README, "sh", "models.builder")
+    recipe = block(DEPLOY, "sh", "models.builder")
+    build, split = recipe.rsplit("\n", 1)
+    assert build in first_screen
+    printed = shell(first_screen.partition("\n")[2])  # its first line installs
+    shell(f"{split} --force")
+    program, texts = block(DEPLOY, "python", "genai.Model"), []
+    for folder in ("smollm2.parts", "smollm2"):
+        exec(program.replace("smollm2.parts", folder), {})
+        texts.append(capsys.readouterr().out)
+    assert texts[0] == texts[1] and texts[0].startswith(f"{PROMPT} Paris")
+    assert f"{PROMPT} Paris" in printed
+
+
+def genai_tokens(folder, turns, **search):
+    import onnxruntime_genai as genai
+
+    model = genai.Model(str(folder))
+    params = genai.GeneratorParams(model)
+    params.set_search_options(max_length=40, batch_size=len(turns[0]), **search)
+    generator = genai.Generator(model, params)
+    for tokens in turns:
+        generator.append_tokens(np.int32(tokens))
+        for _ in range(10):
+            generator.generate_next_token()
+    return [generator.get_sequence(row).tolist() for row in range(len(turns[0]))]
+
+
+@pytest.mark.parametrize("name", ["small-gqa", "small-int4"])
+def test_genai_generates_the_same_tokens(name):
+    built = Path(os.environ.get("ONNXSPLIT_MODELS", "."), name)
+    folder = built if built.exists() else real.build(name, Path()).parent
+    ways = [
+        ([[[504, 3575, 282]], [[17, 4649]]], {}),
+        ([[[504, 3575, 282], [9, 314, 77]]], {}),
+        ([[[504, 3575, 282]]], {"num_beams": 3, "past_present_share_buffer": False}),
+    ]
+    expected = [genai_tokens(folder, turns, **search) for turns, search in ways]
+    assert len(set(expected[0][0])) > 10
+    for n_parts, sliced in [(1, False), (4, False), (8, True)]:
+        plan = split_to_folder(folder, "out", n_parts, slice=sliced, force=True).plan
+        assert bool(plan.rewrites) == sliced
+        assert [genai_tokens("out", turns, **search) for turns, search in ways] == expected
+
+
+def test_the_triton_recipe():
+    saved(demo_model(), "model.onnx")
+    shell(block(DEPLOY, "sh", "--to triton"))
+    printed = with_triton("models", "-c", block(DEPLOY, "python", "tritonclient"))
+    assert printed == f"{run_model('model.onnx', FEEDS)['logits'].argmax(-1)}\n"
+
+
+def test_the_recipe_for_a_folder_for_each_gpu():
+    saved(demo_model(), "model.onnx")
+    np.savez("inputs.npz", **FEEDS)
+    shell(block(DEPLOY, "sh", "export_gpu_shards"))
+    assert_same(run_model("model.onnx", FEEDS), dict(np.load("outputs.npz")), 1e-5)
+
+
+def assert_generates_alike(whole, ours, **inputs):
+    for num_beams in (1, 3):
+        expected, found = (
+            model.generate(**inputs, max_new_tokens=12, num_beams=num_beams).tolist()
+            for model in (whole, ours)
+        )
+        assert found == expected and expected[0]
+
+
+def test_the_optimum_recipe(capsys):
+    from optimum.onnxruntime import ORTModelForCausalLM
+
+    shell(block(DEPLOY, "sh", "optimum.exporters"))
+    recipe = {}
+    exec(block(DEPLOY, "python", "ORTModelForCausalLM"), recipe)
+    assert capsys.readouterr().out.startswith(PROMPT)
+    whole, ours = ORTModelForCausalLM.from_pretrained("gpt2"), recipe["model"]
+    assert_generates_alike(whole, ours, **recipe["prompt"])
+    with pytest.raises(InputError, match="devices"):
+        ours.session.set_providers(["CUDAExecutionProvider"])
+    with pytest.raises(Exception, match="format"):
+        ours.save_pretrained("saved")
+    assert not list(Path("saved").glob("*.onnx"))
+
+
+def test_whisper_in_optimum():
+    import torch
+    from optimum.onnxruntime import ORTModelForSpeechSeq2Seq
+    from optimum.onnxruntime.modeling_seq2seq import ORTModelForWhisper
+
+    shell("python -m optimum.exporters.onnx -m openai/whisper-tiny whisper")
+    whole = ORTModelForSpeechSeq2Seq.from_pretrained("whisper")
+    split_to_folder("whisper/encoder_model.onnx", "encoder", 2)
+    split_to_folder("whisper/decoder_model_merged.onnx", "decoder", 3)
+    ours = ORTModelForWhisper(
+        config=whole.config,
+        encoder_session=optimum_session("encoder"),
+        decoder_session=optimum_session("decoder"),
+        generation_config=whole.generation_config,
+    )
+    features = torch.randn(2, 80, 3000, generator=torch.Generator().manual_seed(0))
+    assert_generates_alike(whole, ours, input_features=features)

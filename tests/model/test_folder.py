@@ -1,0 +1,132 @@
+"""A folder in, a loadable folder out."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from onnxsplit import inspect_model, plan_split, split_to_folder, verify_folder
+
+from ..support import link, snapshot
+
+COMPANIONS = {
+    name: name.encode()
+    for name in ("tokenizer.json", "merges.txt", "spiece.model", "chat_template.jinja", "LICENSE")
+}
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def beside_the_parts(folder):
+    files = snapshot(folder).items()
+    return {name: data for name, data in files if not name.startswith(("part-", "manifest"))}
+
+
+@pytest.fixture
+def home(chain, tmp_path):
+    return write(tmp_path / "tiny-1.5B", COMPANIONS | {"model.onnx": chain.read_bytes()})
+
+
+def test_the_tokenizer_and_configs_come_along_and_other_weights_do_not(cli, home):
+    write(home, dict.fromkeys(["model.safetensors", "pytorch_model.bin", "._model.onnx"], b"x"))
+    status, out, _ = cli(home.name, "-n", 2)
+    assert status == 0 and "\nVERIFIED\n" in out
+    assert beside_the_parts("tiny-1.5B.parts") == COMPANIONS
+    assert verify_folder("tiny-1.5B.parts", home).passed
+
+
+def test_a_file_is_split_alone_and_all_calls_take_a_folder(home, tmp_path):
+    split_to_folder(home / "model.onnx", tmp_path / "out", 2)
+    assert beside_the_parts(tmp_path / "out") == {}
+    assert str(plan_split(home, 2)) == str(plan_split(home / "model.onnx", 2))
+    assert str(inspect_model(home)) == str(inspect_model(home / "model.onnx"))
+
+
+def test_force_replaces_the_companions_too(home, tmp_path):
+    split_to_folder(home, tmp_path / "out", 3)
+    (home / "merges.txt").unlink()
+    split_to_folder(home, tmp_path / "out", 2, force=True)
+    assert beside_the_parts(tmp_path / "out").keys() == COMPANIONS.keys() - {"merges.txt"}
+
+
+def test_a_folder_is_never_written_over_itself(refused, home):
+    assert "is not replaced" in refused(home, "-n", 2, "-o", home, "--force")
+    assert "destroy" in refused(home, "-n", 2, "--report", home / "tokenizer.json")
+
+
+def test_earlier_parts_inside_the_folder_are_not_models(cli, home, monkeypatch):
+    write(home, {"onnx/config.json": b"near", "config.json": b"far"})
+    (home / "model.onnx").rename(home / "onnx/model.onnx")
+    monkeypatch.chdir(home)
+    assert cli(".", "-n", 2)[0] == cli(".", "-n", 3, "--force")[0] == 0
+    assert beside_the_parts("tiny-1.5B.parts") == COMPANIONS | {"config.json": b"near"}
+
+
+def test_several_models_are_listed(refused, home):
+    shutil.copy(home / "model.onnx", home / "model_q4.onnx")
+    assert "'model.onnx', 'model_q4.onnx'" in refused(home, "-n", 2)
+
+
+def test_no_model_and_parts_are_told_apart(refused, home, parts):
+    (home / "model.onnx").unlink()
+    assert "no .onnx file" in refused(home, "-n", 2)
+    assert "parts already" in refused(parts, "-n", 2)
+
+
+def test_another_programs_manifest_is_left_out_with_a_note(home, tmp_path):
+    write(home, {"manifest.json": b"{}"})
+    assert "'manifest.json' is not copied" in str(split_to_folder(home, tmp_path / "out", 2).plan)
+
+
+def test_a_hubs_snapshot_is_copied_out_of_its_blobs(awkward, tmp_path):
+    source = awkward("external_one_file")
+    cache, files = tmp_path / "models--a--b", snapshot(source.parent)
+    revision = cache / "snapshots/abc"
+    (revision / "onnx").mkdir(parents=True)
+    named = {f"onnx/{name}": data for name, data in files.items()} | COMPANIONS
+    for blob, (name, content) in enumerate(named.items()):
+        write(cache, {f"blobs/{blob}": content})
+        link(revision / name, Path("../" * (2 + name.count("/")), f"blobs/{blob}"))
+    assert split_to_folder(revision, tmp_path / "out", 2).verification.passed
+    shutil.rmtree(cache)
+    assert beside_the_parts(tmp_path / "out") == COMPANIONS
+
+
+def test_a_link_that_leads_elsewhere_is_not_followed(cli, refused, chain, home, tmp_path):
+    write(tmp_path, {"private/key.json": b"secret"})
+    link(home / "vocab.json", tmp_path / "private/key.json")
+    link(home / "added_tokens.json", "gone.json")
+    link(home / "more", tmp_path / "private")
+    status, out, _ = cli(home, "-n", 2, "-o", "out")
+    assert status == 0 and "'vocab.json' is not" in out and "'added_tokens.json' is not" in out
+    assert beside_the_parts("out") == COMPANIONS
+    (home / "model.onnx").unlink()
+    link(home / "model.onnx", chain)
+    assert "outside the folder" in refused(home, "-n", 2)
+
+
+@pytest.mark.parametrize(
+    ("model", "fault"),
+    [
+        ({"decoder": {"filename": "../source/plain_chain.onnx"}}, "outside the folder"),
+        ({"decoder": {"filename": "gone.onnx"}}, "no such file"),
+        ({"decoder": {"filename": 3}}, "model.decoder.filename"),
+        ({"decoder": {"pipeline": [{}]}}, "a pipeline already"),
+        ({"decoder": {"filename": "model.onnx"}, "vision": {"filename": "v.onnx"}}, "'v.onnx'"),
+        ([], "model.decoder.filename"),
+    ],
+)
+def test_a_genai_config_must_name_one_model_in_its_folder(refused, home, model, fault):
+    write(home, {"genai_config.json": json.dumps({"model": model}).encode()})
+    assert fault in refused(home, "-n", 2)
+
+
+@pytest.mark.parametrize("content", [b"", b'{"model": ', b"\xff\xfe\xfd"])
+def test_a_genai_config_that_is_no_json_is_named(refused, home, content):
+    assert "is not JSON" in refused(write(home, {"genai_config.json": content}), "-n", 2)
