@@ -30,6 +30,8 @@ import onnxsplit
 Feeds = dict[str, Any]
 Figures = dict[str, float]
 
+CHUNK, NEW_TOKENS = 128, 32
+
 
 def feeds_for(model: Path, batch: int = 1, length: int = 128) -> Feeds:
     feeds = dict(np.load(model.with_suffix(".inputs.npz")))
@@ -131,10 +133,18 @@ def check(expected: Any, found: Any) -> None:
 
 def one_batch(model: Path, out: Path) -> Figures:
     feeds = {"pixel_values": np.random.default_rng(0).standard_normal((16, 3, 224, 224), "f")}
+    halves = [{"pixel_values": half} for half in np.split(feeds["pixel_values"], 2)]
+
+    def halved(whole: Any) -> None:
+        with ThreadPoolExecutor(2) as both_cores:
+            list(both_cores.map(partial(whole.run, None), halves))
+
     with two_stages(model, out, feeds_for(model), micro_batch=1) as pipe:
         pipe.run(None, feeds)  # the first batch is also run whole
         check(session(model, 2).run(None, feeds)[0], pipe.run(None, feeds)[0])
-        return gain(model, lambda whole: whole.run(None, feeds), partial(pipe.run, None, feeds), 9)
+        return gain(
+            model, lambda whole: whole.run(None, feeds), partial(pipe.run, None, feeds), 9, halved
+        )
 
 
 def step(model: Path, past: int, new: int, caches: bool = True) -> Feeds:
@@ -147,21 +157,22 @@ def step(model: Path, past: int, new: int, caches: bool = True) -> Feeds:
     return held | {name: value for name, value in given.items() if name in feeds}
 
 
-def one_prompt(model: Path, out: Path, chunk: int = 128) -> Figures:
+def one_prompt(model: Path, out: Path) -> Figures:
     feeds = step(model, 0, 1000)
-    with two_stages(model, out, step(model, 500, chunk)) as pipe:
+    with two_stages(model, out, step(model, 500, CHUNK)) as pipe:
 
         def chunked() -> Any:
-            with pipe.sequence(chunk=chunk) as sequence:
+            with pipe.sequence(chunk=CHUNK) as sequence:
                 return sequence.run(["logits"], feeds)[0]
 
         check(session(model, 2).run(["logits"], feeds)[0], chunked())
         return gain(model, lambda whole: whole.run(["logits"], feeds), chunked, 5)
 
 
-def four_sequences(model: Path, out: Path, count: int = 32) -> Figures:
+def four_sequences(model: Path, out: Path) -> Figures:
     """Each generates greedily from a context of 128, and one thread drives them all."""
-    start, masks = step(model, 128, 1), [step(model, 128 + k, 1, False) for k in range(count)]
+    start = step(model, 128, 1)
+    masks = [step(model, 128 + k, 1, False) for k in range(NEW_TOKENS)]
     tokens: dict[str, list[list[int]]] = {}
 
     def generate(whole: Any, first: int) -> list[int]:
@@ -293,8 +304,7 @@ def main() -> None:
                 model, out = options.folder / name / "model.onnx", Path(scratch, "out")
                 repeats = [measure(model, out, **arguments) for _ in range(options.repeats)]
                 found = ", ".join(
-                    f"{key} {with_spread(each[key] for each in repeats if key in each)}"
-                    for key in repeats[0]
+                    f"{key} {with_spread(each[key] for each in repeats)}" for key in repeats[0]
                 )
                 print(f"{measure.__name__} {name} {arguments}: {found}", flush=True)
 

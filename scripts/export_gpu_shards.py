@@ -38,7 +38,7 @@ def export_shards(options: Namespace) -> int:
         if status := verification_status(result.verification, options, bool(options.verify)):
             return status
         folders = onnxsplit.export_folder(
-            parts, options.output, gpus, force=options.force, to=options.to
+            parts, options.output, options.gpus, force=options.force, to=options.to
         )
     if not options.json:
         show_export(options, folders)

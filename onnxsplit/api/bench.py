@@ -19,6 +19,7 @@ from ..progress import note, phase
 from ..runtime.pipeline import Pipeline
 from ..runtime.placement import Devices, Threads, one_for_each_part, threads_for_each_part
 from ..runtime.timing import Benchmark, benchmark
+from ..verify.fixed_dims import as_it_was_split
 
 
 def bench_folder(
@@ -56,7 +57,8 @@ def bench_folder(
     with pipe, ExitStack() as stack, phase("benchmark"):
         feeds, whole = workload.feeds or {}, None
         if flow:
-            feeds, _ = workload.first_accepted(flow, partial(pipe.run, None))
+            fixed, workload = as_it_was_split(flow, manifest, workload)
+            feeds, _ = workload.first_accepted(fixed, partial(pipe.run, None))
         if flow and ray is None:
             device = parse_device(one_for_each_part(manifest, devices)[0])
             settings = Settings(

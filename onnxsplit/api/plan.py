@@ -45,7 +45,7 @@ def plan_split(
     fill: bool = False,
     fix_dims: bool = False,
 ) -> Plan:
-    """Choose cuts for a model, which is a file, a folder or a ModelProto, and write nothing.
+    """Choose cuts for a model, which is a file, a folder or a ModelProto, and write no parts.
 
     Args:
         n_parts: The number of parts. Give this, `cut_points`, `speeds` or a cap.

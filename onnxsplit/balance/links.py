@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from .balancer import Limit, any_plan, last_stop
 from .load import Floats, Load, Positions
 
-MOST_CANDIDATES = 800
+MOST_POSITIONS = 800
 """Up to this many places for a cut, all are tried, and the result is exact."""
 
 _ROUNDING = 1 + 1e-9
@@ -84,11 +84,11 @@ def best_cuts_with_links(
     fitting = any_plan([*limits, Limit(load, [np.inf] * len(speeds))])
     if fitting is None:
         return None
-    if len(load) <= MOST_CANDIDATES:
+    if len(load) <= MOST_POSITIONS:
         return _best_among(np.arange(len(load) + 1), load, speeds, limits, links)
     sample = np.union1d(fitting, _narrowest_of_each_stretch(load, penalties))
     rough = _best_among(sample, load, speeds, limits, links)
-    reach = MOST_CANDIDATES // (2 * len(speeds))
+    reach = MOST_POSITIONS // (2 * len(speeds))
     near = np.add.outer(rough, np.arange(-reach, reach + 1)).clip(0, len(load))
     return _best_among(np.unique(near), load, speeds, limits, links)
 
@@ -96,7 +96,7 @@ def best_cuts_with_links(
 def _narrowest_of_each_stretch(load: Load, penalties: Sequence[int]) -> list[int]:
     """A stretch is short both in load and in segments."""
     progress = np.array(load.totals) / (load.totals[-1] or 1) + np.linspace(0, 1, len(load) + 1)
-    edges = np.unique(progress.searchsorted(np.linspace(0, 2, MOST_CANDIDATES))).tolist()
+    edges = np.unique(progress.searchsorted(np.linspace(0, 2, MOST_POSITIONS))).tolist()
     return [min(range(*stretch), key=penalties.__getitem__) for stretch in pairwise(edges)]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import onnxsplit
 
 from ..errors import InputError
-from ..folder.manifest import open_folder, real_path, source_of
+from ..folder.manifest import NAME, open_folder, real_path, source_of
 from ..folder.publish import check_writable, whole_file
 from ..model.read import read_model
 from ..ort.feeds import load_feeds
@@ -44,11 +44,11 @@ def demo(options: Namespace) -> int:
     if folder.is_file() or (model.exists() and model.read_bytes() != encoded):
         raise InputError(f"{str(model)!r} is in the way. Choose another folder with -o.")
     # A demo may replace itself, and nothing else, without --force.
-    again = model.exists() and (folder / "manifest.json").exists()
+    again = model.exists() and (folder / NAME).exists()
     force = options.force or (
         again and Path(open_folder(folder)[1].source or "").name == model.name
     )
-    if not force and (folder / "manifest.json").exists():
+    if not force and (folder / NAME).exists():
         raise InputError(f"{str(folder)!r} holds other parts. Pass --force, or choose another -o.")
     folder.mkdir(parents=True, exist_ok=True)
     if not model.exists():

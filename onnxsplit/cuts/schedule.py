@@ -33,9 +33,9 @@ class Schedule:
     def __init__(self, analysis: Analysis, order: Sequence[int], relay: bool = False) -> None:
         self.analysis, self.order, self.relay = analysis, order, relay
         flow = self._flow = analysis.flow
-        self.place = place = dict(zip(order, range(len(order)), strict=True))
-        self._made = {name: place[step] for step in order for name in flow.writes[step]}
-        self._last_read = {name: place[step] for step in order for name in flow.reads[step]}
+        self._index_of = index_of = dict(zip(order, range(len(order)), strict=True))
+        self._made = {name: index_of[step] for step in order for name in flow.writes[step]}
+        self._last_read = {name: index_of[step] for step in order for name in flow.reads[step]}
         made, last_read = self._made, self._last_read
         if relay:
             made = dict.fromkeys(flow.inputs, 0) | made
@@ -89,22 +89,22 @@ class Schedule:
 
     @cached_property
     def unfused(self) -> Mask:
-        pairs = [self.place[step] + 1 for pair in fused_pairs(self._flow) for step in pair]
+        pairs = [self._index_of[step] + 1 for pair in fused_pairs(self._flow) for step in pair]
         return np.asarray(self._covered(pairs[::2], pairs[1::2]) == 0)
 
     @cached_property
     def outside_caches(self) -> Mask:
         groups = cache_groups(self._flow, self.analysis.caches)
-        spans = [[self.place[step] + 1 for step in group] for group in groups]
+        spans = [[self._index_of[step] + 1 for step in group] for group in groups]
         return np.asarray(self._covered(list(map(min, spans)), list(map(max, spans))) == 0)
 
     @cached_property
     def articulation_spans(self) -> dict[Point, range]:
         """The positions at which each articulation point is all of the trunk that crosses."""
-        readers, trunk, place = self._flow.readers, self.analysis.trunk, self.place
+        readers, trunk, index_of = self._flow.readers, self.analysis.trunk, self._index_of
         spans = {}
         for point in trunk.articulation_points:
-            first = min(place[s] for name in point for s in readers[name] if s in trunk.core)
+            first = min(index_of[s] for name in point for s in readers[name] if s in trunk.core)
             spans[point] = range(self._made[point[0]] + 1, first + 1)
         return spans
 
@@ -127,7 +127,7 @@ class Schedule:
         """Say where a position is among the model's scopes, if it has any."""
         steps = self._core_steps
         return self.analysis.scopes.place(
-            steps, bisect_left(steps, position, key=self.place.__getitem__)
+            steps, bisect_left(steps, position, key=self._index_of.__getitem__)
         )
 
     @cached_property
@@ -147,7 +147,7 @@ class Schedule:
                 sent.append((size, 0, end, first, after_last))
                 continue
             readers = (step for step in flow.readers[name] if flow.ops[step] not in SHAPE_READERS)
-            after_reads = [first, *sorted(self.place[step] + 1 for step in readers)]
+            after_reads = [first, *sorted(self._index_of[step] + 1 for step in readers)]
             received += [(size, *starts, starts[1], end) for starts in pairwise(after_reads)]
             sent.append((size, 0, first, first, after_reads[-1]))
         return Transfers.of(received), Transfers.of(sent)
@@ -169,10 +169,10 @@ class Schedule:
     def memory(self) -> Load:
         """Weights, the constants made from them, the model's inputs and outputs, and the peak
         of the other live values, with the arena's slack."""
-        flow, sizes = self._flow, self.analysis.sizes
+        flow, sizes, index_of = self._flow, self.analysis.sizes, self._index_of
         folded = [n for n in flow.constants - flow.weights.keys() if flow.reads[flow.producer[n]]]
         held = [
-            (sizes[name], [self.place[s] for s in flow.readers.get(name, ()) if s in self.place])
+            (sizes[name], [index_of[s] for s in flow.readers.get(name, ()) if s in index_of])
             for name in (*flow.inputs, *folded)
             if sizes.get(name, 0) >= LARGE
         ]
@@ -188,8 +188,8 @@ class Schedule:
         peaks = live[:-1] + np.clip(2 * (live[:-1] - _SLACK_FROM), 0, _MOST_SLACK)
         # Prepacking copies a weight for a moment, and keeps two more tables the size of its scales.
         for step in (step for step in self.order if flow.ops[step] == "MatMulNBits"):
-            peaks[self.place[step]] += self.analysis.step_constants.step_sizes[step]
-            held += [(2 * sizes.get(n, 0), [self.place[step]]) for n in flow.nodes[step].input[2:3]]
+            peaks[index_of[step]] += self.analysis.step_constants.step_sizes[step]
+            held += [(2 * sizes.get(n, 0), [index_of[step]]) for n in flow.nodes[step].input[2:3]]
         return self._bytes_held(with_small=False, extra=held, peaks=peaks)
 
     def _bytes_held(
@@ -199,11 +199,8 @@ class Schedule:
         extra: Iterable[tuple[float, Sequence[int]]] = (),
         peaks: Floats | None = None,
     ) -> Load:
-        constants, nodes, place = (
-            self.analysis.step_constants,
-            self._flow.model.nodes,
-            self.place,
-        )
+        constants, nodes = self.analysis.step_constants, self._flow.model.nodes
+        index_of = self._index_of
         users = dict(constants.users)
         for item in constants.leftovers if self.order else ():
             users[item] = list({*users.get(item, ()), self.order[-1]})
@@ -211,9 +208,9 @@ class Schedule:
         shared = list(extra)
         for item, steps in users.items():
             if len(steps) == 1:
-                own[place[steps[0]]] += item.size + framing
+                own[index_of[steps[0]]] += item.size + framing
             elif with_small or not is_small(item):
-                shared.append((item.size + framing, [place[step] for step in steps]))
+                shared.append((item.size + framing, [index_of[step] for step in steps]))
         return Load.of(own, shared, peaks)
 
     def _alive(self, amounts: Sequence[float]) -> Floats:

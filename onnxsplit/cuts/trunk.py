@@ -32,10 +32,11 @@ class Trunk:
         self._flow = flow
         live = flow.live
         self._steps = [step for step in flow.steps if step in live]
-        self._feeders = [
+        self.feeders = [
             [] if op in SHAPE_READERS else sources
             for op, sources in zip(flow.ops, flow.sources, strict=True)
         ]
+        """For each step, those whose data it reads: a shape does not count."""
         self._size = _step_sizes(flow, step_constants)
         self._negligible = NEGLIGIBLE * sum(self._size[step] for step in self._steps)
         self.depth: dict[int, tuple[int, int]] = {}
@@ -78,7 +79,7 @@ class Trunk:
         edges: list[tuple[Vertex, Vertex]] = [(end, _END) for end in self._ends]
         in_row = set()
         for step in (step for step in self._steps if step in core):
-            feeders = [feeder for feeder in self._feeders[step] if feeder in core]
+            feeders = [feeder for feeder in self.feeders[step] if feeder in core]
             writes, vertex_of[step] = flow.writes[step], step
             if (
                 len(feeders) == len(writes) == len(flow.readers.get(writes[0], ())) == 1
@@ -104,7 +105,7 @@ class Trunk:
             if self._only_measures(step):
                 self._measurements.add(step)
                 continue
-            for feeder in self._feeders[step]:
+            for feeder in self.feeders[step]:
                 if depth[feeder] > heaviest:
                     heaviest, before[step] = depth[feeder], feeder
             depth[step] = heaviest[0] + self._size[step], heaviest[1] + 1
@@ -114,7 +115,7 @@ class Trunk:
         return path[::-1]
 
     def _only_measures(self, step: int) -> bool:
-        flow, feeders = self._flow, self._feeders[step]
+        flow, feeders = self._flow, self.feeders[step]
         if not feeders:
             return flow.ops[step] in SHAPE_READERS
         if self._size[step] or not self._measurements.issuperset(feeders):
@@ -127,7 +128,7 @@ class Trunk:
         trunk = set(anchor)
         light = set()
         for step, (size, _) in self.depth.items():
-            feeders = self._feeders[step]
+            feeders = self.feeders[step]
             if (size and size >= self._negligible) or not trunk.isdisjoint(feeders):
                 trunk.add(step)
             elif step not in self._measurements:
@@ -138,16 +139,16 @@ class Trunk:
         """Return the end of each branch that leaves the main one and has weights of its own."""
         own: dict[int, int] = {}
         for step in sorted(self.steps - main, key=self.depth.__getitem__):
-            before = max((own.get(feeder, 0) for feeder in self._feeders[step]), default=0)
+            before = max((own.get(feeder, 0) for feeder in self.feeders[step]), default=0)
             own[step] = before + self._size[step]
-        feeding = {feeder for step in own for feeder in self._feeders[step]}
+        feeding = {feeder for step in own for feeder in self.feeders[step]}
         return {step for step, size in own.items() if size >= self._negligible} - feeding
 
     def _upstream(self, steps: Iterable[int], within: set[int]) -> set[int]:
         pending = list(steps)
         found = set(pending)
         while pending:
-            for feeder in self._feeders[pending.pop()]:
+            for feeder in self.feeders[pending.pop()]:
                 if feeder in within and feeder not in found:
                     found.add(feeder)
                     pending.append(feeder)

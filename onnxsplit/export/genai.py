@@ -14,8 +14,6 @@ from ..plan.goal import Goal
 
 Config = dict[str, Any]
 
-_OWN_CACHES = {"gpt2": "keys and values in one tensor", "lfm2": "convolution states"}
-"""genai handles these caches by the model's type, which a pipeline replaces."""
 _LONG_CONTEXT_FROM = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}
 _INSTEAD = f"give the .onnx file itself, to split it without {GENAI_CONFIG}."
 
@@ -32,10 +30,10 @@ def check_goal(config: Config, goal: Goal) -> None:
             f"onnxruntime-genai cannot run parts made with {option('fix_dims', True)}: its steps "
             f"differ in length. Leave that out, or {_INSTEAD}"
         )
-    if (kind := _type_of(config)) in _OWN_CACHES:
+    if _type_of(config) == "gpt2":
         raise InputError(
-            f"onnxruntime-genai cannot run a {kind!r} model in parts, since it has "
-            f"{_OWN_CACHES[kind]}. Instead, {_INSTEAD}"
+            "onnxruntime-genai cannot run a 'gpt2' model in parts: a pipeline takes no cache that "
+            f"holds keys and values in one tensor. Instead, {_INSTEAD}"
         )
 
 

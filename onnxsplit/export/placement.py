@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from ..arguments import listed, option, whole_number
 from ..errors import InputError
 from ..ort.devices import count_gpus
+from ..runtime.placement import shared_out
 
 
 def choose_gpus(gpus: Iterable[int] | None) -> list[int]:
@@ -19,11 +20,10 @@ def choose_gpus(gpus: Iterable[int] | None) -> list[int]:
 
 
 def gpu_of_each_part(gpus: Iterable[int] | None, n_parts: int) -> list[int]:
-    """With fewer GPUs than parts, neighbouring parts share one."""
     chosen = choose_gpus(gpus)
     if gpus is not None and len(chosen) > n_parts:
         raise InputError(
             f"{len(chosen)} GPUs are named, but there are parts for only {n_parts}. "
             f"Name fewer, or split the model with {option('n_parts', len(chosen))}."
         )
-    return [chosen[index * min(len(chosen), n_parts) // n_parts] for index in range(n_parts)]
+    return shared_out(chosen[:n_parts], n_parts)

@@ -11,7 +11,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from ..arguments import worded
 from ..errors import InputError, InputTypeError
-from ..ort.ports import Port
+from ..ort.ports import Port, is_an_encoders
 from ..ort.sessions import Settings
 
 NAME = "manifest.json"
@@ -67,13 +67,13 @@ class CacheEntry:
     @property
     def axis(self) -> int | None:
         """Along which it grows with each token. An encoder's cache does not."""
-        grows = self.empty_shape and 0 in self.empty_shape and "encoder" not in self.input
+        grows = self.empty_shape and 0 in self.empty_shape and not is_an_encoders(self.input)
         return self.empty_shape.index(0) if self.empty_shape and grows else None
 
 
 @dataclass(frozen=True)
 class TypeEntry:
-    """An inferred type that a rewrite was made with."""
+    """A type that a rewrite was made with."""
 
     name: str
     element: int
@@ -82,7 +82,7 @@ class TypeEntry:
 
 @dataclass(frozen=True)
 class RewriteEntry:
-    """A rewrite that was made before the model was cut."""
+    """A rewrite made before the model was cut. Its target, cuts and types are only a record."""
 
     kind: str
     version: int = 1

@@ -80,21 +80,19 @@ class Destination:
     def _leaving(self) -> list[Path]:
         """Return the earlier output's files. A subfolder that holds no others goes as a whole."""
         owned = self._replaceable()
-        ours = {self.folder / step for name in owned for step in _steps_to(name)}
-        leaving = (
-            next(
-                step for step in _steps_to(name) if ours.issuperset((self.folder / step).rglob("*"))
-            )
-            for name in owned
-        )
-        return list(dict.fromkeys(leaving))
+        ours = {self.folder / prefix for name in owned for prefix in _prefixes(name)}
+
+        def is_all_ours(path: Path) -> bool:
+            return ours.issuperset((self.folder / path).rglob("*"))
+
+        return list(dict.fromkeys(next(filter(is_all_ours, _prefixes(name))) for name in owned))
 
     def _arriving(self, names: Collection[str], leaving: Collection[Path]) -> list[Path]:
         """Return the new files. A subfolder that will not be there comes as a whole."""
         arriving = []
         for name in names:
-            steps = _steps_to(name)
-            free = [s for s in steps if s in leaving or not os.path.lexists(self.folder / s)]
+            prefixes = _prefixes(name)
+            free = [p for p in prefixes if p in leaving or not os.path.lexists(self.folder / p)]
             if not free:
                 raise InputError(
                     f"{self.shown} holds a {name!r} that no {NAME} lists, so it is not replaced. "
@@ -120,7 +118,7 @@ class Destination:
         _move_all(work, moves)
 
 
-def _steps_to(name: str) -> list[Path]:
+def _prefixes(name: str) -> list[Path]:
     """Return `a`, `a/b` and `a/b/c` for `a/b/c`."""
     return [*reversed(Path(name).parents[:-1]), Path(name)]
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from ..model.walk import attribute
-from .operators import Operation
+from .operation import Operation
 from .value_type import Dim, ValueType
 
-Dims = tuple[Dim, ...]
+KnownDims = tuple[Dim, ...]
 
 ALWAYS_AGREED = frozenset(
     re.findall(
@@ -54,7 +54,7 @@ def agreed(operation: Operation, inferred: ValueType) -> ValueType:
     return inferred._replace(dims=PARTLY_AGREED[op](operation, inferred.dims))
 
 
-def _concat(operation: Operation, dims: Dims) -> Dims:
+def _concat(operation: Operation, dims: KnownDims) -> KnownDims:
     """onnxruntime lets an empty operand have any shape, so it is no witness to the others'."""
     shapes = [operation.dims(place) for place in range(len(operation.node.input))]
     filled = [s for s in shapes if s and all(isinstance(size, int) and size for size in s)]
@@ -66,7 +66,7 @@ def _concat(operation: Operation, dims: Dims) -> Dims:
     )
 
 
-def _conv_transpose(operation: Operation, dims: Dims) -> Dims | None:
+def _conv_transpose(operation: Operation, dims: KnownDims) -> KnownDims | None:
     """They differ on SAME with `output_padding`, and onnx drops axes from some `output_shape`s."""
     node, image = operation.node, operation.dims(0)
     if attribute(node, "output_shape"):
@@ -76,17 +76,17 @@ def _conv_transpose(operation: Operation, dims: Dims) -> Dims | None:
     return dims
 
 
-def _einsum(operation: Operation, dims: Dims) -> Dims:
+def _einsum(operation: Operation, dims: KnownDims) -> KnownDims:
     """onnx takes each axis from its first operand, where onnxruntime broadcasts."""
     return tuple(dim if isinstance(dim, int) and dim > 1 else None for dim in dims)
 
 
-def _non_zero(operation: Operation, dims: Dims) -> Dims:
+def _non_zero(operation: Operation, dims: KnownDims) -> KnownDims:
     """onnxruntime takes a scalar for a vector."""
     return dims if operation.dims(0) else (None, None)
 
 
-def _pool(operation: Operation, dims: Dims) -> Dims:
+def _pool(operation: Operation, dims: KnownDims) -> KnownDims:
     """onnxruntime drops a last window that starts in the padding, and pads SAME undilated."""
     node, rank = operation.node, len(dims) - 2
     image = operation.dims(0) or (None,) * len(dims)
@@ -111,7 +111,7 @@ def _pool(operation: Operation, dims: Dims) -> Dims:
     )
 
 
-def _prelu(operation: Operation, dims: Dims) -> Dims | None:
+def _prelu(operation: Operation, dims: KnownDims) -> KnownDims | None:
     """onnxruntime also broadcasts the input to the slope, which onnx does not expect."""
     slope = operation.dims(1)
     if slope is None or len(slope) > len(dims):
@@ -123,12 +123,12 @@ def _prelu(operation: Operation, dims: Dims) -> Dims | None:
     )
 
 
-def _range(operation: Operation, dims: Dims) -> Dims:
+def _range(operation: Operation, dims: KnownDims) -> KnownDims:
     """They round a count of floats differently."""
     return dims if all(value.dtype.kind in "iu" for value in operation.values.values()) else (None,)
 
 
-def _resize(operation: Operation, dims: Dims) -> Dims:
+def _resize(operation: Operation, dims: KnownDims) -> KnownDims:
     """onnxruntime multiplies by a scale in single precision, and onnx in double."""
     node, image = operation.node, operation.dims(0)
     axes = attribute(node, "axes", range(len(dims)))
@@ -153,7 +153,7 @@ def _resize(operation: Operation, dims: Dims) -> Dims:
     return tuple(sizes)
 
 
-def _slice(operation: Operation, dims: Dims) -> Dims:
+def _slice(operation: Operation, dims: KnownDims) -> KnownDims:
     """Going backwards, onnxruntime takes a very large end for the start. And at opset 10, onnx
     leaves a sliced axis its name."""
     node = operation.node
@@ -177,12 +177,12 @@ def _slice(operation: Operation, dims: Dims) -> Dims:
     return tuple(sizes)
 
 
-def _squeeze(operation: Operation, dims: Dims) -> Dims | None:
+def _squeeze(operation: Operation, dims: KnownDims) -> KnownDims | None:
     """An empty list of axes means none to onnx, and all to onnxruntime."""
     return None if [] in (operation.elements(1), attribute(operation.node, "axes")) else dims
 
 
-PARTLY_AGREED: Mapping[str, Callable[[Operation, Dims], Dims | None]] = {
+PARTLY_AGREED: Mapping[str, Callable[[Operation, KnownDims], KnownDims | None]] = {
     "AveragePool": _pool,
     "Concat": _concat,
     "ConvTranspose": _conv_transpose,

@@ -11,7 +11,7 @@ from onnx import NodeProto
 
 from ..model.walk import attribute
 from .flow import Flow
-from .operators import Operation
+from .operation import Operation
 from .value_type import Dim, ValueType
 
 _PLACEHOLDERS = {"", "?", "*", "-1", "None"}

@@ -7,6 +7,7 @@ from onnx import TensorProto, ValueInfoProto
 
 from ..model.walk import attribute
 from .flow import Flow
+from .operators import head_size
 
 _PAST = re.compile(r"(?<![a-z])past(_key_values)?(?![a-z])", re.IGNORECASE)
 _PRESENT_SPELLINGS = ("present", "present_key_values", "new")
@@ -84,8 +85,7 @@ def _head_size(flow: Flow, past: str) -> int | None:
     for reader in flow.readers.get(past, ()):
         node = flow.nodes[reader]
         if node.op_type == "GroupQueryAttention" and (width := _width(flow, node.input[0])):
-            packed_heads = 0 if node.input[1] else 2 * attribute(node, "kv_num_heads", 0)
-            return width // max(int(attribute(node, "num_heads", 1) + packed_heads), 1)
+            return head_size(node, width)
     return None
 
 

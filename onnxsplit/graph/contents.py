@@ -30,8 +30,8 @@ def part_contents(
     step_constants: StepConstants,
     groups: Sequence[Sequence[int]],
     depth: Mapping[int, tuple[int, int]],
-    relay: bool = False,
-    named: Sequence[Sequence[str]] = (),
+    relay: bool,
+    named: Sequence[Sequence[str]],
 ) -> list[PartContents]:
     """Derive the boundaries from uses. A boundary leads with its `named` or its deepest tensor."""
     items = [step_constants.items_of(steps) for steps in groups]

@@ -10,7 +10,8 @@ from onnx import NodeProto
 from ..errors import InputError
 from ..model.model import Item, Model, standard, weight_name
 from ..model.walk import names_read, subgraphs
-from .operators import ML, Functions
+from .functions import Functions
+from .operators import ML
 
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 _MOST_NODES_A_CONSTANT = 128

@@ -21,7 +21,7 @@ from ..model.model import Model, copy_of, standard
 from ..model.read import make_item
 from ..model.walk import all_nodes, all_subgraphs, rename
 from .arithmetic import Array
-from .operators import Operation
+from .operation import Operation
 from .value_type import ValueType, forget_shape, value_type
 
 Types = Sequence[ValueType | None]

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from ..model.model import standard
 from ..model.tensors import byte_size
-from .operators import MICROSOFT, Operation
+from .operation import Operation
+from .operators import MICROSOFT
 from .value_type import ValueType
 
 _LARGEST_OPERANDS = 1 << 28  # bytes

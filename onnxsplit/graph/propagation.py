@@ -20,7 +20,8 @@ from .arithmetic import OPERATORS, Array, evaluate, measure
 from .flow import Flow
 from .inference import Inference, Types
 from .known import Known, is_followed, opsets_of
-from .operators import SHAPE_READERS, Operation, is_standard
+from .operation import Operation
+from .operators import SHAPE_READERS, is_standard
 from .rules import by_our_rules
 from .value_type import ValueType, value_type
 

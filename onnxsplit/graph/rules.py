@@ -11,7 +11,8 @@ from onnx import TensorProto
 from ..model.model import standard
 from ..model.walk import attribute
 from .inference import Types
-from .operators import MICROSOFT, ML, Operation, is_standard
+from .operation import Operation
+from .operators import MICROSOFT, ML, head_size, is_standard
 from .value_type import Dim, ValueType
 
 Dims = tuple[Dim, ...] | None
@@ -131,11 +132,9 @@ def _matmul_nbits(operation: Operation) -> Dims:
 def _group_query_attention(operation: Operation) -> list[Dims]:
     """The caches grow to the total length, unless their buffers are longer than that already."""
     node, query, total = operation.node, operation.dims(0), (operation.elements(6) or [None])[0]
-    heads = attribute(node, "num_heads", 1)
-    packed = 0 if operation.operand(1) else 2 * attribute(node, "kv_num_heads", 0)
     shapes: list[Dims] = [None, None, None]
     if query and len(query) == 3 and isinstance(query[2], int):
-        shapes[0] = (*query[:2], query[2] * heads // max(heads + packed, 1))
+        shapes[0] = (*query[:2], attribute(node, "num_heads", 1) * head_size(node, query[2]))
     for place in (1, 2):
         past = operation.dims(2 + place)
         if past and len(past) == 4 and isinstance(past[2], int) and isinstance(total, int):

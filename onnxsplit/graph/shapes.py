@@ -14,7 +14,8 @@ from ..model.walk import attribute
 from .flow import Flow
 from .inference import Inference
 from .known import Known
-from .operators import Operation
+from .operation import Operation
+from .operators import head_size
 from .propagation import Propagation
 from .value_type import ValueType, value_type
 
@@ -127,9 +128,7 @@ def _by_rule(node: NodeProto, output: int, operands: list[Shape]) -> Shape | Non
         case "GroupQueryAttention" if len(first) == 3 and len(operands) > 3:
             if output and len(past := operands[3]) == 4:
                 return (*past[:2], past[2] + first[1], past[3])
-            heads = attribute(node, "num_heads", 1)
-            packed = 0 if second else 2 * attribute(node, "kv_num_heads", 0)
-            return (*first[:2], first[2] * heads // max(heads + packed, 1))
+            return (*first[:2], attribute(node, "num_heads", 1) * head_size(node, first[2]))
         case "DynamicQuantizeLSTM" if len(first) == 3:
             state = (*second[:1], first[1], attribute(node, "hidden_size", UNKNOWN_SIZE))
             return state if output else (first[0], *state)

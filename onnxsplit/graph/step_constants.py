@@ -9,7 +9,7 @@ from onnx import NodeProto, SparseTensorProto, TensorProto
 
 from ..model.model import Item, weight_name
 from ..model.tensors import LARGE
-from ..model.walk import constant_tensor
+from ..model.walk import dense_constant
 from .flow import Flow
 
 SMALL_ELEMENTS = 32
@@ -88,7 +88,7 @@ class StepConstants:
 
 def is_small(item: Item[Any]) -> bool:
     """Small constants are copied freely: a plan is not charged for the copies."""
-    proto = constant_tensor(item.proto) if isinstance(item.proto, NodeProto) else item.proto
+    proto = dense_constant(item.proto) if isinstance(item.proto, NodeProto) else item.proto
     few = not isinstance(proto, TensorProto) or math.prod(proto.dims) < SMALL_ELEMENTS
     return few and item.size < LARGE
 

@@ -14,7 +14,7 @@ from .flow import Flow
 from .inference import Inference, Types
 from .known import Known
 from .measured import can_be_measured
-from .operators import Operation
+from .operation import Operation
 from .propagation import Propagation
 from .value_type import ValueType, value_type
 

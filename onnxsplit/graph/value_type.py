@@ -75,8 +75,7 @@ def value_type(proto: TypeProto, symbols: Container[str] = ()) -> ValueType | No
     leaf = _innermost(container)
     if leaf is None or not leaf.elem_type:
         return None
-    for dim in leaf.shape.dim:
-        dim.Clear()
+    forget_sizes(container)
     return ValueType(0, None, container.SerializeToString())
 
 

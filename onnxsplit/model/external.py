@@ -6,6 +6,7 @@ from pathlib import Path
 from onnx import TensorProto
 
 from ..errors import InputError
+from ..folder.manifest import real_path
 from .payload import FileRange
 from .tensors import byte_size
 
@@ -55,7 +56,7 @@ class DataFiles:
                 "Export the model again."
             )
         for folder in self._folders:
-            path = Path(os.path.realpath(folder / location))
+            path = real_path(folder / location)
             if os.path.isabs(location) or not any(map(path.is_relative_to, self._folders)):
                 raise InputError(
                     f"the data file {location!r} of {self._model_name!r} leads outside the "

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..folder.manifest import NAME, is_parts_folder, real_path
+from ..units import first_few
 
 GENAI_CONFIG = "genai_config.json"
 
@@ -93,8 +94,7 @@ def _only_model(folder: Path) -> Path:
 
 
 def _several(folder: Path, names: list[str]) -> InputError:
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    listing = ", ".join(map(repr, names[:_MOST_LISTED])) + more
+    listing = first_few([repr(name) for name in names], _MOST_LISTED)
     return InputError(f"{str(folder)!r} is a folder of several models: {listing}. Give one's path.")
 
 

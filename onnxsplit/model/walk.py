@@ -94,9 +94,13 @@ def rename(
             rename(inner, visible, fresh)
 
 
-def constant_tensor(node: NodeProto) -> TensorProto | None:
+def _is_a_constant(node: NodeProto) -> bool:
+    return node.op_type == "Constant" and not standard(node.domain) and len(node.attribute) == 1
+
+
+def dense_constant(node: NodeProto) -> TensorProto | None:
     """Return the tensor of a Constant node that holds one."""
-    if node.op_type != "Constant" or standard(node.domain) or len(node.attribute) != 1:
+    if not _is_a_constant(node):
         return None
     return node.attribute[0].t if node.attribute[0].HasField("t") else None
 
@@ -118,7 +122,7 @@ def bind_attributes(
 
 def constant_value(node: NodeProto) -> Weight | None:
     """Return a Constant node's value as a tensor, unless it is text or a long list."""
-    if node.op_type != "Constant" or standard(node.domain) or len(node.attribute) != 1:
+    if not _is_a_constant(node):
         return None
     held = node.attribute[0]
     if held.name in ("value", "sparse_value"):

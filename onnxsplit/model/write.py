@@ -85,11 +85,13 @@ def encode_mapped(model: Model) -> InMemoryModel:
 def with_weights_in_files(model: Model, scratch: Path) -> Model:
     """Write out the weights that no file holds in one stretch, such as slices by column.
 
-    `encode_mapped` would otherwise have to load them.
+    `encode_mapped` would otherwise have to load them, as it does if they cannot share a folder.
     """
+    if not model.path or model.path.resolve().drive != scratch.resolve().drive:
+        return model
     store = Store(model.store)
     files: dict[str, Payload] = {}
-    for item in model.weights if model.path else ():
+    for item in model.weights:
         for marker in markers(item.encoded):
             content, name = store[marker], f"weight-{len(files)}"
             if content.tag == wire.RAW_DATA and not isinstance(content.payload, FileRange):

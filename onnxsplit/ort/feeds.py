@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import InputError, InputTypeError, suggest
+from ..units import first_few
 from .ports import Port, element_of, numpy_type
 
 Feeds = Mapping[str, Any]
@@ -52,8 +53,7 @@ def check_names(names: Collection[str], ports: Sequence[Port], origin: str = "th
 
 
 def _listed(ports: Sequence[Port]) -> str:
-    more = f" and {len(ports) - 4} more" if len(ports) > 4 else ""
-    return ", ".join(repr(port.name) for port in ports[:4]) + more
+    return first_few([repr(port.name) for port in ports], 4)
 
 
 def _read(path: Path, ports: Sequence[Port], caches: Collection[str]) -> Feeds:

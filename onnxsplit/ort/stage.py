@@ -1,22 +1,20 @@
 """A part running on a device."""
 
 import copy
-import ctypes
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..errors import DeviceError, InputError, RunError
+from ..errors import DeviceError, RunError
 from .buffers import Buffer, Extension, first
 from .devices import Device
 from .library import brief, import_ort
 from .ports import Port, element_of, is_host_only, is_native, numpy_lacks, numpy_type
 from .sessions import InMemoryModel, Settings, open_session, uses_device
-
-Values = dict[str, Any]
+from .values import Values, from_ml_dtypes, shape_of, to_host
 
 _SHORTEST_BUFFER = 64  # tokens
 
@@ -137,7 +135,7 @@ class Stage:
         if not isinstance(value, import_ort().OrtValue):
             return value
         with self.device.lock:
-            return _to_host(value)
+            return to_host(value)
 
     def empty_array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         """Use the session's arena where it is offered: fresh memory is slow to touch."""
@@ -216,7 +214,7 @@ class Stage:
             return value
         if not isinstance(value, np.ndarray):
             value = np.asarray(value, numpy_type(element))
-        return value if is_native(element) else _from_ml_dtypes(value, element)
+        return value if is_native(element) else from_ml_dtypes(value, element)
 
     def _holds(self, value: Any) -> bool:
         """Tell whether a value is here already, so that feeding it copies nothing."""
@@ -227,7 +225,7 @@ class Stage:
     def _allocate(self, shape: tuple[int, ...], element: str) -> Any:
         dtype, device = numpy_type(element), self.device
         if not is_native(element):
-            return _from_ml_dtypes(np.zeros(shape, dtype), element)
+            return from_ml_dtypes(np.zeros(shape, dtype), element)
         if device.memory == "cpu" or 0 in shape:
             return np.empty(shape, dtype)  # its pages are never touched
         if device.memory == "webgpu":
@@ -235,52 +233,3 @@ class Stage:
         return import_ort().OrtValue.ortvalue_from_shape_and_type(
             shape, dtype, "cuda", device.index
         )
-
-
-def owned(feeds: Mapping[str, Any], ports: Sequence[Port]) -> Values:
-    """Return copies that the caller cannot change, whatever holds the values."""
-    elements = {port.name: element_of(port.type) for port in ports}
-    copies = {}
-    for name, value in feeds.items():
-        if isinstance(value, import_ort().OrtValue):
-            readable = value.is_tensor() and (
-                value.device_name() == "cpu" or not numpy_lacks(value.data_type())
-            )
-            copies[name] = _to_host(value).copy() if readable else value
-        elif (element := elements.get(name)) and not isinstance(value, np.ndarray | None):
-            try:
-                copies[name] = np.array(value, numpy_type(element))
-            except (ValueError, TypeError, OverflowError) as error:
-                raise InputError(
-                    f"the feed {name!r} is no tensor of {element}: {error}."
-                ) from error
-        else:
-            copies[name] = copy.deepcopy(value)
-    return copies
-
-
-def _to_host(value: Any) -> Any:
-    return value.numpy() if is_native(element_of(value.data_type()) or "") else _to_ml_dtypes(value)
-
-
-def shape_of(value: Any) -> tuple[int, ...]:
-    shape = value.shape if hasattr(value, "shape") else np.shape(value)
-    return tuple(shape() if callable(shape) else shape)
-
-
-def _to_ml_dtypes(value: Any) -> Any:
-    """Convert bfloat16, float8 and the like, which onnxruntime's own `numpy` refuses."""
-    from onnx import TensorProto, numpy_helper
-
-    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
-    tensor = TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=data)
-    return numpy_helper.to_array(tensor)
-
-
-def _from_ml_dtypes(array: Any, element: str) -> Any:
-    from onnx import numpy_helper
-
-    tensor = numpy_helper.from_array(array.astype(numpy_type(element), casting="no"))
-    value = import_ort().OrtValue.ortvalue_from_shape_and_type(array.shape, tensor.data_type)
-    ctypes.memmove(value.data_ptr(), tensor.raw_data, value.tensor_size_in_bytes())
-    return value

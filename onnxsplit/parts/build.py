@@ -72,9 +72,9 @@ def _header(
             return flow.declared_inputs[name]
         return (types.get(name) or type_of_weight(flow.weights[name].proto)).declare(name)
 
-    listed = [name for name in weights if name in flow.declared_inputs or header.ir_version < 4]
-    if flow.model.header.ir_version < 4 and not flow.weights.keys() & flow.declared_inputs.keys():
-        listed = []  # the model does without, and so may its parts
+    # Before IR 4, every weight had to be an input. If the model does without, so may its parts.
+    lists_all = header.ir_version < 4 and not flow.weights.keys().isdisjoint(flow.declared_inputs)
+    listed = [name for name in weights if lists_all or name in flow.declared_inputs]
     header.graph.input.extend(map(declare, dict.fromkeys([*contents.inputs, *listed])))
     for name in contents.outputs:
         returned = flow.declared_outputs.get(name)

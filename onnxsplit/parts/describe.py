@@ -55,12 +55,20 @@ def describe(
             )
             for port in input_ports(part.model)
         ]
-        ranges = to_ranges(part.nodes), to_ranges(part.weights)
         prepack = not lean or any(
             node.op_type in NEED_PREPACKING for node in every_node(part.model)
         )
         entries.append(
-            PartEntry(list(files.files), files.size, ports, outputs, *ranges, None, lean, prepack)
+            PartEntry(
+                files=list(files.files),
+                size=files.size,
+                inputs=ports,
+                outputs=outputs,
+                nodes=to_ranges(part.nodes),
+                weights=to_ranges(part.weights),
+                lean=lean,
+                prepack=prepack,
+            )
         )
         emitter |= dict.fromkeys(passed_on, index)
     return Manifest(

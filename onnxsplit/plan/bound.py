@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..cuts.analysis import Analysis
-from ..graph.operators import SHAPE_READERS
 from ..graph.step_constants import item_name
 from .goal import Goal
 from .loads import Costs
@@ -50,10 +49,7 @@ def _with_links(
 ) -> Bound:
     """However many stages share the trunk, each receives and sends some of it, but at its ends."""
     flow, core = analysis.flow, analysis.trunk.core
-    feeders = {
-        step: [] if flow.ops[step] in SHAPE_READERS else core.intersection(flow.sources[step])
-        for step in core
-    }
+    feeders = {step: core.intersection(analysis.trunk.feeders[step]) for step in core}
     starts = sum(not each for each in feeders.values())
     ends = len(core.difference(*feeders.values()))
     passed = (n for step in core for n in flow.reads[step] if flow.producer.get(n) in feeders[step])

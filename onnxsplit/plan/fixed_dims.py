@@ -21,7 +21,9 @@ def fixing_of(analysis: Analysis, workload: Workload) -> Rewrite:
                 f"{option('fix_dims', True)} needs sizes for {open_ones[0]!r}. Give them with "
                 f"{option('dims')} or {option('inputs')}."
             )
-        shapes = {name: shape for name, shape in shapes.items() if types[name].ranked}
+        shapes = {
+            name: shape for name, shape in shapes.items() if name in types and types[name].ranked
+        }
     fixed = {
         name: (types[name].element, shapes[name])
         for name in flow.inputs

@@ -15,6 +15,7 @@ from ..graph.interface import port_of
 from ..graph.shapes import Shape
 from ..graph.value_type import Dim
 from ..model.walk import attribute
+from ..ort.ports import is_an_encoders
 
 
 class Scale(NamedTuple):
@@ -103,7 +104,7 @@ def is_batch(axis: int, dim: Dim) -> bool:
 
 
 def past_length(caches: Sequence[Cache], shapes: Mapping[str, Shape]) -> int:
-    own = (cache for cache in caches if "encoder" not in cache.past and cache.past in shapes)
+    own = (cache for cache in caches if not is_an_encoders(cache.past) and cache.past in shapes)
     return next((shapes[cache.past][cache.axis] for cache in own if cache.axis is not None), 0)
 
 
@@ -127,7 +128,7 @@ class _Sizer:
         self._masks = [
             name
             for name, shape in self._declared.items()
-            if grows and "mask" in name and "encoder" not in name and len(shape) > 1
+            if grows and "mask" in name and not is_an_encoders(name) and len(shape) > 1
         ]
         self._shapes: dict[str, Shape] = {}
         self._free_axes = 0
@@ -164,7 +165,7 @@ class _Sizer:
             return self._sizes[dim]
         cache, last = self._caches.get(name), axis == len(self._declared[name]) - 1
         if cache and axis == cache.axis:
-            size = self._scale.length if "encoder" in name else self._cache_length()
+            size = self._scale.length if is_an_encoders(name) else self._cache_length()
         elif cache and last and cache.head_size:
             size = cache.head_size
         else:

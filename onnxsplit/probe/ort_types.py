@@ -10,7 +10,8 @@ from ..model.write import encode_mapped
 from ..ort.devices import CPU
 from ..ort.feeds import Feeds
 from ..ort.sessions import Settings
-from ..ort.stage import Stage, shape_of
+from ..ort.stage import Stage
+from ..ort.values import shape_of
 from ..progress import note
 
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, TypeProto, helper
 
 from ..arguments import option
 from ..errors import InfeasibleError
+from ..graph.arithmetic import Array
 from ..graph.caches import find_caches
 from ..graph.flow import Flow
 from ..graph.operators import SHAPE_READERS
@@ -19,12 +19,10 @@ from ..graph.shapes import Shape
 from ..limits import MAX_SAMPLE_BYTES
 from ..model.lists import loaded
 from ..model.tensors import byte_size
-from ..model.walk import attribute, constant_tensor
+from ..model.walk import attribute, dense_constant
 from ..ort.feeds import Feeds
 from ..units import format_size
 from .dims import Scale, input_shapes, past_length
-
-Array = NDArray[Any]
 
 _KEEP_VALUES = {"Cast", "Concat", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose"}
 _KEEP_VALUES |= {"Expand", "Unsqueeze", "Where"}
@@ -131,7 +129,9 @@ class _Maker:
         length = next((shape[1] for shape in (*named, *sequences.values())), 1)
         if "past" in label:
             return self._past
-        return length + self._past * ("total" in label or "seqlens_k" in label) - ("_k" in label)
+        if "seqlens_k" in label:  # GroupQueryAttention wants the last token's position
+            return self._past + length - 1
+        return self._past + length if "total" in label else length
 
     def _uses(self, name: str) -> Iterator[tuple[NodeProto, int]]:
         """Yield the nodes that read an input's values, through those that only rearrange them."""
@@ -151,7 +151,8 @@ class _Maker:
             return next(iter(self._dims(node.input[2 + 2 * place])), None)
         if node.op_type in ("Gather", "GatherBlockQuantized") and place == 1:
             dims = self._dims(node.input[0])
-            return dims[attribute(node, "axis", 0)] if dims else None
+            axis = attribute(node, "axis" if node.op_type == "Gather" else "gather_axis", 0)
+            return dims[axis] if dims else None
         return None
 
     def _dims(self, name: str) -> list[int]:
@@ -159,7 +160,7 @@ class _Maker:
         if name in flow.weights:
             return list(flow.weights[name].proto.dims)
         node = flow.nodes[flow.producer[name]] if name in flow.producer else NodeProto()
-        if (tensor := constant_tensor(node)) is not None:
+        if (tensor := dense_constant(node)) is not None:
             return list(tensor.dims)
         if name in flow.constants and node.op_type in ("Cast", "DequantizeLinear", "Transpose"):
             return self._dims(node.input[0])[:: -1 if node.op_type == "Transpose" else 1]

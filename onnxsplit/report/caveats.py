@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ..arguments import option
 from ..plan.candidate import Candidate
 from ..plan.goal import ASSUMED_FLOPS
-from ..units import format_flops
+from ..units import first_few, format_flops
 
 
 def caveats(candidate: Candidate) -> Iterator[str]:
@@ -51,8 +51,8 @@ def _left_open(candidate: Candidate, crossing: list[str]) -> Iterator[str]:
             f"with {option('dims')}, or pass {option('inputs')}."
         )
     elif dynamic:
-        more = f" and {len(dynamic) - 1} more" if len(dynamic) > 1 else ""
+        shown = first_few([repr(name) for name in dynamic], 1)
         yield (
-            f"The shape of {dynamic[0]!r}{more} stays open: it depends on the data, on the branch "
+            f"The shape of {shown} stays open: it depends on the data, on the branch "
             "that an If takes, or on an operator whose sizes are not known."
         )

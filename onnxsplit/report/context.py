@@ -2,6 +2,7 @@
 
 from ..cuts.analysis import Analysis
 from ..model.tensors import byte_size
+from ..ort.ports import is_an_encoders
 
 
 def context_of(analysis: Analysis) -> int | None:
@@ -24,7 +25,7 @@ def _growing_caches(analysis: Analysis) -> dict[str, tuple[tuple[int, ...], int]
         cache.present: (shape, cache.axis)
         for cache in analysis.caches
         if cache.axis is not None
-        and "encoder" not in cache.past
+        and not is_an_encoders(cache.past)
         and cache.present in analysis.types
         if len(shape := analysis.shapes.get(cache.present, ())) > cache.axis
     }

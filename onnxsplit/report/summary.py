@@ -10,7 +10,7 @@ from ..cuts.partition import Partition
 from ..plan.bound import lower_bound
 from ..plan.candidate import Candidate
 from ..plan.flops import estimate_flops
-from ..plan.loads import link_loads
+from ..plan.loads import heaviest_stage, link_loads
 from ..progress import phase
 from .caveats import caveats
 from .context import bytes_per_token, context_of
@@ -24,7 +24,7 @@ def summarise(candidate: Candidate) -> Plan:
         analysis, partition, costs = candidate.analysis, candidate.partition, candidate.costs
         cost = partition.schedule.cost(estimate_flops(analysis) if costs is None else costs)
         parts = tuple(_planned_parts(candidate, cost))
-        slowest = max(part.cost / part.speed + part.link_cost for part in parts)
+        slowest = heaviest_stage(partition, candidate.goal, [part.cost for part in parts])
         largest = max(part.size / part.speed for part in parts)
         divided = (applied for applied in candidate.rewrites if applied.request.divide_at)
         pieces = [piece for applied in divided for piece in applied.pieces]

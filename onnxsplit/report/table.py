@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, compress
 from typing import TYPE_CHECKING
 
-from ..units import format_flops, format_seconds, format_size, plural
+from ..units import first_few, format_flops, format_seconds, format_size, plural
 from .text import columns, printable, shortened, wrapped
 
 if TYPE_CHECKING:
@@ -70,13 +70,13 @@ def remarks(plan: "Plan") -> list[str]:
     links = ", with its links" if _has_links(plan) else ""
     cause = f"held up by {plan.held_by}" if plan.held_by else "which is an even share"
     shapes = [f"{name} {list(shape)}" for name, shape in plan.input_shapes.items()]
-    at = f", at {_few(shapes, 2, ', ')}" if shapes else ""
+    at = f", at {first_few(shapes, 2, ', ')}" if shapes else ""
     return [
         f"Heaviest part{per_speed}{links}: {amount(plan.heaviest)}, {plan.gap:.1%} above the "
         f"lower bound of {amount(plan.lower_bound)}, {cause}.",
         f"Predicted speed-up as a pipeline: {plan.speedup:.2f}x{at}.",
         *_context(plan),
-        *([f"Rewrites: {_few(plan.rewrites, _MOST_LISTED, '; ')}."] if plan.rewrites else []),
+        *([f"Rewrites: {first_few(plan.rewrites, _MOST_LISTED, '; ')}."] if plan.rewrites else []),
         *plan.notes,
     ]
 
@@ -106,9 +106,4 @@ def load_format(plan: "Plan") -> Callable[[float], str]:
 def _names(boundary: Sequence[str]) -> str:
     names = [shortened(name, _NAME_WIDTH) for name in boundary]
     fitting = sum(width <= _NAMES_WIDTH for width in accumulate(len(name) + 2 for name in names))
-    return _few(names, max(fitting, 1), ", ") or "none"
-
-
-def _few(items: Sequence[str], most: int, separator: str) -> str:
-    more = f" and {len(items) - most} more" if len(items) > most else ""
-    return separator.join(items[:most]) + more
+    return first_few(names, max(fitting, 1)) or "none"

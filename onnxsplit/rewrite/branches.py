@@ -32,8 +32,8 @@ class Branch:
 
 def branches_of(editor: Editor, node: NodeProto, target: str) -> list[Branch]:
     graphs = [attribute(node, side) for side in SIDES]
-    if node.op_type != "If" or not all(isinstance(graph, GraphProto) for graph in graphs):
-        raise Indivisible("only an If or a local function can be opened")
+    if not all(isinstance(graph, GraphProto) for graph in graphs):
+        raise Indivisible("it lacks a branch")
     return [
         _as_model(editor, graph, f"{target}/{side[:4]}/")
         for side, graph in zip(SIDES, graphs, strict=True)

@@ -85,7 +85,7 @@ class ConstantSlicer:
             return None
         sizes = to_array(shape, self._editor.store).tolist()
         dims = [size or data.dims[axis] for axis, size in enumerate(sizes)]
-        rest = math.prod(data.dims) // max(-math.prod(dims), 1)
+        rest = math.prod(data.dims) // max(math.prod(size for size in dims if size != -1), 1)
         view = copy_of(data)
         view.dims[:] = [rest if size == -1 else size for size in dims]
         return view

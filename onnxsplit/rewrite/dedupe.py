@@ -9,7 +9,7 @@ from ..graph.flow import Flow
 from ..model.model import Item, Model, copy_of
 from ..model.read import is_unloaded, make_item
 from ..model.store import has_markers
-from ..model.walk import all_subgraphs, constant_tensor, rename
+from ..model.walk import all_subgraphs, dense_constant, rename
 from .duplicates import DuplicateFinder
 from .editor import Editor, rebuilt
 from .rewriter import Shrinker, Workspace
@@ -63,7 +63,7 @@ def _top_level(flow: Flow) -> dict[str, TensorProto]:
     found = {name: item.proto for name, item in flow.weights.items()}
     tensors = {n: t for n, t in found.items() if isinstance(t, TensorProto)}
     for index in flow.order:
-        if flow.ops[index] == "Constant" and (tensor := constant_tensor(flow.nodes[index])):
+        if flow.ops[index] == "Constant" and (tensor := dense_constant(flow.nodes[index])):
             tensors[flow.nodes[index].output[0]] = tensor
     return {n: t for n, t in tensors.items() if n not in flow.overridable and not is_unloaded(t)}
 
@@ -108,15 +108,15 @@ def _hoist_duplicates(model: Model, duplicates: DuplicateFinder) -> Model:
 def _large_tensors(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:
     inputs = {value.name for value in graph.input}
     named = [(tensor.name, tensor) for tensor in graph.initializer if tensor.name not in inputs]
-    named += [(n.output[0], tensor) for n in graph.node if (tensor := constant_tensor(n))]
+    named += [(n.output[0], tensor) for n in graph.node if (tensor := dense_constant(n))]
     return ((name, t) for name, t in named if has_markers(t.SerializeToString()))
 
 
 def _read_from_outside(graph: GraphProto, name: str, outer: str) -> None:
-    link = helper.make_node("Identity", [outer], [name])
+    identity = helper.make_node("Identity", [outer], [name])
     for index, tensor in enumerate(graph.initializer):
         if tensor.name == name:
             del graph.initializer[index]
-            graph.node.insert(0, link)
+            graph.node.insert(0, identity)
             return
-    next(node for node in graph.node if name in node.output).CopyFrom(link)
+    next(node for node in graph.node if name in node.output).CopyFrom(identity)

@@ -7,15 +7,15 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from ..cuts.analysis import Analysis
+from ..graph.arithmetic import Array
 from ..graph.flow import Flow
 from ..graph.operators import ML
 from ..model.model import Item
 from ..model.walk import attribute
-from ..units import plural
 from .editor import Editor
-from .request import Applied, Indivisible, Rewrite
-from .rewriter import Divider, Workspace, grain_for, target_of
-from .trees import Array, Trees
+from .request import Indivisible, Rewrite
+from .rewriter import Slicer, grain_for, target_of
+from .trees import Trees
 
 _FORESTS = ("TreeEnsembleRegressor", "TreeEnsembleClassifier", "TreeEnsemble")
 
@@ -50,7 +50,7 @@ class _Tail:
         return self.add("ReduceMax", matrix, np.array([1], np.int64))
 
 
-class SliceForest(Divider):
+class SliceForest(Slicer):
     """Divides a tree ensemble by trees."""
 
     kind = "forest"
@@ -61,7 +61,7 @@ class SliceForest(Divider):
 
     def looks_divisible(self, editor: Editor, node: NodeProto) -> bool:
         try:
-            _finishing_steps(editor, node)
+            _aggregate_and_transform(editor, node)
         except Indivisible:
             return False
         return True
@@ -72,58 +72,52 @@ class SliceForest(Divider):
         if count < 2:
             raise Indivisible("it has only one tree")
         grain = grain_for(count, pieces)
-        _divide(editor, item, Rewrite(self.kind, target, (grain,)))  # to learn if that can be done
+        self.slice(editor, item, Rewrite(self.kind, target, (grain,)))  # a trial, which may raise
         return Rewrite(self.kind, target, tuple(range(grain, count, grain)))
 
-    def apply(self, workspace: Workspace, request: Rewrite) -> Applied:
-        editor = workspace.editor()
-        item = editor.producers[request.target]
-        pieces = tuple(_divide(editor, item, request))
-        summary = (
-            f"sliced {item.proto.op_type} {request.target!r} into {plural(len(pieces), 'piece')}"
-        )
-        return Applied(request, summary, pieces, interchangeable=True)
+    def slice(self, editor: Editor, item: Item[NodeProto], request: Rewrite) -> list[str]:
+        node, trees = item.proto, Trees(item.proto, editor.store)
+        aggregate, transform = _aggregate_and_transform(editor, node)
+        arrays = trees.arrays
+        base = arrays.get("base_values", arrays.get("base_values_as_tensor", np.zeros(0)))
+        labels = arrays.get("classlabels_int64s", arrays.get("classlabels_strings"))
+        columns = attribute(node, "n_targets") if labels is None else len(labels)
+        if labels is not None and len(labels) < 3:
+            if (
+                len(labels) < 2
+                or arrays["target_ids"].any()
+                or len(base) > 1
+                or transform == "SOFTMAX"
+            ):
+                raise Indivisible("runtimes disagree on how this kind of binary classifier scores")
+            columns = 1
+        elif labels is not None and not len(base) and not _scores_every_class(trees, columns):
+            raise Indivisible("a class that no leaf votes for cannot win, which a sum would hide")
+
+        tail, pieces, scores = _Tail(editor, request.target), [], ""
+        op_type = "TreeEnsemble" if node.op_type == "TreeEnsemble" else "TreeEnsembleRegressor"
+        for start, stop in pairwise([0, *request.divide_at, trees.count]):
+            pieces.append(tail.add(op_type, node.input[0], domain=ML, n_targets=columns))
+            tail.nodes[-1].attribute.extend(trees.attributes(start, stop))
+            # A running sum, so that one tensor crosses a cut and each piece brings its own Add.
+            scores = tail.add("Add", scores, pieces[-1]) if scores else pieces[-1]
+        number = arrays["leaf_weights"].dtype.type if "leaf_weights" in arrays else np.float32
+        if aggregate == "AVERAGE":
+            scores = tail.add("Div", scores, number(trees.count))
+        votes = scores
+        if len(base):
+            scores = tail.add("Add", scores, base.astype(number))
+        if labels is not None:
+            scores = _classify(tail, node, trees, votes, scores, labels, transform)
+        options = {"axis": 1} if transform == "SOFTMAX" else {}
+        if labels is None and columns == 1 and transform != "NONE":
+            raise Indivisible("runtimes disagree on how a single score is transformed")
+        tail.add(_OPERATORS[transform], scores, out=node.output[-1], **options)
+        editor.replace(item, tail.nodes)
+        return pieces
 
 
-def _divide(editor: Editor, item: Item[NodeProto], request: Rewrite) -> list[str]:
-    """Return each piece's output."""
-    node, trees = item.proto, Trees(item.proto, editor.store)
-    aggregate, transform = _finishing_steps(editor, node)
-    arrays = trees.arrays
-    base = arrays.get("base_values", arrays.get("base_values_as_tensor", np.zeros(0)))
-    labels = arrays.get("classlabels_int64s", arrays.get("classlabels_strings"))
-    columns = attribute(node, "n_targets") if labels is None else len(labels)
-    if labels is not None and len(labels) < 3:
-        if len(labels) < 2 or arrays["target_ids"].any() or len(base) > 1 or transform == "SOFTMAX":
-            raise Indivisible("runtimes disagree on how this kind of binary classifier scores")
-        columns = 1
-    elif labels is not None and not len(base) and not _scores_every_class(trees, columns):
-        raise Indivisible("a class that no leaf votes for cannot win, which a sum would hide")
-
-    tail, pieces, scores = _Tail(editor, request.target), [], ""
-    op_type = "TreeEnsemble" if node.op_type == "TreeEnsemble" else "TreeEnsembleRegressor"
-    for start, stop in pairwise([0, *request.divide_at, trees.count]):
-        pieces.append(tail.add(op_type, node.input[0], domain=ML, n_targets=columns))
-        tail.nodes[-1].attribute.extend(trees.attributes(start, stop))
-        # A running sum, so that one tensor crosses a cut and each piece brings its own Add.
-        scores = tail.add("Add", scores, pieces[-1]) if scores else pieces[-1]
-    number = arrays["leaf_weights"].dtype.type if "leaf_weights" in arrays else np.float32
-    if aggregate == "AVERAGE":
-        scores = tail.add("Div", scores, number(trees.count))
-    votes = scores
-    if len(base):
-        scores = tail.add("Add", scores, base.astype(number))
-    if labels is not None:
-        scores = _classify(tail, node, trees, votes, scores, labels, transform)
-    options = {"axis": 1} if transform == "SOFTMAX" else {}
-    if labels is None and columns == 1 and transform != "NONE":
-        raise Indivisible("runtimes disagree on how a single score is transformed")
-    tail.add(_OPERATORS[transform], scores, out=node.output[-1], **options)
-    editor.replace(item, tail.nodes)
-    return pieces
-
-
-def _finishing_steps(editor: Editor, node: NodeProto) -> tuple[str, str]:
+def _aggregate_and_transform(editor: Editor, node: NodeProto) -> tuple[str, str]:
     """Return a forest's aggregate and transform, if they can be applied afterwards."""
     aggregate = _choice(attribute(node, "aggregate_function", b"SUM"), _AGGREGATES)
     transform = _choice(attribute(node, "post_transform", b"NONE"), _TRANSFORMS)

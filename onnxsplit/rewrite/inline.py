@@ -32,9 +32,7 @@ class Inline(Divider):
 
 
 def _callee(editor: Editor, call: NodeProto) -> FunctionProto:
-    function = editor.functions.get(called_id(call))
-    if function is None:
-        raise Indivisible("it is no local function")
+    function = editor.functions[called_id(call)]
     for opset in function.opset_import:
         if editor.opset(standard(opset.domain)) not in (0, opset.version):
             raise Indivisible("its function uses other opsets than the model")
@@ -49,10 +47,10 @@ def _inline(editor: Editor, item: Item[NodeProto], target: str) -> list[str]:
     local = {name for node in body for name in node.output if name}
     names = {name: editor.fresh(f"{target}/{name}") for name in sorted(local)}
     names |= dict.fromkeys(function.input, "") | dict(zip(function.input, call.input, strict=False))
-    links, returned = [], set(function.input)
+    identities, returned = [], set(function.input)
     for formal, actual in zip(function.output, call.output, strict=False):
         if actual and formal in returned:  # an input passed through, or one value returned twice
-            links.append(editor.node("Identity", [names[formal]], actual))
+            identities.append(editor.node("Identity", [names[formal]], actual))
         elif actual:
             names[formal] = actual
             returned.add(formal)
@@ -62,5 +60,5 @@ def _inline(editor: Editor, item: Item[NodeProto], target: str) -> list[str]:
     bind_attributes(body, call, function, editor.store)
     for opset in function.opset_import:
         editor.import_opset(opset)
-    editor.replace(item, body + links)
-    return [name for node in body + links for name in node.output if name]
+    editor.replace(item, body + identities)
+    return [name for node in body + identities for name in node.output if name]

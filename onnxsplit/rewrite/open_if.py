@@ -45,6 +45,7 @@ class OpenIf(Divider):
     def apply(self, workspace: Workspace, request: Rewrite) -> Applied:
         editor = workspace.editor()
         pieces, typed = _open_if(editor, editor.producers[request.target], request)
+        # The manifest records only the types that were used.
         request = replace(request, types={name: request.types[name] for name in typed})
         summary = f"opened If {request.target!r} into {plural(len(pieces), 'piece')}"
         return Applied(request, summary, tuple(pieces), final=True)

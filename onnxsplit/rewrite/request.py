@@ -17,9 +17,9 @@ class Rewrite:
     target: str = ""
     """The first output of the node to rewrite."""
     divide_at: tuple[int, ...] = ()
-    """Where the node's pieces meet, in the kind's own unit: nodes, channels or trees."""
+    """Where the node's pieces meet, in the kind's own unit: groups of steps, channels or trees."""
     types: Mapping[str, Shaped] = field(default_factory=dict)
-    """The inferred types that the rewrite depends on."""
+    """The inferred types that the rewrite depends on, or those that it is to declare."""
 
 
 @dataclass(frozen=True)

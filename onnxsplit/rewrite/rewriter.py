@@ -1,4 +1,4 @@
-"""The interface of every kind of rewrite. A new kind is a file, and a line in `apply.REWRITERS`."""
+"""The interface of every kind of rewrite. `apply.REWRITERS` lists the kinds."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar
@@ -7,8 +7,8 @@ from onnx import NodeProto
 
 from ..cuts.analysis import Analysis
 from ..graph.flow import Flow
-from ..model.model import Model
-from ..units import format_size
+from ..model.model import Item, Model
+from ..units import format_size, plural
 from .duplicates import DuplicateFinder
 from .editor import Editor
 from .request import Applied, Rewrite
@@ -78,6 +78,21 @@ class Divider(Rewriter):
     def looks_divisible(self, editor: Editor, node: NodeProto) -> bool:
         """Judge by a node's form alone, without reading its weights or trees."""
         return True
+
+
+class Slicer(Divider):
+    """A divider whose pieces are alike, and may run in any order."""
+
+    @abstractmethod
+    def slice(self, editor: Editor, item: Item[NodeProto], request: Rewrite) -> list[str]:
+        """Return each piece's output."""
+
+    def apply(self, workspace: Workspace, request: Rewrite) -> Applied:
+        editor = workspace.editor()
+        item = editor.producers[request.target]
+        op_type, pieces = item.proto.op_type, tuple(self.slice(editor, item, request))
+        summary = f"sliced {op_type} {request.target!r} into {plural(len(pieces), 'piece')}"
+        return Applied(request, summary, pieces, interchangeable=True)
 
 
 def target_of(flow: Flow, step: int) -> str:

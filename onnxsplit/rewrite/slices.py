@@ -15,11 +15,10 @@ from ..graph.flow import Flow
 from ..graph.operators import MICROSOFT
 from ..model.model import Item, copy_of, standard
 from ..model.walk import attribute
-from ..units import plural
 from .constant_slices import ConstantSlicer
 from .editor import Editor
-from .request import Applied, Indivisible, Rewrite
-from .rewriter import Divider, Workspace, grain_for, target_of
+from .request import Indivisible, Rewrite
+from .rewriter import Slicer, grain_for, target_of
 
 Take = Callable[[str, int, int], str]
 """Gives an operand's slice for the channels from a start to a stop."""
@@ -40,7 +39,7 @@ class _Recipe:
     """Attributes that hold the number of channels."""
 
 
-class SliceOperator(Divider):
+class SliceOperator(Slicer):
     """Divides a product or a table by output channel."""
 
     kind = "slice"
@@ -63,7 +62,7 @@ class SliceOperator(Divider):
         grain, fault = grain_for(channels, pieces), Indivisible("it has only one channel")
         while grain < channels:  # find a grain that the weight's packing and blocks allow
             try:
-                _divide(editor, item, Rewrite(self.kind, target, (grain,), rank))
+                self.slice(editor, item, Rewrite(self.kind, target, (grain,), rank))
                 return Rewrite(self.kind, target, tuple(range(grain, channels, grain)), rank)
             except Indivisible as error:
                 if grain >= _LARGEST_GRAIN:
@@ -71,39 +70,32 @@ class SliceOperator(Divider):
                 fault, grain = error, 2 * grain
         raise fault
 
-    def apply(self, workspace: Workspace, request: Rewrite) -> Applied:
-        editor = workspace.editor()
-        item = editor.producers[request.target]
-        op_type, pieces = item.proto.op_type, tuple(_divide(editor, item, request))
-        summary = f"sliced {op_type} {request.target!r} into {plural(len(pieces), 'piece')}"
-        return Applied(request, summary, pieces, interchangeable=True)
-
-
-def _divide(editor: Editor, item: Item[NodeProto], request: Rewrite) -> list[str]:
-    """Return each piece's output."""
-    slicer, original = ConstantSlicer(editor), item.proto
-    recipe = _recipe(slicer, original)
-    axis = recipe.axis
-    if axis < 0 and editor.opset() < _NEGATIVE_AXES_FROM:
-        dims = request.types.get(request.target, (0, None))[1]
-        if dims is None:
-            raise Indivisible("its result has no known rank, which Concat needs in this opset")
-        axis += len(dims)
-    pieces = []
-    for start, stop in pairwise([0, *request.divide_at, recipe.channels]):
-        node = copy_of(original)
-        node.output[0] = editor.fresh(f"{request.target}/channels_{start}_{stop}")
-        node.name = editor.fresh(f"{node.output[0]}/{node.op_type}")
-        for index, name in enumerate(original.input):
-            if name and index in recipe.operands:
-                node.input[index] = recipe.operands[index](name, start, stop)
-        for count in node.attribute:
-            if count.name in recipe.counts:
-                count.i = stop - start
-        slicer.nodes.append(node)
-        pieces.append(node.output[0])
-    editor.replace(item, [*slicer.nodes, editor.node("Concat", pieces, request.target, axis=axis)])
-    return pieces
+    def slice(self, editor: Editor, item: Item[NodeProto], request: Rewrite) -> list[str]:
+        slicer, original = ConstantSlicer(editor), item.proto
+        recipe = _recipe(slicer, original)
+        axis = recipe.axis
+        if axis < 0 and editor.opset() < _NEGATIVE_AXES_FROM:
+            dims = request.types.get(request.target, (0, None))[1]
+            if dims is None:
+                raise Indivisible("its result has no known rank, which Concat needs in this opset")
+            axis += len(dims)
+        pieces = []
+        for start, stop in pairwise([0, *request.divide_at, recipe.channels]):
+            node = copy_of(original)
+            node.output[0] = editor.fresh(f"{request.target}/channels_{start}_{stop}")
+            node.name = editor.fresh(f"{node.output[0]}/{node.op_type}")
+            for index, name in enumerate(original.input):
+                if name and index in recipe.operands:
+                    node.input[index] = recipe.operands[index](name, start, stop)
+            for count in node.attribute:
+                if count.name in recipe.counts:
+                    count.i = stop - start
+            slicer.nodes.append(node)
+            pieces.append(node.output[0])
+        editor.replace(
+            item, [*slicer.nodes, editor.node("Concat", pieces, request.target, axis=axis)]
+        )
+        return pieces
 
 
 def _recipe(slicer: ConstantSlicer, node: NodeProto) -> _Recipe:

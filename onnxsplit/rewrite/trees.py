@@ -1,17 +1,13 @@
 """The trees of a TreeEnsemble node, as arrays that can be taken apart."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 from onnx import AttributeProto, NodeProto, helper, numpy_helper
 
+from ..graph.arithmetic import Array
 from ..model.lists import loaded
 from ..model.store import Store
 from ..model.tensors import to_array
 from .request import Indivisible
-
-Array = NDArray[Any]
 
 
 class Trees:

@@ -12,7 +12,8 @@ from ..errors import OnnxSplitError
 from ..ort.devices import Device
 from ..ort.library import import_ort
 from ..ort.sessions import Settings
-from ..ort.stage import Call, Stage, shape_of
+from ..ort.stage import Call, Stage
+from ..ort.values import shape_of
 
 ANSWERED = {
     *("end_profiling", "get_modelmeta", "get_profiling_start_time_ns", "get_provider_options"),

@@ -10,7 +10,7 @@ import numpy as np
 from ..arguments import option
 from ..errors import InputError, RunError
 from ..folder.manifest import Manifest
-from ..ort.stage import Values, owned
+from ..ort.values import Values, owned
 from .chain import Chain
 from .overlap import Overlap
 from .routing import Request

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from ..ort.stage import Blank, shape_of
+from ..ort.stage import Blank
+from ..ort.values import shape_of
 from .chain import Chain
 from .overlap import Overlap
 from .routing import Request

@@ -13,14 +13,14 @@ from ..errors import InputError, RunError
 from ..folder.manifest import FolderPath, open_folder
 from ..ort.feeds import Feeds
 from ..ort.sessions import Libraries
-from ..ort.stage import owned
+from ..ort.values import owned
 from .batches import MicroBatches
 from .engine import Engine
 from .facts import SessionFacts
 from .placement import Devices, Threads, open_chain
 from .routing import Request
 from .scheduler import refused
-from .sequence import CachedSequence, Names
+from .sequence import CachedSequence, OutputNames
 
 
 class Pipeline(SessionFacts):
@@ -52,14 +52,16 @@ class Pipeline(SessionFacts):
         placement = location.absolute(), devices, threads, custom_ops, ray, session_options
         self._engine = Engine(partial(open_chain, *placement))
 
-    def run(self, output_names: Names, input_feed: Feeds, run_options: Any = None) -> list[Any]:
+    def run(
+        self, output_names: OutputNames, input_feed: Feeds, run_options: Any = None
+    ) -> list[Any]:
         """Run one request in the calling thread, as `InferenceSession.run` does."""
         with self._engine.scheduler.call():
             request = self._engine.chain.request(output_names, input_feed, run_options)
             return self._run_in_turn(request) if self._batches else self._engine.chain.run(request)
 
     async def arun(
-        self, output_names: Names, input_feed: Feeds, run_options: Any = None
+        self, output_names: OutputNames, input_feed: Feeds, run_options: Any = None
     ) -> list[Any]:
         """Run one request without blocking the event loop, however full the pipeline is."""
         return await asyncio.wrap_future(self._submit(output_names, input_feed, run_options, False))
@@ -111,7 +113,9 @@ class Pipeline(SessionFacts):
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._engine.close(cancel=error is not None)
 
-    def _submit(self, names: Names, feeds: Feeds, options: Any, wait: bool) -> Future[list[Any]]:
+    def _submit(
+        self, names: OutputNames, feeds: Feeds, options: Any, wait: bool
+    ) -> Future[list[Any]]:
         chain = self._engine.chain
         try:
             request = chain.request(names, owned(feeds, chain.manifest.inputs), options)

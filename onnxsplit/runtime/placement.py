@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from ..arguments import listed, option, whole_number
 from ..errors import InputError, InputTypeError
@@ -15,6 +15,7 @@ from ..ort.stage import AnyStage, Stage
 from ..units import plural
 from .chain import Chain
 
+T = TypeVar("T")
 Devices = DeviceSpec | Sequence[DeviceSpec]
 Threads = int | Sequence[int]
 
@@ -56,7 +57,6 @@ def open_chain(
 
 
 def one_for_each_part(manifest: Manifest, devices: Devices | None) -> list[DeviceSpec]:
-    """With fewer devices than parts, neighbouring parts share one."""
     if devices is None:
         return [part.device or "cpu" for part in manifest.parts]
     is_pair = isinstance(devices, tuple) and len(devices) == 2 and isinstance(devices[1], dict)
@@ -67,7 +67,12 @@ def one_for_each_part(manifest: Manifest, devices: Devices | None) -> list[Devic
             f"{plural(len(specs), 'device')} given for {plural(count, 'part')}. "
             "Give one for each part, or fewer for them to share."
         )
-    return [specs[index * len(specs) // count] for index in range(count)]
+    return shared_out(specs, count)
+
+
+def shared_out(devices: Sequence[T], n_parts: int) -> list[T]:
+    """Return each part's device. With fewer devices than parts, neighbours share one."""
+    return [devices[index * len(devices) // n_parts] for index in range(n_parts)]
 
 
 def threads_for_each_part(manifest: Manifest, threads: Threads | None) -> list[int | None]:

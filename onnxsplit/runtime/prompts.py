@@ -9,8 +9,9 @@ import numpy as np
 from ..arguments import option
 from ..errors import InputError
 from ..folder.manifest import Manifest
-from ..ort.ports import Port
-from ..ort.stage import AnyStage, Values, owned, shape_of
+from ..ort.ports import Port, is_an_encoders
+from ..ort.stage import AnyStage
+from ..ort.values import Values, owned, shape_of
 
 
 class Prompt:
@@ -18,7 +19,7 @@ class Prompt:
 
     def __init__(self, manifest: Manifest, feeds: Values, past: int) -> None:
         self._feeds, self.past = feeds, past
-        self._ports = [p for p in manifest.inputs if p.name in feeds and "encoder" not in p.name]
+        self._ports = [p for p in manifest.inputs if p.name in feeds and not is_an_encoders(p.name)]
         ranked = [
             p for p in self._ports if len(shape_of(feeds[p.name])) > 1 and "mask" not in p.name
         ]

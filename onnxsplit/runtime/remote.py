@@ -15,7 +15,8 @@ from ..errors import DeviceError, InputError, RunError
 from ..folder.manifest import Manifest, PartEntry, part_path
 from ..ort.devices import Device, DeviceSpec, parse_device
 from ..ort.sessions import Settings, options_for
-from ..ort.stage import PLAIN, AnyStage, Blank, Call, Values, shape_of
+from ..ort.stage import PLAIN, AnyStage, Blank, Call
+from ..ort.values import Values, shape_of
 from .actor import ANSWERED, Outcome, StageActor, Token, fingerprint, plain_fields
 
 try:

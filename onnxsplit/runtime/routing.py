@@ -7,7 +7,8 @@ from typing import Any
 from ..errors import InputError, suggest
 from ..folder.manifest import Manifest
 from ..ort.feeds import Feeds, check_names
-from ..ort.stage import PLAIN, Call, Values
+from ..ort.stage import PLAIN, Call
+from ..ort.values import Values
 
 
 @dataclass

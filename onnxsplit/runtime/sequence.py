@@ -14,7 +14,8 @@ from ..arguments import option, whole_number
 from ..errors import InputError, RunError
 from ..ort.buffers import Buffer, Extension, first
 from ..ort.feeds import Feeds
-from ..ort.stage import Values, owned, shape_of
+from ..ort.ports import is_an_encoders
+from ..ort.values import Values, owned, shape_of
 from .chain import Chain
 from .chunks import Chunks
 from .engine import Engine
@@ -23,7 +24,7 @@ from .routing import Request
 from .scheduler import Turns, refused
 from .states import empty_cache, named_states, zero_state
 
-Names = Sequence[str] | None
+OutputNames = Sequence[str] | None
 
 _MOST_WAITING_STEPS = 8
 
@@ -47,19 +48,21 @@ class CachedSequence:
         self._caches: Values = {}
         self._order = Turns()
 
-    def run(self, output_names: Names, input_feed: Feeds, run_options: Any = None) -> list[Any]:
+    def run(
+        self, output_names: OutputNames, input_feed: Feeds, run_options: Any = None
+    ) -> list[Any]:
         """Run one step. States need no feed: they start empty or at zero. One that is fed wins."""
         with self._engine.scheduler.call():
             return self._step_in_turn(None, output_names, input_feed, run_options)
 
     def submit(
-        self, output_names: Names, input_feed: Feeds, run_options: Any = None
+        self, output_names: OutputNames, input_feed: Feeds, run_options: Any = None
     ) -> Future[list[Any]]:
         """Start a step, after those before it. This waits while eight of them are unfinished."""
         return self._submit(output_names, input_feed, run_options, _MOST_WAITING_STEPS)
 
     async def arun(
-        self, output_names: Names, input_feed: Feeds, run_options: Any = None
+        self, output_names: OutputNames, input_feed: Feeds, run_options: Any = None
     ) -> list[Any]:
         """Run one step without blocking the event loop."""
         return await asyncio.wrap_future(self._submit(output_names, input_feed, run_options, None))
@@ -95,7 +98,7 @@ class CachedSequence:
     @property
     def _holds_only_tokens(self) -> bool:
         others = self._outputs.keys() - self._growing.keys()
-        fixed = {name for name in others if "encoder" in name and name not in self._states}
+        fixed = {name for name in others if is_an_encoders(name) and name not in self._states}
         return bool(self._growing) and others == fixed
 
     def _line(self) -> Turns:
@@ -106,7 +109,7 @@ class CachedSequence:
         return self._order
 
     def _submit(
-        self, names: Names, feeds: Feeds, options: Any, most: int | None
+        self, names: OutputNames, feeds: Feeds, options: Any, most: int | None
     ) -> Future[list[Any]]:
         try:
             copies = owned(feeds, self._manifest.inputs)
@@ -123,7 +126,9 @@ class CachedSequence:
         future.add_done_callback(lambda _: line.leave(ticket))  # should it be cancelled
         return future
 
-    def _step_in_turn(self, ticket: object, names: Names, given: Feeds, options: Any) -> list[Any]:
+    def _step_in_turn(
+        self, ticket: object, names: OutputNames, given: Feeds, options: Any
+    ) -> list[Any]:
         with self._line().take(ticket):
             chain, feeds = self._engine.chain, self._with_states(given)
             new = {name: value for name, value in given.items() if name not in self._outputs}
@@ -170,7 +175,13 @@ class CachedSequence:
         return [outputs[name] for name in last.wanted]
 
     def _request(
-        self, chain: Chain, names: Names, feeds: Values, options: Any, prompt: Prompt, stop: int
+        self,
+        chain: Chain,
+        names: OutputNames,
+        feeds: Values,
+        options: Any,
+        prompt: Prompt,
+        stop: int,
     ) -> Request:
         """Return a request that ends after `stop` of the prompt's tokens."""
         request = chain.request(names, feeds, options)

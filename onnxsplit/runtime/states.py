@@ -10,7 +10,7 @@ from ..errors import InputError, InputTypeError, suggest
 from ..folder.manifest import CacheEntry, Manifest
 from ..ort.feeds import Feeds
 from ..ort.ports import element_of, numpy_type
-from ..ort.stage import shape_of
+from ..ort.values import shape_of
 
 
 def named_states(manifest: Manifest, states: Mapping[str, str]) -> dict[str, str]:

@@ -13,15 +13,14 @@ from ..model.walk import every_node
 from ..ort.devices import CPU, Device, count_gpus, parse_device
 from ..ort.feeds import Feeds
 from ..ort.sessions import Settings
-from ..ort.stage import Values
+from ..ort.values import Values
 from ..probe.workload import Workload
 from ..progress import in_background
 from ..rewrite.apply import REWRITERS
-from ..rewrite.fix_dims import FixDims
 from .compare import Inconclusive, Mismatch
 from .contents import check_alone, check_contents
 from .declarations import check_declarations
-from .fixed_dims import at_fixed_sizes, check_fixed_shapes
+from .fixed_dims import as_it_was_split, check_fixed_shapes
 from .forests import FORESTS
 from .outputs import OutputCheck
 from .runs import RejectedInputs, Runs
@@ -73,9 +72,7 @@ def _verify(
     workload: Workload,
     watch: Callable[[int, Feeds, Values], None] | None = None,
 ) -> Verification:
-    if any(entry.kind == FixDims.kind for entry in manifest.rewrites):
-        source = at_fixed_sizes(source, manifest)
-        workload = workload.for_open_axes(source)
+    source, workload = as_it_was_split(source, manifest, workload)
     try:
         rewritten = check_contents(folder, manifest, source)
         if rewritten and rewritten.fixed_shapes:

@@ -33,14 +33,14 @@ def largest_error(
         wanted, got = list(_arrays(value)), list(_arrays(actual[name]))
         if [(a.dtype, a.shape) for a in wanted] != [(a.dtype, a.shape) for a in got]:
             raise Mismatch(f"{name!r} has another shape or type than the model's")
-        for ours, theirs in zip(wanted, got, strict=True):
-            if "float" in ours.dtype.name or ours.dtype.kind == "c":
-                largest = max(largest, _error(ours, theirs))
-            elif unequal := np.count_nonzero(ours != theirs):
+        for theirs, ours in zip(wanted, got, strict=True):
+            if "float" in theirs.dtype.name or theirs.dtype.kind == "c":
+                largest = max(largest, _error(theirs, ours))
+            elif unequal := np.count_nonzero(theirs != ours):
                 flipped.append(
-                    f"{name!r} differs from the model's in {unequal} of {ours.size} places"
+                    f"{name!r} differs from the model's in {unequal} of {theirs.size} places"
                 )
-                if not tolerance or 2 * unequal > ours.size:
+                if not tolerance or 2 * unequal > theirs.size:
                     raise Mismatch(flipped[-1])
         if largest > tolerance:
             limit = f"over the tolerance of {tolerance:g}" if tolerance else "not bit-identical"

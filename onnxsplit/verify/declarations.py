@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from ..folder.manifest import Manifest
 from ..ort.feeds import Feeds
-from ..ort.stage import Values, shape_of
+from ..ort.values import Values, shape_of
 
 
 class Contradicted(Exception):

@@ -20,19 +20,23 @@ from ..ort.ports import Port
 from ..ort.sessions import Settings
 from ..ort.stage import Stage
 from ..probe.workload import Workload
+from ..rewrite.fix_dims import FixDims
 
-Shape = list[int | str | None] | None
+Declared = list[int | str | None] | None
 
 
-def at_fixed_sizes(source: Flow, manifest: Manifest) -> Flow:
-    """Return the model, declaring the sizes that the manifest has for its free input axes."""
+def as_it_was_split(source: Flow, manifest: Manifest, workload: Workload) -> tuple[Flow, Workload]:
+    """Return the model and its workload, with any sizes that were fixed for the parts."""
+    if not any(entry.kind == FixDims.kind for entry in manifest.rewrites):
+        return source, workload
     header = copy_of(source.model.header)
     for value in header.graph.input:
         if _narrows(shape := _shape_in(manifest.inputs, value), port_of(value).shape):
             _declare(value, shape)
     for value in header.graph.output:
         _declare(value, _shape_in(manifest.outputs, value))
-    return Flow(replace(source.model, header=header))
+    fixed = Flow(replace(source.model, header=header))
+    return fixed, workload.for_open_axes(fixed)
 
 
 def check_fixed_shapes(
@@ -59,17 +63,17 @@ def check_fixed_shapes(
                 )
 
 
-def _shape_in(ports: Sequence[Port], value: ValueInfoProto) -> Shape:
+def _shape_in(ports: Sequence[Port], value: ValueInfoProto) -> Declared:
     return next((port.shape for port in ports if port.name == value.name), None)
 
 
-def _narrows(fixed: Shape, declared: Shape) -> bool:
+def _narrows(fixed: Declared, declared: Declared) -> bool:
     if fixed is None or declared is None:
         return fixed is not None
     pairs = zip(fixed, declared, strict=False)
     return len(fixed) == len(declared) and all(a == b or not isinstance(b, int) for a, b in pairs)
 
 
-def _declare(value: ValueInfoProto, shape: Shape) -> None:
+def _declare(value: ValueInfoProto, shape: Declared) -> None:
     if shape is not None:
         value.type.CopyFrom(helper.make_tensor_type_proto(value.type.tensor_type.elem_type, shape))

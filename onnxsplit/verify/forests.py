@@ -6,13 +6,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, helper
 
 from ..errors import RunError, VerificationError
+from ..graph.arithmetic import Array
 from ..limits import MAX_SAMPLE_BYTES
 from ..model.lists import loaded
 from ..model.model import Weight, copy_of
@@ -22,7 +21,8 @@ from ..model.tensors import to_array
 from ..model.write import encode_mapped
 from ..ort.devices import CPU
 from ..ort.sessions import Settings
-from ..ort.stage import Stage, Values
+from ..ort.stage import Stage
+from ..ort.values import Values
 from .compare import Mismatch, largest_error
 from .origins import Body, Value
 from .tolerances import SLICED_SUMS
@@ -31,7 +31,6 @@ FORESTS = {"TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"}
 HIT_RATES = {"nodes_hitrates", "nodes_hitrates_as_tensor"}
 """Attributes that no kernel reads."""
 
-Array = NDArray[Any]
 
 _ROWS = 256
 _TreeArrays = Mapping[str, Array]

@@ -11,7 +11,7 @@ from ..model.model import Model
 from ..ort.devices import CPU, Device, require
 from ..ort.feeds import Feeds
 from ..ort.sessions import Settings
-from ..ort.stage import Values
+from ..ort.values import Values
 from ..progress import in_background
 from ..units import plural
 from .compare import Inconclusive, Mismatch, largest_error

@@ -1,4 +1,4 @@
-"""Running a model, or its parts, on some samples, with one session in memory at a time."""
+"""Running a model, or its parts, on some samples. Each holds one session at a time."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -14,7 +14,8 @@ from ..model.write import encode_mapped
 from ..ort.devices import Device
 from ..ort.feeds import Feeds
 from ..ort.sessions import Settings
-from ..ort.stage import Stage, Values
+from ..ort.stage import Stage
+from ..ort.values import Values
 from ..probe.variants import other_samples
 from ..probe.workload import Workload
 from ..progress import note, phase

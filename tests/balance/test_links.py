@@ -76,7 +76,7 @@ def test_a_long_row_is_solved_nearly_as_well_on_a_sample(monkeypatch):
     tensors = [(amount, made, {made + 1}) for made, amount in enumerate(sizes)]
     problem = Load.of(work), speeds, [], [0, *sizes, 0], links_of(tensors, prices, size)
     sampled = best_cuts_with_links(*problem)
-    monkeypatch.setattr(links, "MOST_CANDIDATES", size)
+    monkeypatch.setattr(links, "MOST_POSITIONS", size)
     ours, best = (
         slowest(p, work, speeds, tensors, prices) for p in (sampled, best_cuts_with_links(*problem))
     )

@@ -111,7 +111,7 @@ def test_an_error_after_the_parts_are_written_is_not_status_2(cli, chain, monkey
 
 
 def test_an_unforeseen_error_has_a_status_of_its_own(cli, chain, monkeypatch):
-    monkeypatch.setattr("onnxsplit.api.split.choose_plan", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("onnxsplit.api.split.plan_model", lambda *arguments: 1 / 0)
     status, _, error = cli(chain, "-n", 2)
     assert status == 4 and "ZeroDivisionError" in error and "Traceback" not in error
     assert "Traceback" in cli(chain, "-n", 2, "-v")[2]

@@ -1,5 +1,6 @@
 """Generated inputs."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -51,3 +52,17 @@ def test_generated_samples_suit_the_model(text, tmp_path):
 def test_both_branches_of_a_switch_are_run(awkward, tmp_path):
     verification = split_to_folder(awkward("if_outer_scope"), tmp_path / "out", 2).verification
     assert "on 3 samples" in verification.checks[1].detail
+
+
+def test_ids_fit_a_quantised_table_along_its_own_axis(tmp_path):
+    model = parse(
+        """g (int64[N] ids) => (float[64,N,16] y) {
+            a = com.microsoft.GatherBlockQuantized<gather_axis=1, quantize_axis=2, block_size=16>
+                (table, ids, scales)
+            y = MatMul(a, w) }""",
+        '"": 21, "com.microsoft": 1',
+        table=np.ones((64, 3, 16), ml_dtypes.int4),
+        scales=(64, 3, 1),
+        w=(16, 16),
+    )
+    assert split_to_folder(model, tmp_path / "out", 2).verification.passed

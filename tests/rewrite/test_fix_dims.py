@@ -6,7 +6,14 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxsplit import InputError, VerificationError, split_onnx, split_to_folder, verify_folder
+from onnxsplit import (
+    InputError,
+    VerificationError,
+    bench_folder,
+    split_onnx,
+    split_to_folder,
+    verify_folder,
+)
 from onnxsplit.graph.interface import port_of
 from onnxsplit.rewrite import fix_dims
 
@@ -134,3 +141,8 @@ def test_only_the_axis_that_a_feed_slices_stays_open():
     )
     _, second = split_onnx(model, cut_points=["s"], fix_dims=True, dims={"N": 2})
     assert shapes_of(second) == [[2, None], [2, None]]
+
+
+def test_static_parts_are_timed_at_their_own_sizes(tmp_path):
+    split_to_folder(heads(), tmp_path / "out", 2, fix_dims=True, dims={"batch": 3, "seq": 7})
+    assert bench_folder(tmp_path / "out", heads(), seconds=0.01).model_latency

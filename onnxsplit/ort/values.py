@@ -1,0 +1,63 @@
+"""Values as callers and onnxruntime hold them: copies, shapes, and the types that numpy lacks."""
+
+import copy
+import ctypes
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from .library import import_ort
+from .ports import Port, element_of, is_native, numpy_lacks, numpy_type
+
+Values = dict[str, Any]
+
+
+def owned(feeds: Mapping[str, Any], ports: Sequence[Port]) -> Values:
+    """Return copies that the caller cannot change, whatever holds the values."""
+    elements = {port.name: element_of(port.type) for port in ports}
+    copies = {}
+    for name, value in feeds.items():
+        if isinstance(value, import_ort().OrtValue):
+            readable = value.is_tensor() and (
+                value.device_name() == "cpu" or not numpy_lacks(value.data_type())
+            )
+            copies[name] = to_host(value).copy() if readable else value
+        elif (element := elements.get(name)) and not isinstance(value, np.ndarray | None):
+            try:
+                copies[name] = np.array(value, numpy_type(element))
+            except (ValueError, TypeError, OverflowError) as error:
+                raise InputError(
+                    f"the feed {name!r} is no tensor of {element}: {error}."
+                ) from error
+        else:
+            copies[name] = copy.deepcopy(value)
+    return copies
+
+
+def to_host(value: Any) -> Any:
+    return value.numpy() if is_native(element_of(value.data_type()) or "") else _to_ml_dtypes(value)
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    shape = value.shape if hasattr(value, "shape") else np.shape(value)
+    return tuple(shape() if callable(shape) else shape)
+
+
+def _to_ml_dtypes(value: Any) -> Any:
+    """Convert bfloat16, float8 and the like, which onnxruntime's own `numpy` refuses."""
+    from onnx import TensorProto, numpy_helper
+
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    tensor = TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=data)
+    return numpy_helper.to_array(tensor)
+
+
+def from_ml_dtypes(array: Any, element: str) -> Any:
+    from onnx import numpy_helper
+
+    tensor = numpy_helper.from_array(array.astype(numpy_type(element), casting="no"))
+    value = import_ort().OrtValue.ortvalue_from_shape_and_type(array.shape, tensor.data_type)
+    ctypes.memmove(value.data_ptr(), tensor.raw_data, value.tensor_size_in_bytes())
+    return value
