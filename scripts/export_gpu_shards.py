@@ -12,7 +12,7 @@ from pathlib import Path
 import onnxsplit
 from onnxsplit.cli.commands import split, split_arguments
 from onnxsplit.cli.main import exit_status, prepare_process, run_command
-from onnxsplit.cli.parser import MODEL_HELP, export_options, parse
+from onnxsplit.cli.parser import export_options, parse_split
 from onnxsplit.cli.results import show_export, show_split, verification_status
 from onnxsplit.export.placement import choose_gpus
 from onnxsplit.folder.publish import Destination
@@ -46,17 +46,11 @@ def export_shards(options: Namespace) -> int:
 
 
 def main() -> int:
-    parser = ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("model", type=Path, help=MODEL_HELP)
+    usage = "%(prog)s MODEL|FOLDER -o OUT [--to gpus|triton] [--gpus 0,1,2,3] ..."
+    parser = ArgumentParser(usage=usage, description=__doc__, allow_abbrev=False)
     export_options(parser.add_argument)
-    own, split_flags = parser.parse_known_args()
-    _, options = parse([str(own.model.expanduser().absolute()), *split_flags])
-    options.gpus, options.to, options.output, options.force = (
-        own.gpus,
-        own.to,
-        own.output,
-        own.force,
-    )
+    own, for_the_split = parser.parse_known_args()
+    options = Namespace(**vars(parse_split(for_the_split)) | vars(own))
     return run_command(export_shards, options)
 
 

@@ -135,7 +135,8 @@ def _write(
         lean = bool(chosen.goal.max_memory)
         manifest = describe(chosen.partition, parts, encoded, chosen.rewrites, lean)
     companions = _companions(origin, manifest) if origin else {}
-    manifest, verification = replace(manifest, extra_files=list(companions)), None
+    manifest = replace(manifest, extra_files=list(companions), editable=list(companions))
+    verification = None
     files = {name: data for part in encoded for name, data in part.files.items()} | companions
     with destination.staged(manifest.files, sum(data.size for data in files.values())) as staging:
         write_files(staging, files)

@@ -11,6 +11,7 @@ import onnxsplit
 from ..errors import InputError
 from ..folder.manifest import NAME, open_folder, real_path, source_of
 from ..folder.publish import check_writable, whole_file
+from ..model.folder import model_name, open_model_folder
 from ..model.read import read_model
 from ..ort.feeds import load_feeds
 from ..report.text import columns, printable
@@ -97,8 +98,8 @@ def run(options: Namespace) -> int:
     ]
     _check_result_file(options.output, holds_arrays, lambda: protected, folder)
     feeds = load_feeds(options.inputs, manifest.inputs, {c.input for c in manifest.caches})
-    if not any(cache.input in feeds for cache in manifest.caches):
-        feeds |= {cache.input: empty_cache(manifest, cache, feeds) for cache in manifest.caches}
+    left_out = [cache for cache in manifest.caches if cache.input not in feeds]
+    feeds |= {cache.input: empty_cache(manifest, cache, feeds) for cache in left_out}
     with onnxsplit.Pipeline(folder, **_placement(options), custom_ops=options.custom_ops) as pipe:
         outputs = pipe.run(None, feeds)
     with whole_file(options.output) as file:
@@ -193,10 +194,12 @@ def _check_report(options: Namespace, parts_folder: Path | None = None) -> None:
         yield from (getattr(options, name, None) for name in ("model", "inputs", "profile"))
         if options.report.exists():
             yield from read_model(options.model).files
+        if parts_folder and options.model.is_dir():
+            yield from (parts_folder / name for name in open_model_folder(options.model).companions)
 
     _check_result_file(options.report, _is_a_page, sources, parts_folder)
 
 
 def _parts_folder(options: Namespace) -> Path:
-    name = real_path(options.model).name if options.model.is_dir() else options.model.stem
+    name = model_name(options.model) if options.model.is_dir() else options.model.stem
     return Path(options.output or f"{name}.parts")

@@ -13,7 +13,7 @@ from ..errors import InputError, suggest
 
 Add = Callable[..., object]
 
-MODEL_HELP = "the .onnx file, or a folder that holds it"
+_MODEL_HELP = "the .onnx file, or a folder that holds it"
 _EXIT_STATUS = """exit status: 0 done; 1 the parts differ from the model; 2 bad input, or a request
 that cannot be met; 3 a check that was asked for by name could not run; 4 an unforeseen error"""
 
@@ -49,6 +49,10 @@ def parse(arguments: Sequence[str]) -> tuple[str, Namespace]:
         return word, parser.parse_args([*leading, *arguments[len(leading) + 1 :]])
     if word.isalpha() and not Path(word).exists() and (near := suggest(word, _COMMANDS)):
         raise InputError(f"{word!r} is neither a file that exists nor a command.{near}")
+    return "split", parse_split(arguments)
+
+
+def parse_split(arguments: Sequence[str]) -> Namespace:
     listing = "\n".join(f"  {name:<9}{text}" for name, (text, _) in _COMMANDS.items())
     parser = _Parser(
         "onnxsplit",
@@ -56,14 +60,14 @@ def parse(arguments: Sequence[str]) -> tuple[str, Namespace]:
         f"other commands (onnxsplit COMMAND --help):\n{listing}\n\n{_EXIT_STATUS}",
     )
     _split(parser)
-    return "split", parser.parse_args(arguments)
+    return parser.parse_args(arguments)
 
 
 def _split(parser: ArgumentParser) -> None:
     parser.usage = (
         "%(prog)s MODEL|FOLDER (-n N | --cut NAME | --max-size SIZE | --max-memory SIZE) ..."
     )
-    parser.add_argument("model", metavar="MODEL", type=_path, help=MODEL_HELP)
+    parser.add_argument("model", metavar="MODEL", type=_path, help=_MODEL_HELP)
     parser.add_argument("--version", action="version", version=f"onnxsplit {__version__}")
     add = parser.add_argument_group("how many parts").add_argument
     add("-n", dest="n_parts", metavar="N", type=int, help="the number of parts")
@@ -112,7 +116,7 @@ def _demo(parser: ArgumentParser) -> None:
 
 def _inspect(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", type=_path, help=MODEL_HELP)
+    add("model", metavar="MODEL", type=_path, help=_MODEL_HELP)
     add("--balance", choices=["size", "flops"], default="size", help="what the plans even out")
     _results(add)
     _workload(add)

@@ -23,9 +23,14 @@ class Export:
             read_part(folder, entry)
         self.checksums = intact_checksums(folder, manifest)
 
-    def write(self, parts: list[PartEntry], extra_files: Mapping[str, bytes]) -> None:
+    def write(
+        self, parts: list[PartEntry], extra_files: Mapping[str, bytes], editable: bool
+    ) -> None:
         """`parts` are the manifest's, with their new paths and devices."""
-        placed = replace(self.manifest, parts=parts, extra_files=list(extra_files))
+        names = list(extra_files)
+        placed = replace(
+            self.manifest, parts=parts, extra_files=names, editable=names if editable else []
+        )
         origins = dict(zip(placed.part_files, self.manifest.part_files, strict=True))
         files: dict[str, Payload] = {name: InMemory(data) for name, data in extra_files.items()}
         files |= {new: FileRange.of(self.folder / old) for new, old in origins.items()}
@@ -33,4 +38,5 @@ class Export:
         with self._destination.staged(placed.files, size) as staging:
             write_files(staging, files)
             checksums = {new: self.checksums[old] for new, old in origins.items()}
-            replace(placed, checksums=checksums | checksums_of(staging, extra_files)).write(staging)
+            checksums |= checksums_of(staging, [] if editable else names)
+            replace(placed, checksums=checksums).write(staging)

@@ -25,6 +25,7 @@ def export_to_gpus(export: Export, gpus: list[int]) -> list[Path]:
         checksums.append(dict(zip(names, recorded, strict=True)))
     model = {
         "parts": len(parts),
+        "model_inputs": [port.name for port in manifest.inputs],
         "model_outputs": [port.name for port in manifest.outputs],
         "caches": _caches(manifest),
         "checksums": checksums,
@@ -39,7 +40,7 @@ def export_to_gpus(export: Export, gpus: list[int]) -> list[Path]:
         ]
         wiring = json.dumps(model | {"stages": stages}, indent=1) + "\n"
         extra_files |= {f"{home}/{RUNNER}": runner, f"{home}/{WIRING}": wiring.encode()}
-    export.write(parts, extra_files)
+    export.write(parts, extra_files, editable=False)
     return [export.output / home for home in homes.values()]
 
 

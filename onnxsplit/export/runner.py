@@ -33,6 +33,7 @@ class Chain:
         stages = [(stage, home) for home, wiring in wirings.items() for stage in wiring["stages"]]
         stages.sort(key=lambda pair: pair[0]["part"])
         self.model = wirings[stages[0][1]]
+        self.starts_here = stages[0][0]["part"] == 0
         if not is_a_shard:
             _check_whole(folder, [stage["part"] for stage, _ in stages], self.model["parts"])
         for stage, home in stages:
@@ -40,7 +41,7 @@ class Chain:
         self.sessions = [(stage, _open(home, stage, cpu, device_id)) for stage, home in stages]
 
     def run(self, feeds: Values) -> Values:
-        values = _empty_caches(self.model["caches"], feeds) | feeds
+        values = _empty_caches(self.model, feeds) | feeds if self.starts_here else dict(feeds)
         for stage, session in self.sessions:
             names = [port["name"] for port in stage["outputs"]]
             inputs = _inputs(stage, values)
@@ -78,10 +79,13 @@ def _check_files(home: Path, checksums: dict[str, str]) -> None:
             )
 
 
-def _empty_caches(caches: list[Json], feeds: Values) -> Values:
-    """If only some are fed, the others were forgotten."""
-    if any(cache["input"] in feeds for cache in caches):
+def _empty_caches(model: Json, feeds: Values) -> Values:
+    """If only some are fed, the others were forgotten; and an unknown array may be one misnamed."""
+    caches = model["caches"]
+    if not caches or any(cache["input"] in feeds for cache in caches):
         return {}
+    if unknown := feeds.keys() - model["model_inputs"]:
+        raise ValueError(f"{min(unknown)!r} is not an input of the model. Rename or remove it.")
     batch = next((len(value) for value in feeds.values() if np.ndim(value) > 1), 1)
     return {
         cache["input"]: np.zeros(
@@ -157,6 +161,21 @@ def holds_arrays(path: Path) -> bool:
         return all(name.endswith(".npy") for name in archive.namelist())
 
 
+def _read_feeds(path: Path) -> Values:
+    with path.open("rb") as file:
+        if not zipfile.is_zipfile(file):
+            raise ValueError(f"{str(path)!r} is no .npz. Save the inputs by name, with np.savez.")
+        file.seek(0)
+        return dict(np.load(file))
+
+
+def _check_writable(path: Path, inputs: Path) -> None:
+    if not path.parent.is_dir():
+        raise ValueError(f"the folder of {str(path)!r} does not exist. Name another file.")
+    if path.exists() and (not path.is_file() or not holds_arrays(path) or path.samefile(inputs)):
+        raise ValueError(f"writing {str(path)!r} would destroy it. Name another file.")
+
+
 def _write_whole(path: Path, values: Values) -> None:
     new = path.with_name(f".{path.name[:50]}.{os.getpid()}")
     try:
@@ -177,10 +196,10 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         outputs = Path(os.path.realpath(arguments.outputs))
-        if outputs.exists() and not (outputs.is_file() and holds_arrays(outputs)):
-            raise ValueError(f"writing {str(outputs)!r} would destroy it. Name another file.")
+        _check_writable(outputs, arguments.inputs)
+        feeds = _read_feeds(arguments.inputs)
         chain = Chain(Path(__file__).parent, arguments.cpu, arguments.device_id)
-        _write_whole(outputs, chain.run(dict(np.load(arguments.inputs))))
+        _write_whole(outputs, chain.run(feeds))
     except Exception as error:
         parser.exit(2, f"error: {error}\n")
 

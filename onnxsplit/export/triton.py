@@ -45,7 +45,8 @@ def export_to_triton(export: Export, gpus: Sequence[int | None]) -> list[Path]:
     configs[f"{ENSEMBLE}/1/README"] = [
         "Triton needs this folder, and Git or S3 would drop it empty."
     ]
-    export.write(parts, {name: "\n".join([*lines, ""]).encode() for name, lines in configs.items()})
+    files = {name: "\n".join([*lines, ""]).encode() for name, lines in configs.items()}
+    export.write(parts, files, editable=True)
     return [export.output / name for name in (*names, ENSEMBLE)]
 
 

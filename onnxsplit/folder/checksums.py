@@ -15,16 +15,11 @@ from .manifest import NAME, Manifest
 from .publish import whole_file
 
 _CHUNK = 1 << 20
-_UNCHECKED = {NAME, "genai_config.json", "config.pbtxt"}
-"""The manifest cannot hold its own checksum, and people tune their servers' configs."""
 
 
 def checksums_of(folder: Path, names: Iterable[str]) -> dict[str, str]:
     """Read those of the files that are there."""
-    listed = {name: folder / name for name in names}
-    paths = {
-        n: path for n, path in listed.items() if path.name not in _UNCHECKED and path.is_file()
-    }
+    paths = {name: folder / name for name in names if (folder / name).is_file()}
     found = {}
     with phase("checksum", sum(path.stat().st_size for path in paths.values())) as advance:
         for name, path in paths.items():
@@ -37,19 +32,20 @@ def checksums_of(folder: Path, names: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def damage(manifest: Manifest, found: Mapping[str, str]) -> str | None:
+def damage(folder: Path, manifest: Manifest, found: Mapping[str, str]) -> str | None:
     """Say which file is not as it was recorded, if any."""
     for name, recorded in (manifest.checksums or {}).items():
         if name in manifest.files and found.get(name) != recorded:
             fault = "does not match its checksum" if name in found else "is missing"
             return f"{name!r} {fault}"
-    return None
+    missing = (name for name in manifest.editable if not (folder / name).is_file())
+    return next((f"{name!r} is missing" for name in missing), None)
 
 
 def intact_checksums(folder: Path, manifest: Manifest) -> dict[str, str]:
     """Return the checksums of the parts' files, which are about to be copied, or raise."""
     found = checksums_of(folder, manifest.part_files)
-    if fault := damage(replace(manifest, extra_files=[]), found):
+    if fault := damage(folder, replace(manifest, extra_files=[], editable=[]), found):
         raise InputError(
             f"{str(folder)!r} is damaged: {fault}. Copy it again, or split the model again."
         )

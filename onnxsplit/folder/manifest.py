@@ -105,6 +105,8 @@ class Manifest:
     parts: list[PartEntry]
     extra_files: list[str] = field(default_factory=list)
     """Whatever else onnxsplit wrote in the folder."""
+    editable: list[str] = field(default_factory=list)
+    """Those of the extra files that people may tune, and which so have no checksum."""
     checksums: dict[str, str] | None = None
     """By file. Empty until the files have been read; None in a folder that predates them."""
 
@@ -115,6 +117,10 @@ class Manifest:
     @property
     def files(self) -> list[str]:
         return [*self.part_files, *self.extra_files, NAME]
+
+    @property
+    def checksummed_files(self) -> list[str]:
+        return [name for name in self.files if name not in (NAME, *self.editable)]
 
     def encoded(self) -> bytes:
         content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
@@ -261,6 +267,8 @@ def _check_wiring(manifest: Manifest) -> None:
 
 
 def source_of(folder: Path, manifest: Manifest) -> Path | None:
-    """Find the model where it was, or else beside the folder, if the two moved together."""
+    """Find the model where it was, or else below the folder's parent, if they moved together."""
     source = Path(manifest.source or "")
-    return next((p for p in (source, folder.absolute().parent / source.name) if p.is_file()), None)
+    tails = (Path(*source.parts[start:]) for start in range(1, len(source.parts)))
+    moved = (folder.absolute().parent / tail for tail in tails)
+    return next((path for path in (source, *moved) if os.path.isfile(path)), None)

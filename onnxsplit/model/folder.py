@@ -39,9 +39,10 @@ def open_model_folder(folder: Path) -> ModelFolder:
         raise InputError(
             f"{str(folder)!r} holds parts already. Give the whole model, or merge them first."
         )
-    # A hub keeps the model in a subfolder, and its tokenizer there or at the top.
+    # A hub keeps the model in a subfolder, and its tokenizer there or above.
     home = folder if (folder / GENAI_CONFIG).exists() else _only_model(folder).parent
-    files = {path.name: path for place in (folder, home) for path in sorted(place.iterdir())}
+    places = [place for place in (*reversed(home.parents), home) if place.is_relative_to(folder)]
+    files = {path.name: path for place in places for path in sorted(place.iterdir())}
     companions, notes = {}, []
     for name, path in filter(lambda entry: _is_a_companion(entry[1]), files.items()):
         if fault := "the parts have their own" if name.lower() == NAME else _fault(path, folder):
@@ -53,6 +54,13 @@ def open_model_folder(folder: Path) -> ModelFolder:
     if fault := _fault(model, folder):
         raise InputError(f"{str(model)!r} is not read: {fault}. Give the model's own path.")
     return ModelFolder(model, companions, config, tuple(notes))
+
+
+def model_name(folder: Path) -> str:
+    """A hub's snapshot is named by a hash, in `models--OWNER--NAME/snapshots`."""
+    folder = real_path(folder)
+    is_a_snapshot = folder.parent.name == "snapshots"
+    return folder.parent.parent.name.rpartition("--")[2] if is_a_snapshot else folder.name
 
 
 def _is_a_companion(path: Path) -> bool:
@@ -95,7 +103,10 @@ def _only_model(folder: Path) -> Path:
 
 def _several(folder: Path, names: list[str]) -> InputError:
     listing = first_few([repr(name) for name in names], _MOST_LISTED)
-    return InputError(f"{str(folder)!r} is a folder of several models: {listing}. Give one's path.")
+    return InputError(
+        f"{str(folder)!r} is a folder of several models: {listing}. Give one's path, which splits "
+        "it without the tokenizer and configs, or a folder that has only that one."
+    )
 
 
 def _read_genai_config(path: Path) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def verify_new(
 
     Raise Contradicted if they declare what a run does not bear out.
     """
-    with in_background(partial(checksums_of, folder, manifest.files)) as checksums:
+    with in_background(partial(checksums_of, folder, manifest.checksummed_files)) as checksums:
         verification = _verify(
             folder, manifest, source, workload, partial(check_declarations, manifest)
         )
@@ -50,16 +50,15 @@ def verify_stored(
     """Without a `source`, only damage can be found."""
     _check_rewrites_are_known(manifest)
     if source is None:
-        damaged = damage(
-            manifest, checksums_of(folder, manifest.files if manifest.checksums else ())
-        )
+        found = checksums_of(folder, manifest.checksummed_files if manifest.checksums else ())
+        damaged = damage(folder, manifest, found)
         return Verification((_without_the_model(folder, manifest, damaged),))
-    names = () if manifest.checksums is None else manifest.files
+    names = () if manifest.checksums is None else manifest.checksummed_files
     with in_background(partial(checksums_of, folder, names)) as checksums:
         verification = _verify(folder, manifest, source, workload)
         if verification.failed:  # which says more than a checksum can
             return verification
-        if damaged := damage(manifest, checksums()):
+        if damaged := damage(folder, manifest, checksums()):
             return Verification((Check(CONTENTS, "failed", damaged),))
         record(folder, manifest, checksums())
     return verification

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onnxsplit import InputError, demo_model, optimum_session, split_to_folder
+from onnxsplit import InputError, demo_model, split_to_folder
 
 from ..export.test_triton import with_triton
 from ..models import real
@@ -124,7 +124,7 @@ def assert_generates_alike(whole, ours, **inputs):
 def test_the_optimum_recipe(capsys):
     from optimum.onnxruntime import ORTModelForCausalLM
 
-    shell(block(DEPLOY, "sh", "optimum.exporters"))
+    shell(block(DEPLOY, "sh", "distilgpt2"))
     recipe = {}
     exec(block(DEPLOY, "python", "ORTModelForCausalLM"), recipe)
     assert capsys.readouterr().out.startswith(PROMPT)
@@ -140,17 +140,10 @@ def test_the_optimum_recipe(capsys):
 def test_whisper_in_optimum():
     import torch
     from optimum.onnxruntime import ORTModelForSpeechSeq2Seq
-    from optimum.onnxruntime.modeling_seq2seq import ORTModelForWhisper
 
-    shell("python -m optimum.exporters.onnx -m openai/whisper-tiny whisper")
-    whole = ORTModelForSpeechSeq2Seq.from_pretrained("whisper")
-    split_to_folder("whisper/encoder_model.onnx", "encoder", 2)
-    split_to_folder("whisper/decoder_model_merged.onnx", "decoder", 3)
-    ours = ORTModelForWhisper(
-        config=whole.config,
-        encoder_session=optimum_session("encoder"),
-        decoder_session=optimum_session("decoder"),
-        generation_config=whole.generation_config,
-    )
+    shell(block(DEPLOY, "sh", "whisper"))
+    recipe = {}
+    exec(block(DEPLOY, "python", "ORTModelForWhisper"), recipe)
+    whole, ours = ORTModelForSpeechSeq2Seq.from_pretrained("whisper"), recipe["model"]
     features = torch.randn(2, 80, 3000, generator=torch.Generator().manual_seed(0))
     assert_generates_alike(whole, ours, input_features=features)

@@ -86,6 +86,32 @@ def test_caches_start_empty_unless_only_some_are_fed(cli, refused, tmp_path):
     assert "'past_0_value'" in runner(tmp_path / "gpus", "some.npz", "c.npz", "--cpu").stderr
 
 
+def test_misnamed_caches_are_not_taken_for_empty_ones(tmp_path):
+    split_to_folder(fused_decoder(), tmp_path / "parts", 2)
+    export_folder(tmp_path / "parts", tmp_path / "gpus", [0, 1])
+    feeds, caches = decoder_step(4)
+    np.savez(tmp_path / "x.npz", **feeds, **{f"my_{name}": each for name, each in caches.items()})
+    result = runner(tmp_path / "gpus", tmp_path / "x.npz", tmp_path / "y.npz", "--cpu")
+    assert result.returncode == 2 and "'my_past_0_key' is not an input" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "said"),
+    [
+        ("x.npz", "x.npz", "destroy"),
+        ("x.npy", "y.npz", "np.savez"),
+        ("x.npz", "no/y.npz", "folder"),
+    ],
+)
+def test_the_runner_names_a_mistaken_file(chain, parts, tmp_path, inputs, outputs, said):
+    export_folder(parts, tmp_path / "gpus", [0])
+    np.savez(tmp_path / "x.npz", **feeds_of(chain))
+    np.save(tmp_path / "x.npy", feeds_of(chain)["x"])
+    result = runner(tmp_path / "gpus", tmp_path / inputs, tmp_path / outputs, "--cpu")
+    assert result.returncode == 2 and said in result.stderr
+    assert list(np.load(tmp_path / "x.npz")) == ["x"]
+
+
 def flip_the_last_bit(path):
     content = path.read_bytes()
     path.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))

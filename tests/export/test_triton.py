@@ -126,6 +126,8 @@ def test_a_repository_is_a_parts_folder_too_and_its_configs_may_be_tuned(awkward
     assert tuned != config(models, "part-00")
     (models / "part-00/config.pbtxt").write_text(tuned)
     assert verify_folder(models).passed
+    (models / "part-01/config.pbtxt").unlink()
+    assert verify_folder(models).failed
     export_folder(models, tmp_path / "gpus", [0])
     with Pipeline(tmp_path / "gpus", "cpu") as pipe:
         feeds = feeds_of(path)
@@ -179,7 +181,7 @@ def test_an_unknown_target_is_refused(parts, tmp_path):
 )
 def test_the_script_exports_to_triton(chain, tmp_path, flags, devices):
     script, models = ROOT / "scripts/export_gpu_shards.py", tmp_path / "models"
-    python(script, chain.parent, "--to", "triton", *flags.split(), "-o", models, check=True)
+    python(script, *flags.split(), chain.parent, "--to", "triton", "-o", models, check=True)
     manifest = json.loads((models / "manifest.json").read_text())
     assert [part["device"] for part in manifest["parts"]] == devices
     assert config(models, "ensemble").count("step {") == len(devices)

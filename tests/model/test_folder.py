@@ -48,6 +48,21 @@ def test_a_file_is_split_alone_and_all_calls_take_a_folder(home, tmp_path):
     assert str(inspect_model(home)) == str(inspect_model(home / "model.onnx"))
 
 
+def test_companions_may_be_edited_but_not_lost(home, tmp_path):
+    split_to_folder(home, tmp_path / "out", 2)
+    write(tmp_path / "out", {"tokenizer.json": b"tuned"})
+    assert verify_folder(tmp_path / "out").passed
+    (tmp_path / "out/tokenizer.json").unlink()
+    assert "'tokenizer.json' is missing" in str(verify_folder(tmp_path / "out"))
+
+
+def test_a_folder_that_moved_with_its_parts_is_found(awkward, home, tmp_path):
+    (tmp_path / "a").mkdir()
+    split_to_folder(home.rename(tmp_path / "a/tiny"), tmp_path / "a/out", 2)
+    shutil.copy(awkward("unet_skips"), (tmp_path / "a").rename(tmp_path / "b") / "model.onnx")
+    assert verify_folder(tmp_path / "b/out").passed
+
+
 def test_force_replaces_the_companions_too(home, tmp_path):
     split_to_folder(home, tmp_path / "out", 3)
     (home / "merges.txt").unlink()
@@ -58,6 +73,8 @@ def test_force_replaces_the_companions_too(home, tmp_path):
 def test_a_folder_is_never_written_over_itself(refused, home):
     assert "is not replaced" in refused(home, "-n", 2, "-o", home, "--force")
     assert "destroy" in refused(home, "-n", 2, "--report", home / "tokenizer.json")
+    Path("out").mkdir()
+    assert "destroy" in refused(home, "-n", 2, "-o", "out", "--report", "out/tokenizer.json")
 
 
 def test_earlier_parts_inside_the_folder_are_not_models(cli, home, monkeypatch):
@@ -84,7 +101,7 @@ def test_another_programs_manifest_is_left_out_with_a_note(home, tmp_path):
     assert "'manifest.json' is not copied" in str(split_to_folder(home, tmp_path / "out", 2).plan)
 
 
-def test_a_hubs_snapshot_is_copied_out_of_its_blobs(awkward, tmp_path):
+def test_a_hubs_snapshot_is_copied_out_of_its_blobs(awkward, cli, tmp_path):
     source = awkward("external_one_file")
     cache, files = tmp_path / "models--a--b", snapshot(source.parent)
     revision = cache / "snapshots/abc"
@@ -93,9 +110,10 @@ def test_a_hubs_snapshot_is_copied_out_of_its_blobs(awkward, tmp_path):
     for blob, (name, content) in enumerate(named.items()):
         write(cache, {f"blobs/{blob}": content})
         link(revision / name, Path("../" * (2 + name.count("/")), f"blobs/{blob}"))
-    assert split_to_folder(revision, tmp_path / "out", 2).verification.passed
+    assert split_to_folder(cache, tmp_path / "out", 2).verification.passed
+    assert cli(revision, "-n", 2)[0] == 0
     shutil.rmtree(cache)
-    assert beside_the_parts(tmp_path / "out") == COMPANIONS
+    assert beside_the_parts("out") == beside_the_parts("b.parts") == COMPANIONS
 
 
 def test_a_link_that_leads_elsewhere_is_not_followed(cli, refused, chain, home, tmp_path):
