@@ -1,4 +1,5 @@
 import os
+import signal
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -10,6 +11,9 @@ from onnxsplit import split_to_folder
 from onnxsplit.cli.main import main
 
 from .models import awkward as awkward_models
+
+# A shell's background job ignores Ctrl-C, which some tests send to themselves or to a child.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "quick",
