@@ -38,6 +38,7 @@ BEST_OF_FOUR = {
 }
 LAYERS = {"smollm2-kv": 30, "smollm2-gqa": 30, "small-kv": 4, "small-gqa": 4}
 DECODERS = list(LAYERS)
+SLOW = ["kokoro", "kokoro-int8"]
 
 
 @pytest.fixture(scope="session")
@@ -51,6 +52,8 @@ def published(tmp_path_factory):
         if name not in real.DOWNLOADS:
             assert name not in os.environ.get("ONNXSPLIT_REQUIRED", "").split()
             pytest.skip(f"{name} must be exported with torch first: see this file's docstring")
+        if name in SLOW and "ONNXSPLIT_MODELS" not in os.environ:
+            pytest.skip(f"{name} is slow, and runs under `.ci/run decoders`")
         pytest.importorskip("huggingface_hub")
         try:
             return real.build(name, folder)
