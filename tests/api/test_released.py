@@ -20,12 +20,15 @@ from ..support import ROOT, assert_same, custom_ops_library, feeds_of, python, r
 PLAN_KEYS = {
     *("model", "size", "balance", "parts", "boundaries", "heaviest", "lower_bound", "held_by"),
     *("speedup", "input_shapes", "rewrites", "notes", "gap"),
+    *("cuts", "context"),
 }
 PART_KEYS = {"nodes", "size", "memory", "cost", "speed", "inputs", "outputs", "crossing_bytes"}
+PART_KEYS |= {"link_cost", "memory_per_token"}
 PORT_KEYS = {"name", "type", "shape", "optional"}
 INSPECTION_KEYS = {
     *("model", "size", "nodes", "inputs", "outputs", "cut_points", "heaviest", "most_parts"),
     "plans",
+    "places",
 }
 CUT_POINT_KEYS = {"name", "share_before", "size"}
 VERDICT_KEYS = {"passed", "failed", "checks"}
@@ -45,6 +48,35 @@ POSITIONAL_ARGUMENTS = {
     "Pipeline": "folder devices threads",
     "SplitResult": "plan files verification",
     "Verification": "checks",
+    "optimum_session": "folder devices threads",
+}
+PLANNING_KEYWORDS = """strategy balance speeds max_size max_memory profile slice dedupe strip relay
+    external_data inputs dims providers custom_ops bandwidth fill fix_dims"""
+KEYWORD_ARGUMENTS = {
+    "plan_split": PLANNING_KEYWORDS,
+    "split_onnx": PLANNING_KEYWORDS,
+    "split_to_folder": f"force verify {PLANNING_KEYWORDS}",
+    "export_folder": "force to",
+    "bench_folder": "inputs dims devices threads custom_ops ray seconds micro_batch chunk",
+    "Pipeline": "micro_batch session_options custom_ops ray",
+}
+PIPELINE_METHODS = {
+    **dict.fromkeys(["run", "arun"], "output_names input_feed run_options"),
+    "submit": "feeds",
+    "map": "many_feeds",
+    "sequence": "states chunk",
+    **dict.fromkeys(
+        """close end_profiling get_input_epdevices get_input_memory_infos get_inputs get_modelmeta
+        get_output_memory_infos get_outputs get_overridable_initializers get_profiling_start_time_ns
+        get_provider_graph_assignment_info get_provider_options get_providers get_session_options
+        get_tuning_results""".split(),  # noqa: SIM905
+        "",
+    ),
+}
+SEQUENCE_METHODS = {
+    **dict.fromkeys(["run", "arun", "submit"], "output_names input_feed run_options"),
+    "rewind": "length",
+    "reset": "",
 }
 
 
@@ -78,6 +110,20 @@ def test_arguments_keep_their_places(name, arguments):
     parameters = inspect.signature(getattr(onnxsplit, name)).parameters.values()
     in_order = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
     assert name in onnxsplit.__all__ and in_order[: len(arguments.split())] == arguments.split()
+
+
+@pytest.mark.parametrize(("name", "arguments"), KEYWORD_ARGUMENTS.items())
+def test_keyword_arguments_keep_their_names(name, arguments):
+    assert inspect.signature(getattr(onnxsplit, name)).parameters.keys() >= set(arguments.split())
+
+
+def test_methods_keep_their_names_and_arguments(tmp_path):
+    onnxsplit.split_to_folder(tiny_decoder(), tmp_path / "out", 2, verify=False)
+    with onnxsplit.Pipeline(tmp_path / "out") as pipe, pipe.sequence() as sequence:
+        for holder, methods in (pipe, PIPELINE_METHODS), (sequence, SEQUENCE_METHODS):
+            for name, arguments in methods.items():
+                parameters = list(inspect.signature(getattr(holder, name)).parameters)
+                assert parameters[: len(arguments.split())] == arguments.split()
 
 
 @pytest.mark.parametrize(
@@ -126,6 +172,8 @@ def test_splitting_to_a_folder(chain, parts, planning):
     part = manifest["parts"][1]
     assert part.keys() >= {"files", "size", "inputs", "outputs", "nodes", "weights", "device"}
     assert part["inputs"][0].keys() >= PORT_KEYS | {"from_part", "shape_only"}
+    assert manifest.keys() >= {"editable", "checksums"} and part.keys() >= {"lean", "prepack"}
+    assert has(result.plan.cuts[0], ["articulation_point", "place"])
 
 
 def test_splitting_in_memory(chain, planning):
@@ -193,7 +241,7 @@ def test_a_pipeline(chain, parts):
 def test_a_sequence(tmp_path):
     onnxsplit.split_to_folder(tiny_decoder(), tmp_path / "out", 2, verify=False)
     caches = json.loads((tmp_path / "out/manifest.json").read_text())["caches"]
-    assert caches[0].keys() >= {"input", "output", "empty_shape"}
+    assert caches[0].keys() >= {"input", "output", "empty_shape", "in_place"}
     step = {"output_names": ["present_0"], "input_feed": {"input_ids": np.int64([[1]])}}
     with onnxsplit.Pipeline(tmp_path / "out") as pipe, pipe.sequence() as sequence:
         assert [sequence.run(**step)[0].shape[2] for _ in range(2)] == [1, 2]
@@ -233,6 +281,10 @@ def command(cli, chain, parts):
         ("export DIR -o a --gpus 0,cuda:1 --force", "a/gpu-1/run.py"),
         ("run DIR --inputs NPZ --output y.npz --devices cpu --threads 1 --custom-ops LIB", "y.npz"),
         ("merge DIR -o m.onnx --external-data always --force", "m.onnx.data"),
+        ("MODEL -n 2 --balance flops --bandwidth 1GB/s --fix-dims --dim batch=2 -o a", "a"),
+        ("MODEL --max-memory 1MB,1MB --fill -o a", "a/part-00.onnx"),
+        ("export DIR -o a --to triton", "a/manifest.json"),
+        ("run DIR --inputs NPZ -o y.npz --threads 1,1,1,1 --micro-batch 1", "y.npz"),
     ],
 )
 def test_flags(command, line, written):
@@ -240,7 +292,9 @@ def test_flags(command, line, written):
     assert Path(written).exists()
 
 
-@pytest.mark.parametrize("line", ["run --ray auto", "bench --ray auto"])
+@pytest.mark.parametrize(
+    "line", ["run --ray auto", "bench --ray auto", "bench --ray auto --micro-batch 1 --chunk 2"]
+)
 def test_flags_that_need_a_cluster_are_known(refused, line):
     """The folder is missing, so nothing is attached to."""
     files = ["--inputs", "in.npz", *(["-o", "y.npz"] if line.startswith("run") else [])]

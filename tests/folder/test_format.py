@@ -14,7 +14,7 @@ from onnxsplit import Pipeline, export_folder, merge_folder, verify_folder
 from onnxsplit.folder.manifest import FORMAT_VERSION
 from onnxsplit.rewrite.apply import REWRITERS
 
-from ..models.decoder import greedy_steps
+from ..models.decoder import greedy_steps, step_feeds
 from ..support import ROOT, assert_same, feeds_of, python, run_model
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -53,6 +53,18 @@ def test_an_earlier_folders_caches_are_held_from_step_to_step():
     with Pipeline(home / "parts") as pipe, pipe.sequence() as sequence:
         for ids, logits in greedy_steps(home / "model.onnx", [1, 2, 3], 3):
             assert_same([logits], sequence.run(["logits"], {"input_ids": ids}), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["in-place", "masked"])
+def test_an_earlier_folder_takes_chunks_and_is_rewound(name, recwarn):
+    home = FIXTURES / "v1" / name
+    (prompt, logits), (token, next_logits) = greedy_steps(home / "model.onnx", range(9), 2)
+    with Pipeline(home / "parts") as pipe, pipe.sequence(chunk=4) as sequence:
+        assert_same([logits], sequence.run(["logits"], step_feeds(pipe, prompt, 0)), 1e-4)
+        sequence.run(["logits"], step_feeds(pipe, [7, 7], 9))
+        sequence.rewind(9)
+        assert_same([next_logits], sequence.run(["logits"], step_feeds(pipe, token, 9)), 1e-4)
+    assert not recwarn
 
 
 def test_an_earlier_exports_runner_still_runs(tmp_path):
