@@ -9,7 +9,14 @@ from typing import Any
 
 from .errors import InputError, InputTypeError
 
-_FLAGS = {"n_parts": "-n", "cut_points": "--cut", "dims": "--dim", "folder": "-o", "output": "-o"}
+_FLAGS = {
+    "n_parts": "-n",
+    "cut_points": "--cut",
+    "dims": "--dim",
+    "roles": "--role",
+    "folder": "-o",
+    "output": "-o",
+}
 """Any other argument's flag is its own name, with dashes."""
 
 _on_command_line = ContextVar("on_command_line", default=False)

@@ -140,7 +140,6 @@ def one_batch(model: Path, out: Path) -> Figures:
             list(both_cores.map(partial(whole.run, None), halves))
 
     with two_stages(model, out, feeds_for(model), micro_batch=1) as pipe:
-        pipe.run(None, feeds)  # the first batch is also run whole
         check(session(model, 2).run(None, feeds)[0], pipe.run(None, feeds)[0])
         return gain(
             model, lambda whole: whole.run(None, feeds), partial(pipe.run, None, feeds), 9, halved

@@ -19,7 +19,7 @@ from onnxsplit import Pipeline
 def generate(
     pipe: Pipeline, prompt: Sequence[int], count: int, chunk: int | None = None
 ) -> Iterator[int]:
-    wanted = {port.name for port in pipe.get_inputs()}
+    shapes = {port.name: port.shape for port in pipe.get_inputs()}
     new, seen = list(prompt), 0
     with pipe.sequence(chunk=chunk) as sequence:
         for _ in range(count):
@@ -27,9 +27,11 @@ def generate(
             feeds = {
                 "input_ids": np.array([new], np.int64),
                 "attention_mask": np.ones((1, total), np.int64),
-                "position_ids": np.arange(seen, total, dtype=np.int64)[None],
             }
-            (logits,) = sequence.run(["logits"], {k: v for k, v in feeds.items() if k in wanted})
+            if "position_ids" in shapes:  # Qwen3.5 takes them three times, as for an image
+                repeats = [*shapes["position_ids"][:-2], 1, 1]
+                feeds["position_ids"] = np.tile(np.arange(seen, total, dtype=np.int64), repeats)
+            (logits,) = sequence.run(["logits"], {k: v for k, v in feeds.items() if k in shapes})
             new, seen = [int(logits[0, -1].argmax())], total
             yield new[0]
 

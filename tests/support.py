@@ -57,6 +57,14 @@ def run_parts(parts, feeds, relay=False, opener=session):
     return values
 
 
+def count_runs(pipe):
+    """Return a list that grows with each run of a pipeline's last stage."""
+    runs, stage = [], pipe._engine.chain.stages[-1]
+    run = stage.run
+    stage.run = lambda inputs, call: runs.append(None) or run(inputs, call)
+    return runs
+
+
 def assert_same(expected, actual, tolerance=0.0):
     if isinstance(expected, dict):
         for key, value in expected.items():

@@ -12,8 +12,8 @@ from .support import ROOT
 PACKAGE = ROOT / "onnxsplit"
 LOOSE = ["errors", "limits", "progress", "units", "arguments"]
 FOLDERS = [
-    *("ort", "folder", "runtime", "model", "graph", "balance", "cuts", "probe", "rewrite"),
-    *("parts", "plan", "verify", "export", "report", "api"),
+    *("ort", "inputs", "folder", "model", "graph", "roles", "balance", "cuts", "probe", "rewrite"),
+    *("parts", "runtime", "plan", "verify", "export", "report", "api"),
 ]
 ORDER = [*LOOSE, *FOLDERS, "__init__", "cli", "__main__"]
 """From the bottom up. A module imports only from its own place and those before it."""
@@ -82,6 +82,28 @@ def test_every_module_and_class_says_what_it_is():
 def test_sessions_are_made_in_one_place():
     makers = {p.name for p in PACKAGE.rglob("*.py") if ".InferenceSession(" in p.read_text()}
     assert makers == {"sessions.py", "runner.py"}  # the runner is copied out, to stand alone
+
+
+def test_only_one_module_looks_for_the_words_that_tensors_are_named_with():
+    words = re.compile(r"mask|past|present|position|encoder|cross|seq|input_ids|logits|batch")
+    searches = {"search", "match", "fullmatch", "compile", "startswith", "endswith", "replace"}
+
+    def sought(node):
+        if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.In | ast.NotIn):
+            return (
+                [node.left] if re.search("name|label|lower", ast.unparse(node.comparators)) else []
+            )
+        is_a_search = isinstance(node, ast.Call) and getattr(node.func, "attr", "") in searches
+        return node.args[:1] if is_a_search else []
+
+    assert {("roles", "names")} == {
+        module
+        for module, tree in MODULES.items()
+        for node in ast.walk(tree)
+        for each in sought(node)
+        for text in ast.walk(each)
+        if isinstance(text, ast.Constant) and words.search(str(text.value))
+    }
 
 
 def test_every_public_name_is_there_and_documented():

@@ -45,7 +45,7 @@ def bench_folder(
     folder, manifest = open_folder(folder)
     workload = Workload.of(manifest.inputs, inputs, dims, None, custom_ops)
     model = source_of(folder, manifest) if model is None else model
-    if model is None and workload.feeds is None:
+    if model is None and workload.inputs is None:
         raise InputError(
             f"the model is not where it was. Pass {option('model')}, or {option('inputs')} to do "
             "without."
@@ -55,10 +55,11 @@ def bench_folder(
         folder, devices, threads, micro_batch=micro_batch, custom_ops=custom_ops, ray=ray
     )
     with pipe, ExitStack() as stack, phase("benchmark"):
-        feeds, whole = workload.feeds or {}, None
+        roles = pipe._divisions.roles
+        feeds, whole = workload.feeds(roles) or {}, None
         if flow:
             fixed, workload = as_it_was_split(flow, manifest, workload)
-            feeds, _ = workload.first_accepted(fixed, partial(pipe.run, None))
+            feeds, _ = workload.first_accepted(fixed, roles, partial(pipe.run, None))
         if flow and ray is None:
             device = parse_device(one_for_each_part(manifest, devices)[0])
             settings = Settings(

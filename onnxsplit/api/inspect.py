@@ -31,11 +31,13 @@ def inspect_model(
     inputs: FeedSource | None = None,
     dims: Mapping[str, int] | None = None,
     custom_ops: Libraries | None = None,
+    roles: Mapping[str, str] | None = None,
 ) -> Inspection:
-    """Return a model's cut points, its heaviest weights, and plans for several part counts."""
+    """Return a model's roles, cut points and heaviest weights, and plans for some part counts."""
     check_choice("balance", balance, ("size", "flops"))
     source = read_model(model)
-    analysis = Workload.of(input_ports(source), inputs, dims, None, custom_ops).analyse(source)
+    workload = Workload.of(input_ports(source), inputs, dims, None, custom_ops, roles)
+    analysis = workload.analyse(source)
     whole = Candidate.of(analysis, Goal(n_parts=1, balance=balance), DuplicateFinder(source.store))
     plans = {}
     for count in _COUNTS:
@@ -61,4 +63,5 @@ def inspect_model(
         most_parts=Search(whole.schedules, whole.goal).most_parts(),
         plans=plans,
         places=places,
+        roles=analysis.roles,
     )

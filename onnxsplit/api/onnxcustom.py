@@ -214,6 +214,7 @@ def split_onnx(
     bandwidth: Size | Iterable[Size] | None = None,
     fill: bool = False,
     fix_dims: bool = False,
+    roles: Mapping[str, str] | None = None,
 ) -> list[ModelProto] | tuple[list[ModelProto], dict[str, Any]]:
     """Split a ModelProto or a path into `n_parts`, or at `cut_points`, and return the parts.
 
@@ -239,7 +240,7 @@ def split_onnx(
         fill=fill,
         fix_dims=fix_dims,
     )
-    workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops)
+    workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops, roles)
     chosen = choose_plan(workload.analyse(source), goal, workload)
     save_new_profile(chosen, workload)
     if verbose:

@@ -44,6 +44,7 @@ def plan_split(
     bandwidth: Size | Iterable[Size] | None = None,
     fill: bool = False,
     fix_dims: bool = False,
+    roles: Mapping[str, str] | None = None,
 ) -> Plan:
     """Choose cuts for a model, which is a file, a folder or a ModelProto, and write no parts.
 
@@ -69,6 +70,7 @@ def plan_split(
         bandwidth: Of all links, or of each: `"10Gbit/s"`, or bytes a second.
         fill: With `max_memory`, give each device all that fits before the next gets any.
         fix_dims: Make the parts static, at the sizes of `dims` or `inputs`.
+        roles: What some inputs are, where the graph does not show it: `{"valid": "mask"}`.
     """
     source = read_model(model)
     goal = make_goal(
@@ -89,7 +91,7 @@ def plan_split(
         fill=fill,
         fix_dims=fix_dims,
     )
-    workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops)
+    workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops, roles)
     _, chosen = plan_model(source, goal, workload)
     save_new_profile(chosen, workload)
     return summarise(chosen)

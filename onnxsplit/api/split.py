@@ -72,6 +72,7 @@ def split_to_folder(
     bandwidth: Size | Iterable[Size] | None = None,
     fill: bool = False,
     fix_dims: bool = False,
+    roles: Mapping[str, str] | None = None,
 ) -> SplitResult:
     """Split a model of any size into `folder`, with the options of `plan_split`.
 
@@ -104,7 +105,7 @@ def split_to_folder(
         fill=fill,
         fix_dims=fix_dims,
     )
-    workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops)
+    workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops, roles)
     if goal.profile and not goal.profile.exists():
         check_writable(goal.profile, Path(folder))
     original, chosen = plan_model(source, goal, workload)
@@ -127,7 +128,7 @@ def _write(
     types: Mapping[str, ValueType],
     origin: ModelFolder | None,
     destination: Destination,
-    check: Callable[[Path, Manifest], tuple[Verification, dict[str, str]]] | None,
+    check: Callable[[Path, Manifest], tuple[Verification, Manifest]] | None,
 ) -> tuple[Manifest, Verification | None]:
     with phase("build parts"):
         parts = build_parts(chosen.partition, types)
@@ -141,8 +142,7 @@ def _write(
     with destination.staged(manifest.files, sum(data.size for data in files.values())) as staging:
         write_files(staging, files)
         if check:
-            verification, checksums = check(staging, manifest)
-            manifest = replace(manifest, checksums=checksums)
+            verification, manifest = check(staging, manifest)
             if verification.failed:
                 raise VerificationError(
                     f"the parts differ from the model, so they were not kept.{_advice(manifest)}\n"

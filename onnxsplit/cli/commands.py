@@ -11,11 +11,11 @@ import onnxsplit
 from ..errors import InputError
 from ..folder.manifest import NAME, open_folder, real_path, source_of
 from ..folder.publish import check_writable, whole_file
+from ..inputs.initial import load_step
 from ..model.folder import model_name, open_model_folder
 from ..model.read import read_model
-from ..ort.feeds import load_feeds
 from ..report.text import columns, printable
-from ..runtime.states import empty_cache
+from ..runtime.divisions import roles_of
 from ..units import format_seconds, plural
 from .console import warn
 from .results import show, show_export, show_split, verdict_json, verification_status, write_report
@@ -62,7 +62,9 @@ def demo(options: Namespace) -> int:
 
 def inspect(options: Namespace) -> int:
     _check_report(options)
-    found = onnxsplit.inspect_model(options.model, balance=options.balance, **_workload(options))
+    found = onnxsplit.inspect_model(
+        options.model, balance=options.balance, roles=dict(options.role or ()), **_workload(options)
+    )
     if options.report:
         write_report(options.report, found.to_html())
     show(options, found.to_text(every_cut=options.verbose), found.to_dict())
@@ -97,9 +99,7 @@ def run(options: Namespace) -> int:
         *(folder / name for name in manifest.files),
     ]
     _check_result_file(options.output, holds_arrays, lambda: protected, folder)
-    feeds = load_feeds(options.inputs, manifest.inputs, {c.input for c in manifest.caches})
-    left_out = [cache for cache in manifest.caches if cache.input not in feeds]
-    feeds |= {cache.input: empty_cache(manifest, cache, feeds) for cache in left_out}
+    feeds = load_step(options.inputs, manifest.inputs, roles_of(folder, manifest, {}))
     with onnxsplit.Pipeline(folder, **_placement(options), custom_ops=options.custom_ops) as pipe:
         outputs = pipe.run(None, feeds)
     with whole_file(options.output) as file:
@@ -156,7 +156,11 @@ def split_arguments(options: Namespace) -> dict[str, Any]:
     names += ["slice", "dedupe", "strip", "relay", "external_data", "providers"]
     names += ["bandwidth", "fill", "fix_dims"]
     same = {name: getattr(options, name) for name in names}
-    return same | {"cut_points": options.cut, **_workload(options)}
+    return same | {
+        "cut_points": options.cut,
+        "roles": dict(options.role or ()),
+        **_workload(options),
+    }
 
 
 def _workload(options: Namespace) -> dict[str, Any]:

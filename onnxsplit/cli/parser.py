@@ -96,6 +96,7 @@ def _split(parser: ArgumentParser) -> None:
     add("--dedupe", action="store_true", help="store identical weights once per part")
     add("--strip", action="store_true", help="drop what inference never reads")
     add("--relay", action="store_true", help="each part reads only what the one before emits")
+    _role(add)
     add = parser.add_argument_group("output").add_argument
     _output(add, "DIR", "the parts folder (default: ./<model>.parts)", required=False)
     _external_data(add)
@@ -118,6 +119,7 @@ def _inspect(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", type=_path, help=_MODEL_HELP)
     add("--balance", choices=["size", "flops"], default="size", help="what the plans even out")
+    _role(add)
     _results(add)
     _workload(add)
 
@@ -218,6 +220,11 @@ def _workload(add: Add) -> None:
     _custom_ops(add)
 
 
+def _role(add: Add) -> None:
+    meaning = "say what an input is, as in valid=mask or h=state:output=hn; repeat for more"
+    add("--role", metavar="INPUT=ROLE", action="append", type=_named_role, help=meaning)
+
+
 def _custom_ops(add: Add) -> None:
     add("--custom-ops", metavar="LIB", action="append", type=_path, help="an operator library")
 
@@ -261,6 +268,13 @@ def _threads(text: str) -> float | list[float]:
 
 def _gpu_numbers(text: str) -> list[float]:
     return _numbers(int)(text.replace("cuda:", ""))
+
+
+def _named_role(text: str) -> tuple[str, str]:
+    name, _, role = text.partition("=")
+    if not (name.strip() and role.strip()):
+        raise ArgumentTypeError(f"{text!r} is not an input and its role, such as valid=mask")
+    return name.strip(), role
 
 
 def _dims(text: str) -> list[tuple[str, int]]:

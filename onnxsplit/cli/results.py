@@ -10,7 +10,7 @@ from ..folder.publish import whole_file
 from ..report.plan import Plan
 from ..report.table import plan_table
 from ..report.text import printable, printable_lines
-from ..verify.verdict import Verification
+from ..verify.verdict import STEPS, Verification
 from .console import warn
 from .status import DIFFERENT, DONE, NOT_CHECKED
 
@@ -67,6 +67,7 @@ def verification_status(
     if verification.failed:
         return DIFFERENT
     skipped = [check for check in verification.checks if check.status == "not run"]
+    skipped = [check for check in skipped if check.name != STEPS]  # which nobody asks for by name
     if skipped and (options.providers or (insisted and not verification.passed)):
         warn(f"error: the {skipped[0].name} check could not run: {skipped[0].detail}")
         return NOT_CHECKED

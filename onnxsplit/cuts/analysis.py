@@ -3,16 +3,18 @@
 from collections.abc import Callable, Mapping
 from functools import cached_property
 
-from ..graph.caches import Cache, find_caches
 from ..graph.flow import Flow
 from ..graph.inference import AskOnnxruntime, Inference
 from ..graph.shapes import Shape, estimate_shapes
 from ..graph.step_constants import StepConstants
 from ..graph.types import infer_types
 from ..graph.value_type import ValueType
+from ..inputs.corrections import Corrections
+from ..inputs.roles import Roles
 from ..model.model import Model
 from ..model.tensors import byte_size
 from ..progress import phase
+from ..roles.find import find_roles
 from .scopes import Scopes
 from .trunk import Trunk
 
@@ -23,16 +25,20 @@ class Analysis:
     def __init__(
         self,
         model: Model,
-        input_shapes: Callable[[Flow], Mapping[str, Shape]],
+        input_shapes: Callable[[Flow, Roles], Mapping[str, Shape]],
         ort_types: AskOnnxruntime,
+        corrections: Corrections,
     ) -> None:
         with phase("index"):
             self.model, self.flow = model, Flow(model)
         self._input_shapes, self._ort_types = input_shapes, ort_types
+        self._corrections = corrections
 
     def of(self, model: Model) -> "Analysis":
-        """Analyse another model with the same means."""
-        return Analysis(model, self._input_shapes, self._ort_types)
+        """Analyse a rewritten model with the same means. Its ports keep their roles."""
+        other = Analysis(model, self._input_shapes, self._ort_types, self._corrections)
+        other.roles = self.roles
+        return other
 
     @cached_property
     def step_constants(self) -> StepConstants:
@@ -47,8 +53,9 @@ class Analysis:
         return Scopes(self.flow, self.step_constants)
 
     @cached_property
-    def caches(self) -> list[Cache]:
-        return find_caches(self.flow)
+    def roles(self) -> Roles:
+        with phase("find roles"):
+            return find_roles(self.flow, self.inference, self._corrections)
 
     @cached_property
     def inference(self) -> Inference:
@@ -62,7 +69,7 @@ class Analysis:
 
     @cached_property
     def input_shapes(self) -> Mapping[str, Shape]:
-        return self._input_shapes(self.flow)
+        return self._input_shapes(self.flow, self.roles)
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:

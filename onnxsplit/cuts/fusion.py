@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
-from ..graph.caches import Cache
 from ..graph.flow import Flow
 from ..graph.operators import SHAPE_READERS
+from ..inputs.roles import Role
 
 _PRODUCTS = {"Conv", "ConvTranspose", "FusedMatMul", "Gemm", "MatMul", "MatMulNBits"}
 _ACTIVATIONS = {
@@ -41,12 +41,12 @@ def fused_pairs(flow: Flow) -> Iterator[tuple[int, int]]:
                 yield producer, reader
 
 
-def cache_groups(flow: Flow, caches: Iterable[Cache]) -> Iterator[list[int]]:
+def cache_groups(flow: Flow, caches: Iterable[Role]) -> Iterator[list[int]]:
     """Yield, for each cache, the steps that read its data and the one that hands it back."""
     for cache in caches:
-        group = [r for r in flow.readers.get(cache.past, ()) if flow.ops[r] not in SHAPE_READERS]
-        if cache.present in flow.producer and cache.present not in flow.constants:
-            yield [*group, flow.producer[cache.present]]
+        group = [r for r in flow.readers.get(cache.name, ()) if flow.ops[r] not in SHAPE_READERS]
+        if cache.output and cache.output in flow.producer and cache.output not in flow.constants:
+            yield [*group, flow.producer[cache.output]]
 
 
 def _fuses(flow: Flow, producer: int, reader: int) -> bool:

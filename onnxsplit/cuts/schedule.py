@@ -94,7 +94,7 @@ class Schedule:
 
     @cached_property
     def outside_caches(self) -> Mask:
-        groups = cache_groups(self._flow, self.analysis.caches)
+        groups = cache_groups(self._flow, self.analysis.roles.carried)
         spans = [[self._index_of[step] + 1 for step in group] for group in groups]
         return np.asarray(self._covered(list(map(min, spans)), list(map(max, spans))) == 0)
 

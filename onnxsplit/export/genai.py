@@ -39,9 +39,9 @@ def check_goal(config: Config, goal: Goal) -> None:
 
 def check_cuts(partition: Partition) -> None:
     """genai keeps the caches' outputs to itself, and offers them to no later part."""
-    presents = {cache.present for cache in partition.schedule.analysis.caches}
+    presents = {cache.output for cache in partition.schedule.analysis.roles.carried}
     for index, contents in enumerate(partition.contents):
-        if crossing := presents.intersection(contents.boundary):
+        if crossing := [name for name in contents.boundary if name in presents]:
             raise InputError(
                 f"onnxruntime-genai cannot hand the cache {min(crossing)!r} across cut "
                 f"{index}|{index + 1}. Cut elsewhere with {option('cut_points')}, or {_INSTEAD}"

@@ -7,8 +7,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ..folder.manifest import Manifest, part_names
+from ..inputs.initial import empty_shape
+from ..inputs.roles import Roles
 from ..ort.devices import CUDA_PROVIDER
 from ..ort.ports import element_of, numpy_type
+from ..runtime.divisions import roles_of
 from .copy import Export
 
 RUNNER, WIRING = "run.py", "stages.json"
@@ -23,11 +26,13 @@ def export_to_gpus(export: Export, gpus: list[int]) -> list[Path]:
         parts.append(replace(part, files=files, device=f"cuda:{gpu}"))
         recorded = (export.checksums[old] for old in part.files)
         checksums.append(dict(zip(names, recorded, strict=True)))
+    roles = roles_of(export.folder, manifest, {})
     model = {
         "parts": len(parts),
         "model_inputs": [port.name for port in manifest.inputs],
         "model_outputs": [port.name for port in manifest.outputs],
-        "caches": _caches(manifest),
+        "caches": _caches(manifest, roles),
+        "batch_axes": {role.name: role.batch for role in roles.fed if role.batch is not None},
         "checksums": checksums,
     }
     runner = resources.files(__package__).joinpath("runner.py").read_bytes()
@@ -57,10 +62,10 @@ def _stage(manifest: Manifest, index: int, gpu: int) -> dict[str, Any]:
     }
 
 
-def _caches(manifest: Manifest) -> list[dict[str, Any]]:
-    elements = {port.name: element_of(port.type) for port in manifest.inputs}
+def _caches(manifest: Manifest, roles: Roles) -> list[dict[str, Any]]:
+    elements = {port.name: element_of(port.type) for port in manifest.inputs if not port.optional}
     return [
-        {"input": cache.input, "empty_shape": cache.empty_shape, "dtype": numpy_type(element).name}
-        for cache in manifest.caches
-        if cache.empty_shape and (element := elements[cache.input])
+        {"input": role.name, "empty_shape": shape, "dtype": numpy_type(element).name}
+        for role in roles.carried
+        if (shape := empty_shape(role, roles)) is not None and (element := elements.get(role.name))
     ]

@@ -1,7 +1,7 @@
 """Run exported parts with only onnxruntime and numpy: run.py INPUTS.npz OUTPUTS.npz
 
 Beside the gpu-N folders, this runs the whole model. Inside one, it runs that GPU's parts, and
-its output holds what the later folders need. Key-value caches that are left out start empty.
+its output holds what the later folders need. Caches and states that are left out start empty.
 """
 
 import argparse
@@ -86,7 +86,8 @@ def _empty_caches(model: Json, feeds: Values) -> Values:
         return {}
     if unknown := feeds.keys() - model["model_inputs"]:
         raise ValueError(f"{min(unknown)!r} is not an input of the model. Rename or remove it.")
-    batch = next((len(value) for value in feeds.values() if np.ndim(value) > 1), 1)
+    shapes = ((np.shape(feeds.get(name, ())), axis) for name, axis in model["batch_axes"].items())
+    batch = max((shape[axis] for shape, axis in shapes if axis < len(shape)), default=1)
     return {
         cache["input"]: np.zeros(
             [batch if size is None else size for size in cache["empty_shape"]], cache["dtype"]

@@ -3,15 +3,17 @@
 They are CRC-32, which is quick and in every Python. They do not guard against forgery.
 """
 
+import json
 import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from ..errors import InputError
+from ..inputs.proofs import Proof
 from ..progress import phase
-from .manifest import NAME, Manifest
+from .manifest import NAME, Manifest, encoded, open_folder
 from .publish import whole_file
 
 _CHUNK = 1 << 20
@@ -52,14 +54,19 @@ def intact_checksums(folder: Path, manifest: Manifest) -> dict[str, str]:
     return found
 
 
-def record(folder: Path, manifest: Manifest, found: dict[str, str]) -> None:
-    """Add the checksums that a manifest has left open, unless it is read-only or has changed."""
+def record(
+    folder: Path, manifest: Manifest, found: dict[str, str], divisions: Mapping[str, Proof]
+) -> None:
+    """Add what a manifest has left open for verification, unless it is read-only or has changed."""
     path = folder / NAME
-    with suppress(OSError):
+    with suppress(OSError, InputError):
         if (
             manifest.checksums == {}
             and not path.is_symlink()
-            and path.read_bytes() == manifest.encoded()
+            and open_folder(folder)[1] == manifest
         ):
+            content = json.loads(path.read_bytes()) | {"checksums": found}
+            if manifest.roles:
+                content["divisions"] = {name: asdict(proof) for name, proof in divisions.items()}
             with whole_file(path) as file:
-                file.write(replace(manifest, checksums=found).encoded())
+                file.write(encoded(content))

@@ -11,7 +11,9 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from ..arguments import worded
 from ..errors import InputError, InputTypeError
-from ..ort.ports import Port, is_an_encoders
+from ..inputs.proofs import Proof
+from ..inputs.roles import Roles
+from ..ort.ports import Port
 from ..ort.sessions import Settings
 
 NAME = "manifest.json"
@@ -64,12 +66,6 @@ class CacheEntry:
     in_place: bool = False
     """Whether one buffer may be bound as both."""
 
-    @property
-    def axis(self) -> int | None:
-        """Along which it grows with each token. An encoder's cache does not."""
-        grows = self.empty_shape and 0 in self.empty_shape and not is_an_encoders(self.input)
-        return self.empty_shape.index(0) if self.empty_shape and grows else None
-
 
 @dataclass(frozen=True)
 class TypeEntry:
@@ -101,6 +97,10 @@ class Manifest:
     inputs: list[Port]
     outputs: list[Port]
     caches: list[CacheEntry] = field(default_factory=list)
+    roles: Roles | None = None
+    """None in a folder that predates them."""
+    divisions: dict[str, Proof] = field(default_factory=dict)
+    """What verification found of ways to divide a run. A trial at first use decides the rest."""
     rewrites: list[RewriteEntry] = field(default_factory=list)
     parts: list[PartEntry]
     extra_files: list[str] = field(default_factory=list)
@@ -123,11 +123,14 @@ class Manifest:
         return [name for name in self.files if name not in (NAME, *self.editable)]
 
     def encoded(self) -> bytes:
-        content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
-        return (json.dumps(content, indent=1) + "\n").encode()
+        return encoded({"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)})
 
     def write(self, folder: Path) -> None:
         (folder / NAME).write_bytes(self.encoded())
+
+
+def encoded(content: dict[str, Any]) -> bytes:
+    return (json.dumps(content, indent=1) + "\n").encode()
 
 
 def open_folder(location: FolderPath) -> tuple[Path, Manifest]:
@@ -153,6 +156,8 @@ def open_folder(location: FolderPath) -> tuple[Path, Manifest]:
         manifest: Manifest = _parse(Manifest, content, "the manifest")
         _check_files(folder, manifest)
         _check_wiring(manifest)
+        if manifest.roles:
+            manifest.roles.check(manifest.inputs, manifest.outputs)
     except InputError:
         raise
     except (ValueError, RecursionError) as error:

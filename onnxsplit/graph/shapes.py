@@ -73,7 +73,7 @@ class _Estimate(Propagation):
         hint = value_type(known.hints[name], self._named_sizes) if name in known.hints else None
         evidence = [
             typed and typed.dims,
-            _by_rule(node, list(node.output).index(name), operands),
+            shape_by_rule(node, list(node.output).index(name), operands),
             hint and hint.dims and tuple(self._named_sizes.get(d, d) for d in hint.dims),  # type: ignore[arg-type]
             (UNKNOWN_SIZE,) if node.op_type == "Range" else operands[0],
         ]
@@ -107,7 +107,7 @@ def _resolve(typed: ValueType, named_sizes: Mapping[str, int]) -> Shape | None:
     return tuple(named_sizes[dim] if isinstance(dim, str) else dim or 0 for dim in typed.dims)
 
 
-def _by_rule(node: NodeProto, output: int, operands: list[Shape]) -> Shape | None:
+def shape_by_rule(node: NodeProto, output: int, operands: list[Shape]) -> Shape | None:
     """The shapes of operators that onnx does not know."""
     first, second, *_ = (*operands, ())
     match node.op_type:

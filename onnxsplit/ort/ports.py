@@ -34,11 +34,6 @@ def element_of(type_text: str) -> str | None:
     return type_text[len("tensor(") : -1] if type_text.startswith("tensor(") else None
 
 
-def is_an_encoders(name: str) -> bool:
-    """A decoder's `encoder` inputs and caches describe the source, which does not grow."""
-    return "encoder" in name
-
-
 def is_host_only(type_text: str) -> bool:
     return element_of(type_text) in (None, "string")
 

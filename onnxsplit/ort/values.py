@@ -40,6 +40,11 @@ def to_host(value: Any) -> Any:
     return value.numpy() if is_native(element_of(value.data_type()) or "") else _to_ml_dtypes(value)
 
 
+def as_array(value: Any) -> Any:
+    """Return a feed as an array, without copying one that is."""
+    return to_host(value) if isinstance(value, import_ort().OrtValue) else np.asarray(value)
+
+
 def shape_of(value: Any) -> tuple[int, ...]:
     shape = value.shape if hasattr(value, "shape") else np.shape(value)
     return tuple(shape() if callable(shape) else shape)

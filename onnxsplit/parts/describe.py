@@ -15,14 +15,15 @@ from ..folder.manifest import (
     part_names,
     to_ranges,
 )
-from ..graph.caches import Cache, extends_in_place
 from ..graph.flow import Flow
-from ..graph.interface import input_ports, output_ports, port_of
+from ..graph.interface import input_ports, output_ports
 from ..graph.operators import NEED_PREPACKING, SHAPE_READERS
+from ..inputs.initial import empty_shape
 from ..model.walk import every_node
 from ..model.write import EncodedModel, ExternalData, encode_files
 from ..rewrite.apply import REWRITERS
 from ..rewrite.request import Applied
+from ..roles.carried import extends_in_place
 from .build import Part
 
 
@@ -78,13 +79,14 @@ def describe(
         outputs=output_ports(model),
         caches=[
             CacheEntry(
-                c.past,
-                c.present,
-                _empty_shape(flow, c),
-                not partition.schedule.relay and extends_in_place(flow, c),
+                role.name,
+                role.output or "",
+                empty_shape(role, analysis.roles),
+                not partition.schedule.relay and extends_in_place(flow, role),
             )
-            for c in analysis.caches
+            for role in analysis.roles.carried
         ],
+        roles=analysis.roles,
         rewrites=[_entry(applied) for applied in rewrites],
         parts=entries,
         checksums={},
@@ -104,13 +106,3 @@ def _entry(applied: Applied) -> RewriteEntry:
 def _only_measured(flow: Flow, name: str, nodes: set[int]) -> bool:
     readers = [flow.ops[reader] for reader in flow.readers.get(name, ()) if reader in nodes]
     return bool(readers) and SHAPE_READERS.issuperset(readers)
-
-
-def _empty_shape(flow: Flow, cache: Cache) -> list[int | None] | None:
-    declared = port_of(flow.declared_inputs[cache.past]).shape
-    if declared is None or cache.axis is None:
-        return None
-    shape = [dim if isinstance(dim, int) else None for dim in declared]
-    shape[-1] = shape[-1] or cache.head_size
-    shape[cache.axis] = 0
-    return shape if shape.count(None) <= 1 else None

@@ -46,6 +46,7 @@ def balance_by_time(candidate: Candidate, workload: Workload) -> Candidate:
         return candidate.with_costs(load_profile(profile, flow))
     if profile:
         check_writable(profile)
+    roles = candidate.analysis.roles
     threads = max((os.cpu_count() or 1) // len(candidate.partition.runs), 1)
     settings = Settings(threads=threads, custom_ops=workload.custom_ops)
     with tempfile.TemporaryDirectory(prefix="onnxsplit-", ignore_cleanup_errors=True) as scratch:
@@ -53,7 +54,7 @@ def balance_by_time(candidate: Candidate, workload: Workload) -> Candidate:
         with phase("profile"):
             first_estimate = _profiled if workload.device.is_cpu else _from_flops
             feeds, seconds = workload.first_accepted(
-                flow, partial(first_estimate, candidate, model, workload, settings)
+                flow, roles, partial(first_estimate, candidate, model, workload, settings)
             )
         time_parts = partial(_time_parts, model, feeds, workload, settings)
         return correct_until_even(candidate, seconds, time_parts)

@@ -1,21 +1,31 @@
 """Sizes for a model's symbolic dimensions that agree with each other."""
 
 import math
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from onnx import TensorProto
 
 from ..errors import InputError, suggest
 from ..graph.axis_names import axis_names
-from ..graph.caches import Cache, find_caches
 from ..graph.flow import Flow
 from ..graph.interface import port_of
 from ..graph.shapes import Shape
 from ..graph.value_type import Dim
+from ..inputs.plain import mask_width
+from ..inputs.roles import (
+    APPENDED_CACHE,
+    CACHE,
+    FIXED,
+    FIXED_LENGTH_CACHE,
+    MASK,
+    TRIMMED_CACHE,
+    Role,
+    Roles,
+    StepSize,
+)
 from ..model.walk import attribute
-from ..ort.ports import is_an_encoders
+from ..roles import names
 
 
 class Scale(NamedTuple):
@@ -54,25 +64,26 @@ _MOST_UNLIKE = 4
 _AUDIO_LENGTHS = (512, 576, 4000, 16000)
 _MOST_LONG_AXES, _WIDEST_WAVEFORM, IMAGE_STRIDE = 6, 8, 32
 
-_ALONG_TIME = re.compile("seq|len|time|frame|token|sample|past|total")
-_AUDIO = re.compile("audio|wav|speech|signal|pcm|input_values")
 
-
-def input_shapes(flow: Flow, dims: Mapping[str, int], scale: Scale) -> dict[str, Shape]:
+def input_shapes(
+    flow: Flow, roles: Roles, dims: Mapping[str, int], scale: Scale
+) -> dict[str, Shape]:
     """Return a shape for each required tensor input. `dims` fixes sizes by name."""
-    return _Sizer(flow, dims, scale).shapes()
+    return Sizer(flow, roles, dims, scale).shapes
 
 
-def given_shapes(flow: Flow, dims: Mapping[str, int]) -> dict[str, tuple[int | None, ...]]:
+def given_shapes(
+    flow: Flow, roles: Roles, dims: Mapping[str, int]
+) -> dict[str, tuple[int | None, ...]]:
     """Return the sizes that follow from `dims` and the model, and None for each mere guess."""
-    first, second = (input_shapes(flow, dims, scale) for scale in (PLANNING, _UNLIKE_PLANNING))
+    first, second = (input_shapes(flow, roles, dims, each) for each in (PLANNING, _UNLIKE_PLANNING))
     return {
         name: tuple(a if a == b else None for a, b in zip(shape, second[name], strict=True))
         for name, shape in first.items()
     }
 
 
-def scales_to_try(flow: Flow) -> Iterator[Scale]:
+def scales_to_try(flow: Flow, roles: Roles) -> Iterator[Scale]:
     """A symbolic dimension is not always free, so sizes are tried until the model runs.
 
     Audio needs hundreds of samples or frames, on an axis that may have any name or place.
@@ -90,29 +101,22 @@ def scales_to_try(flow: Flow) -> Iterator[Scale]:
         for name, axis in axes[:_MOST_LONG_AXES]:
             if length < 1000 or widths[name] <= _WIDEST_WAVEFORM:
                 alone = frozenset({(name, axis)})
-                with_its_mask = frozenset(
-                    (other, axis) for other in flow.inputs if other == name or "mask" in other
-                )
+                with_its_mask = alone | {(mask.name, axis) for mask in roles.of_kind(MASK)}
                 together = frozenset((other, axis) for other in flow.inputs)
                 for long_axes in (alone, with_its_mask, together):
                     yield SMALL._replace(audio_samples=length, long_axes=long_axes)
 
 
-def is_batch(axis: int, dim: Dim) -> bool:
-    label = str(dim or "").lower()
-    return "batch" in label or (axis == 0 and not _ALONG_TIME.search(label))
+def counts_rows(role: Role, axis: int, dim: Dim) -> bool:
+    """Tell whether a sample keeps an axis short. A model with one free axis has it as its batch."""
+    return names.may_count_rows(axis, dim) or (axis == role.batch and not names.is_along_time(dim))
 
 
-def past_length(caches: Sequence[Cache], shapes: Mapping[str, Shape]) -> int:
-    own = (cache for cache in caches if not is_an_encoders(cache.past) and cache.past in shapes)
-    return next((shapes[cache.past][cache.axis] for cache in own if cache.axis is not None), 0)
+class Sizer:
+    """Chooses the size of a step, and the shapes of a model's inputs, one dimension at a time."""
 
-
-class _Sizer:
-    """Chooses the shapes of a model's inputs, one dimension at a time."""
-
-    def __init__(self, flow: Flow, dims: Mapping[str, int], scale: Scale) -> None:
-        self._flow, self._scale = flow, scale
+    def __init__(self, flow: Flow, roles: Roles, dims: Mapping[str, int], scale: Scale) -> None:
+        self._flow, self._roles, self._scale = flow, roles, scale
         self._declared: dict[str, list[Dim]] = {}
         for name in flow.inputs:
             if (value := flow.declared_inputs[name]).type.HasField("tensor_type"):
@@ -123,26 +127,12 @@ class _Sizer:
         for name, size in dims.items():
             self._fix(name, size)
         self._fixed = dict(self._sizes)
-        self._caches = {cache.past: cache for cache in find_caches(flow)}
-        grows = any(cache.axis is not None for cache in self._caches.values())
-        self._masks = [
-            name
-            for name, shape in self._declared.items()
-            if grows and "mask" in name and not is_an_encoders(name) and len(shape) > 1
-        ]
-        self._shapes: dict[str, Shape] = {}
         self._free_axes = 0
-
-    def shapes(self) -> dict[str, Shape]:
-        """A decoder's mask covers its cache and its new tokens, so it is sized last."""
-        declared, shapes = self._declared, self._shapes
-        for name in sorted(declared, key=lambda name: (name in self._masks, name in self._caches)):
-            shapes[name] = tuple(self._size(name, *dim) for dim in enumerate(declared[name]))
-        total = self._new_length() + past_length(list(self._caches.values()), shapes)
-        for mask in self._masks:
-            if not isinstance(declared[mask][-1], int):
-                shapes[mask] = (*shapes[mask][:-1], total)
-        return {name: shapes[name] for name in declared}
+        self.step = self._step_size()
+        self.shapes: dict[str, Shape] = {}
+        for name, declared in self._declared.items():
+            role = roles.by_name[name]
+            self.shapes[name] = tuple(self._size(role, *each) for each in enumerate(declared))
 
     def _fix(self, name: str, size: int) -> None:
         """A name may be shortened, as `seq` for `sequence_length`."""
@@ -158,30 +148,78 @@ class _Sizer:
             fault = "several dimensions like" if matches else "no dimension"
             raise InputError(f"the model has {fault} {name!r}.{suggest(name, symbols)} {known}")
 
-    def _size(self, name: str, axis: int, dim: Dim) -> int:
+    def _step_size(self) -> StepSize:
+        """The caller or the model may settle the new tokens, and the past or their total."""
+        roles, scale = self._roles, self._scale
+        rows = self._settled(roles.fed, "batch", scale.batch)
+        new = self._settled(roles.fed, "tokens", scale.length)
+        if not roles.carried:
+            return StepSize(rows, 0, new)
+        total = self._settled(roles.of_kind(MASK), "past", scale.past + new)
+        past = self._settled(roles.of_kind(CACHE, TRIMMED_CACHE, APPENDED_CACHE), "past", -1)
+        if past < 0:
+            room = self._settled(roles.of_kind(FIXED_LENGTH_CACHE), "past", total)
+            past = max(min(total, room) - new, 0)
+        return StepSize(rows, past, new)
+
+    def _settled(self, among: list[Role], axis: str, otherwise: int) -> int:
+        sizes = (self._asked_for(role, getattr(role, axis)) for role in among)
+        return next((size for size in sizes if size is not None), otherwise)
+
+    def _asked_for(self, role: Role, axis: int | None) -> int | None:
+        """Return an axis's size, if it is static or the caller has named it.
+
+        Exporters give a mask or a cache the name of the new tokens' axis, too.
+        """
+        declared = self._declared.get(role.name, ())
+        if axis is None or axis >= len(declared):
+            return None
+        dim = declared[axis]
         if isinstance(dim, int):
             return dim
-        if dim in self._sizes:
-            return self._sizes[dim]
-        cache, last = self._caches.get(name), axis == len(self._declared[name]) - 1
-        if cache and axis == cache.axis:
-            size = self._scale.length if is_an_encoders(name) else self._cache_length()
-        elif cache and last and cache.head_size:
-            size = cache.head_size
-        else:
-            size = self._sum(dim) or self._demanded(name, axis, last) or self._free(name, axis, dim)
-        if dim in self._names:
-            self._sizes[dim] = size
+        return None if axis == role.past and dim in self._token_names else self._fixed.get(dim)
+
+    @property
+    def _token_names(self) -> set[Dim]:
+        places = ((self._declared.get(role.name), role.tokens) for role in self._roles.fed)
+        return {dims[axis] for dims, axis in places if dims and axis is not None}
+
+    def _size(self, role: Role, axis: int, dim: Dim) -> int:
+        size = self._asked_for(role, axis)
+        if size is None:
+            size = self._by_role(role, axis)
+        if size is not None:
+            return size
+        label = role.shape[axis] if role.shape else dim
+        if isinstance(label, int):
+            return label
+        if label in self._sizes:
+            return self._sizes[label]
+        last = axis == len(self._declared[role.name]) - 1
+        size = (
+            self._sum(dim) or self._demanded(role.name, axis, last) or self._free(role, axis, dim)
+        )
+        if label in self._names or label != dim:
+            self._sizes[label] = size
         return size
 
-    def _new_length(self) -> int:
-        names = [n for n in self._shapes if "ids" in n or "embeds" in n] or list(self._shapes)
-        tokens = [self._shapes[n] for n in names if not re.search("encoder|mask", n)]
-        return next((shape[1] for shape in tokens if len(shape) > 1), self._scale.length)
-
-    def _cache_length(self) -> int:
-        totals = [self._fixed.get(self._declared[mask][-1]) for mask in self._masks]
-        return next((max(t - self._new_length(), 0) for t in totals if t), self._scale.past)
+    def _by_role(self, role: Role, axis: int) -> int | None:
+        """In a model with caches or states, the step decides."""
+        step = self.step
+        if not self._roles.carried:
+            return None
+        if axis == role.batch:
+            return step.rows * role.per_row
+        if axis == role.tokens and not self._scale.long_axes:
+            return step.new
+        if axis != role.past or role.kind == FIXED:
+            return None
+        if role.kind == MASK:
+            room = self._settled(self._roles.of_kind(FIXED_LENGTH_CACHE), "past", 0)
+            return mask_width(role, self._roles, step, room)
+        if role.kind == FIXED_LENGTH_CACHE:
+            return self._settled(self._roles.of_kind(MASK), "past", step.total)
+        return role.window or step.past
 
     def _sum(self, dim: Dim) -> int | None:
         terms = [term.strip() for term in str(dim).split("+")]
@@ -201,25 +239,25 @@ class _Sizer:
                     return dims[1] * int(attribute(node, "group", 1))
         return None
 
-    def _free(self, name: str, axis: int, dim: Dim) -> int:
-        label, scale, rank = str(dim or "").lower(), self._scale, len(self._declared[name])
+    def _free(self, role: Role, axis: int, dim: Dim) -> int:
+        name, scale, rank = role.name, self._scale, len(self._declared[role.name])
         is_float = self._flow.declared_inputs[name].type.tensor_type.elem_type == TensorProto.FLOAT
         if scale.long_axes:
             return scale.audio_samples if (name, axis) in scale.long_axes else scale.batch
-        if is_batch(axis, dim):
+        if counts_rows(role, axis, dim):
             return scale.batch
-        if "channel" in label:
+        if names.is_a_channel(dim):
             return scale.channels
-        if is_float and axis == rank - 1 and _AUDIO.search(name.lower()):
+        if is_float and axis == rank - 1 and names.is_audio(name):
             return scale.audio_samples
         earlier_places = sum(
-            not isinstance(d, int) and not is_batch(k, d)
+            not isinstance(d, int) and not counts_rows(role, k, d)
             for k, d in enumerate(self._declared[name][:axis])
         )
         rising, falling = self._free_axes, max(_MOST_UNLIKE - 1 - self._free_axes, 0)
         by_kind = {"": 0, "places": earlier_places, "axes": rising, "axes, falling": falling}
         steps = by_kind[scale.unlike]
         self._free_axes += 1
-        if rank > 3 and not _ALONG_TIME.search(label):
+        if rank > 3 and not names.is_along_time(dim):
             return scale.image_side + IMAGE_STRIDE * (steps % _MOST_UNLIKE + bool(scale.unlike))
         return scale.length + 2 * steps

@@ -6,17 +6,17 @@ from contextlib import suppress
 import numpy as np
 
 from ..errors import InfeasibleError
-from ..graph.caches import find_caches
 from ..graph.flow import Flow
 from ..graph.interface import port_of
 from ..graph.shapes import Shape
 from ..graph.value_type import Dim
+from ..inputs.roles import Roles
 from ..ort.feeds import Feeds
-from .dims import IMAGE_STRIDE, SMALL, UNLIKE, input_shapes, is_batch
+from .dims import IMAGE_STRIDE, SMALL, UNLIKE, counts_rows, input_shapes
 from .samples import generated
 
 
-def other_samples(flow: Flow, first: Feeds) -> Iterator[Iterable[Feeds]]:
+def other_samples(flow: Flow, roles: Roles, first: Feeds) -> Iterator[Iterable[Feeds]]:
     """Yield, for each way to differ from `first`, the samples to try until one is accepted."""
     flags = {
         name: np.array(~value)
@@ -25,7 +25,7 @@ def other_samples(flow: Flow, first: Feeds) -> Iterator[Iterable[Feeds]]:
     }
     if flags:
         yield [{**first, **flags}]
-    axes, tried = _FreeAxes(flow, first), [_shapes(first)]
+    axes, tried = _FreeAxes(flow, roles, first), [_shapes(first)]
 
     def new(*makers: Callable[[], Iterable[Feeds]]) -> Iterator[Feeds]:
         for make in makers:
@@ -36,25 +36,25 @@ def other_samples(flow: Flow, first: Feeds) -> Iterator[Iterable[Feeds]]:
                         yield feeds
 
     if axes.batch not in (None, 1):
-        yield new(lambda: [axes.resized(batch=1)], lambda: generated(flow, {}, [SMALL]))
+        yield new(lambda: [axes.resized(batch=1)], lambda: generated(flow, roles, {}, [SMALL]))
     # A decoder's lengths must agree with each other, which resizing would upset.
-    grow = not find_caches(flow)
+    grow = not roles.carried
     yield new(
-        lambda: generated(flow, {}, UNLIKE),
+        lambda: generated(flow, roles, {}, UNLIKE),
         lambda: [axes.resized(2, grow)],
         lambda: [axes.resized(axes.batch or 1, grow)],
         lambda: [axes.resized(2 * (axes.batch or 1))],
     )
     # A buffer that is reused for a tensor of another size fails only if it is the smaller.
-    if input_shapes(flow, {}, UNLIKE[0]) != input_shapes(flow, {}, UNLIKE[1]):
-        yield new(lambda: generated(flow, {}, [UNLIKE[0]._replace(unlike="axes, falling")]))
+    if input_shapes(flow, roles, {}, UNLIKE[0]) != input_shapes(flow, roles, {}, UNLIKE[1]):
+        yield new(lambda: generated(flow, roles, {}, [UNLIKE[0]._replace(unlike="axes, falling")]))
 
 
 class _FreeAxes:
     """The axes of a sample that the model does not fix."""
 
-    def __init__(self, flow: Flow, feeds: Feeds) -> None:
-        self._feeds = feeds
+    def __init__(self, flow: Flow, roles: Roles, feeds: Feeds) -> None:
+        self._feeds, self._roles = feeds, roles.by_name
         self._axes: dict[tuple[str, int], Dim] = {}
         for name, value in feeds.items():
             if isinstance(value, np.ndarray) and name in flow.inputs:
@@ -65,7 +65,7 @@ class _FreeAxes:
         batches = (
             self._size(*at)
             for at, dim in self._axes.items()
-            if is_batch(at[1], dim) and feeds[at[0]].ndim > 1
+            if counts_rows(self._roles[at[0]], at[1], dim) and feeds[at[0]].ndim > 1
         )
         self.batch = min(batches, default=None)
 
@@ -75,7 +75,7 @@ class _FreeAxes:
         grown: dict[Hashable, int] = {}
         for (name, axis), dim in self._axes.items():
             size = wanted = self._size(name, axis)
-            if size == self.batch and (dim is None or is_batch(axis, dim)):
+            if size == self.batch and (dim is None or counts_rows(self._roles[name], axis, dim)):
                 wanted = batch
             elif grow and size > 1:
                 step = IMAGE_STRIDE if size % IMAGE_STRIDE == 0 else 2

@@ -1,7 +1,7 @@
-"""What a model is run with: inputs, dimensions, providers and operator libraries."""
+"""What a model is run with: inputs, dimensions, roles, providers and operator libraries."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,12 +12,17 @@ from ..cuts.analysis import Analysis
 from ..errors import InputError, InputTypeError, RunError
 from ..graph.axis_names import axis_names
 from ..graph.flow import Flow
+from ..graph.inference import Inference
 from ..graph.shapes import Shape
+from ..inputs.corrections import Corrections, parse_roles
+from ..inputs.initial import load_step
+from ..inputs.roles import Roles
 from ..model.model import Model
 from ..ort.devices import CPU, Device, DeviceSpec, parse_device
-from ..ort.feeds import Feeds, FeedSource, load_feeds
+from ..ort.feeds import Feeds, FeedSource
 from ..ort.ports import Port
 from ..ort.sessions import Libraries, library_paths
+from ..roles.find import find_roles
 from .dims import PLANNING, Scale, input_shapes, scales_to_try
 from .ort_types import ort_types
 from .samples import generated
@@ -29,10 +34,13 @@ Providers = str | Sequence[DeviceSpec]
 class Workload:
     """The caller's options for running a model, checked once."""
 
-    feeds: Feeds | None
+    ports: Sequence[Port]
+    inputs: FeedSource | None
     dims: Mapping[str, int]
     providers: Sequence[Device] | None
     custom_ops: Sequence[str]
+    corrections: Corrections
+    _loaded: list[Feeds] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -42,6 +50,7 @@ class Workload:
         dims: Mapping[str, int] | None = None,
         providers: Providers | None = None,
         custom_ops: Libraries | None = None,
+        roles: Mapping[str, str] | None = None,
     ) -> "Workload":
         if not isinstance(dims, Mapping | None):
             raise InputTypeError(f"dims maps names to sizes, as in {{'batch': 1}}, not {dims!r}.")
@@ -53,10 +62,12 @@ class Workload:
         if specs is not None and not listed("providers", specs):
             raise InputError("the list of providers is empty. Name one, such as cpu.")
         return cls(
-            None if inputs is None else load_feeds(inputs, ports),
+            ports,
+            inputs,
             {name: whole_number(f"the size of {name!r}", n, 0) for name, n in (dims or {}).items()},
             None if specs is None else [parse_device(spec) for spec in specs],
             library_paths(custom_ops),
+            parse_roles(roles, ports),
         )
 
     @property
@@ -71,24 +82,37 @@ class Workload:
         return replace(self, dims=still_open)
 
     def analyse(self, model: Model) -> Analysis:
-        return Analysis(model, self.shapes, partial(ort_types, self.custom_ops))
+        return Analysis(model, self.shapes, partial(ort_types, self.custom_ops), self.corrections)
 
-    def shapes(self, flow: Flow) -> Mapping[str, Shape]:
+    def find_roles(self, flow: Flow) -> Roles:
+        """For a model that is only to be run, and not planned."""
+        inference = Inference(flow.model, partial(ort_types, self.custom_ops))
+        return find_roles(flow, inference, self.corrections)
+
+    def feeds(self, roles: Roles) -> Feeds | None:
+        """Return the user's inputs, with empty caches if they have none. They are read once."""
+        if self.inputs is not None and not self._loaded:
+            self._loaded.append(load_step(self.inputs, self.ports, roles))
+        return next(iter(self._loaded), None)
+
+    def shapes(self, flow: Flow, roles: Roles) -> Mapping[str, Shape]:
         """Return the input shapes at which costs are estimated."""
-        if self.feeds is None:
-            return input_shapes(flow, self.dims, PLANNING)
-        return {name: v.shape for name, v in self.feeds.items() if isinstance(v, np.ndarray)}
+        if (feeds := self.feeds(roles)) is None:
+            return input_shapes(flow, roles, self.dims, PLANNING)
+        return {name: v.shape for name, v in feeds.items() if isinstance(v, np.ndarray)}
 
-    def samples(self, flow: Flow, first: Iterable[Scale] = ()) -> Iterator[Feeds]:
+    def samples(self, flow: Flow, roles: Roles, first: Iterable[Scale] = ()) -> Iterator[Feeds]:
         """Yield the user's inputs, or else generated samples at one size after another."""
-        if self.feeds is not None:
-            return iter([self.feeds])
-        return generated(flow, self.dims, [*first, *scales_to_try(flow)])
+        if (feeds := self.feeds(roles)) is not None:
+            return iter([feeds])
+        return generated(flow, roles, self.dims, [*first, *scales_to_try(flow, roles)])
 
-    def first_accepted(self, flow: Flow, run: Callable[[Feeds], Any]) -> tuple[Feeds, Any]:
+    def first_accepted(
+        self, flow: Flow, roles: Roles, run: Callable[[Feeds], Any]
+    ) -> tuple[Feeds, Any]:
         """Return inputs to take times with, and what `run` gave for them."""
         faults = []
-        for feeds in self.samples(flow, [PLANNING]):
+        for feeds in self.samples(flow, roles, [PLANNING]):
             try:
                 return feeds, run(feeds)
             except RunError as error:

@@ -1,8 +1,8 @@
 """A decoder's context: how long it was taken to be, and what each further token costs."""
 
 from ..cuts.analysis import Analysis
+from ..inputs.roles import CACHE
 from ..model.tensors import byte_size
-from ..ort.ports import is_an_encoders
 
 
 def context_of(analysis: Analysis) -> int | None:
@@ -22,10 +22,8 @@ def bytes_per_token(analysis: Analysis) -> dict[str, int]:
 def _growing_caches(analysis: Analysis) -> dict[str, tuple[tuple[int, ...], int]]:
     """Return each one's output, with its shape and the axis along which it grows."""
     return {
-        cache.present: (shape, cache.axis)
-        for cache in analysis.caches
-        if cache.axis is not None
-        and not is_an_encoders(cache.past)
-        and cache.present in analysis.types
-        if len(shape := analysis.shapes.get(cache.present, ())) > cache.axis
+        cache.output: (shape, cache.past)
+        for cache in analysis.roles.of_kind(CACHE)
+        if cache.past is not None and cache.output and cache.output in analysis.types
+        if len(shape := analysis.shapes.get(cache.output, ())) > cache.past
     }

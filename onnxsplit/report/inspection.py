@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from ..arguments import worded
+from ..inputs.roles import AXES, CARRIED, Role, Roles
 from ..ort.ports import Port
 from ..units import format_size, plural
 from .page import plan_page
@@ -12,7 +13,7 @@ from .plan import Plan
 from .table import cost_format
 from .text import columns, printable, shortened, wrapped
 
-_MOST_PORTS, _MOST_CUT_POINTS = 4, 12
+_MOST_PORTS, _MOST_CUT_POINTS = 8, 12
 
 
 class CutPoint(NamedTuple):
@@ -42,11 +43,13 @@ class Inspection:
     plans: Mapping[int, Plan]
     places: Mapping[str, str] = field(default_factory=dict)
     """Where each cut point is among the model's scopes, if it has any."""
+    roles: Roles = field(default_factory=Roles)
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {
             "inputs": list(map(asdict, self.inputs)),
             "outputs": list(map(asdict, self.outputs)),
+            "roles": asdict(self.roles),
             "cut_points": [point._asdict() for point in self.cut_points],
             "plans": {str(count): plan.to_dict() for count, plan in self.plans.items()},
         }
@@ -65,7 +68,11 @@ class Inspection:
         sections = [
             [f"{printable(self.model)}: {format_size(self.size)}, {plural(self.nodes, 'node')}"],
             columns(
-                [*_port_rows("input", self.inputs), *_port_rows("output", self.outputs)], "<<<"
+                [
+                    *_port_rows("input", self.inputs, self.roles.inputs),
+                    *_port_rows("output", self.outputs, self.roles.outputs),
+                ],
+                "<<<<",
             ),
             ["Heaviest weights and nodes", *columns(weights, ">><")],
             self._cut_point_lines(len(self.cut_points) if every_cut else _MOST_CUT_POINTS),
@@ -107,14 +114,31 @@ class Inspection:
         return ["The largest part and the widest cut, by number of parts", *columns(rows, ">" * 7)]
 
 
-def _port_rows(role: str, ports: Sequence[Port]) -> list[list[str]]:
+def _port_rows(side: str, ports: Sequence[Port], roles: Sequence[Role]) -> list[list[str]]:
+    """Caches that are alike share a row."""
+    described = {role.name: role for role in roles}
+    alike: dict[object, list[Port]] = {}
+    for port in ports:
+        role = described.get(port.name, Role(port.name))
+        is_carried = role.kind in CARRIED or role.output
+        key = (_role_text(role), str(port.shape)) if is_carried else port.name
+        alike.setdefault(key, []).append(port)
     rows = [
         [
-            role,
-            shortened(port.name, 40),
+            side,
+            shortened(port.name, 40) + (f" and {len(others)} more" if others else ""),
             printable(f"{port.type} {port.shape or ''}").replace("'", ""),
+            _role_text(described.get(port.name, Role(port.name))),
         ]
-        for port in ports[:_MOST_PORTS]
+        for port, *others in list(alike.values())[:_MOST_PORTS]
     ]
-    more = len(ports) - _MOST_PORTS
-    return [*rows, ["", f"and {more} more", ""]] if more > 0 else rows
+    more = sum(map(len, list(alike.values())[_MOST_PORTS:]))
+    return [*rows, ["", f"and {more} more", "", ""]] if more else rows
+
+
+def _role_text(role: Role) -> str:
+    """Spell a role as a caller would correct it."""
+    axes = [
+        f"{name}={axis}" for name in (*AXES, "window") if (axis := getattr(role, name)) is not None
+    ]
+    return ":".join(filter(None, [role.kind, ",".join(axes)]))

@@ -1,9 +1,12 @@
-"""Handing the caches from each chunk of a prompt to the next."""
+"""Handing the caches and states from each chunk of a step to the next."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from ..inputs.roles import CACHE, StepSize
 from ..ort.stage import Blank
-from ..ort.values import shape_of
+from ..ort.values import Values, shape_of
+from .carriers import Carrier
 from .chain import Chain
 from .overlap import Overlap
 from .routing import Request
@@ -12,31 +15,54 @@ from .routing import Request
 class Chunks(Overlap):
     """Requests that each read the caches which the one before is still making."""
 
-    def __init__(self, chain: Chain, requests: Sequence[Request], pasts: Sequence[int]) -> None:
-        """`pasts` has the number of tokens before each request."""
+    def __init__(
+        self,
+        chain: Chain,
+        requests: Sequence[Request],
+        sizes: Sequence[StepSize],
+        carriers: Sequence[Carrier],
+        held: Mapping[str, Any],
+    ) -> None:
         super().__init__(chain, requests)
-        self._pasts, first = pasts, requests[0]
-        self._shapes = {name: shape_of(first.values[name]) for name in first.kept.values()}
+        self._sizes, self._carriers = sizes, carriers
+        self._held: list[Values] = [dict(held), *({} for _ in requests[1:])]
+        """What each chunk starts from, as far as a stage has asked for it."""
+        self._feeds = [dict(request.values) for request in requests]
+        """A request drops each value after its last reader, but later caches need the mask."""
+        growing = (each.input for each in carriers if each.role.kind == CACHE)
+        self._shapes = {name: shape_of(held[name]) for name in growing if name in held}
 
     def prepare(self, number: int, stage: int) -> None:
-        if not number:
-            return
-        self._take_caches(number, stage)
-        if stage == len(self.chain.stages) - 1:  # by now, every stage has taken its own
+        """A part that only measures a growing cache need not wait for it: its length is known."""
+        part, size = self.chain.manifest.parts[stage], self._sizes[number]
+        read, values = {port.name for port in part.inputs}, self.requests[number].values
+        measured = part.shape_only_inputs & self._shapes.keys() if number else ()
+        for each in (each for each in self._carriers if each.input in read):
+            if each.input in measured:
+                dims = list(self._shapes[each.input])
+                dims[each.axis] = size.past
+                values[each.input] = Blank(tuple(dims))
+            elif (held := self._held_before(number, each)) is not None:
+                values[each.input] = each.feed(held, size, self._feeds[number])
+        if number and stage == len(self.chain.stages) - 1:  # every stage has taken its own by now
             before = self.requests[number - 1]
-            for name in before.kept:
-                before.values.pop(name, None)
+            for each in self._carriers:
+                self._held_before(number, each)
+            for each in self._carriers:
+                if each.output not in before.wanted:
+                    before.values.pop(each.output, None)
+            self._held[number - 1] = {}
 
-    def _take_caches(self, number: int, stage: int) -> None:
-        """A part that only measures a cache need not wait for it: its length is known."""
-        manifest, (before, request) = self.chain.manifest, self.requests[number - 1 : number + 1]
-        part = manifest.parts[stage]
-        read, measured = {port.name for port in part.inputs}, part.shape_only_inputs
-        for cache in (cache for cache in manifest.caches if cache.input in read):
-            if cache.input in measured and cache.axis is not None:
-                dims = list(self._shapes[cache.input])
-                dims[cache.axis] = self._pasts[number]
-                request.values[cache.input] = Blank(tuple(dims))
-            else:
-                self.wait_for(number - 1, self.chain.emitter[cache.output])
-                request.values[cache.input] = before.values[cache.output]
+    def held_before_the_last(self) -> Values:
+        return self._held[-1]
+
+    def _held_before(self, number: int, carrier: Carrier) -> Any:
+        held = self._held[number]
+        if number and carrier.input not in held:
+            self.wait_for(number - 1, self.chain.emitter[carrier.output])
+            before = self._held_before(number - 1, carrier)
+            made = self.requests[number - 1].values[carrier.output]
+            held[carrier.input] = carrier.keep(
+                before, made, self._sizes[number - 1], self.chain.fetch
+            )
+        return held.get(carrier.input)

@@ -11,13 +11,15 @@ from weakref import WeakSet
 from ..arguments import option, whole_number
 from ..errors import InputError, RunError
 from ..folder.manifest import FolderPath, open_folder
+from ..inputs.corrections import parse_roles
 from ..ort.feeds import Feeds
 from ..ort.sessions import Libraries
 from ..ort.values import owned
 from .batches import MicroBatches
+from .divisions import Divisions
 from .engine import Engine
 from .facts import SessionFacts
-from .placement import Devices, Threads, open_chain
+from .placement import Devices, Threads, is_on_cpus, open_chain
 from .routing import Request
 from .scheduler import refused
 from .sequence import CachedSequence, OutputNames
@@ -31,7 +33,8 @@ class Pipeline(SessionFacts):
     else the CPU. `threads` is one number for all stages, or one for each. With `micro_batch`, a
     larger batch goes through the stages that many rows at a time. `session_options` is called with
     each stage's SessionOptions, and may change them. With `ray`, the address of a cluster, each
-    stage is an actor there. Several threads may call one pipeline.
+    stage is an actor there. `roles` corrects what the manifest says of some inputs, as in
+    `plan_split`. Several threads may call one pipeline.
     """
 
     def __init__(
@@ -44,11 +47,17 @@ class Pipeline(SessionFacts):
         session_options: Callable[[Any], object] | None = None,
         custom_ops: Libraries | None = None,
         ray: str | None = None,
+        roles: Mapping[str, str] | None = None,
     ) -> None:
         location, manifest = open_folder(folder)
+        corrections, on_cpus = parse_roles(roles, manifest.inputs), is_on_cpus(manifest, devices)
+        self._divisions = Divisions(location.absolute(), manifest, corrections, on_cpus)
+        if corrections:
+            _ = self._divisions.roles  # so that a wrong one is refused now
         self._batches = None
         if micro_batch is not None:
-            self._batches = MicroBatches(manifest, whole_number(option("micro_batch"), micro_batch))
+            rows = whole_number(option("micro_batch"), micro_batch)
+            self._batches = MicroBatches(self._divisions, rows)
         placement = location.absolute(), devices, threads, custom_ops, ray, session_options
         self._engine = Engine(partial(open_chain, *placement))
 
@@ -96,12 +105,12 @@ class Pipeline(SessionFacts):
     def sequence(
         self, states: Mapping[str, str] | None = None, chunk: int | None = None
     ) -> CachedSequence:
-        """Hold one sequence's key-value caches on the devices, from step to step.
+        """Hold one sequence's caches and states on the devices, from step to step.
 
         `states` names others to carry, each input with its output. With `chunk`, a long prompt goes
-        through the stages that many tokens at a time.
+        through the stages that many tokens at a time, if that is proven to give the same outputs.
         """
-        return CachedSequence(self._engine, states, chunk)
+        return CachedSequence(self._engine, self._divisions, states, chunk)
 
     def close(self) -> None:
         """Finish the calls under way, in any thread, then release the sessions."""

@@ -9,7 +9,7 @@ from ..arguments import listed, option, whole_number
 from ..errors import InputError, InputTypeError
 from ..folder.manifest import FolderPath, Manifest, open_folder, part_path
 from ..limits import MAX_THREADS
-from ..ort.devices import DeviceSpec, parse_device, require
+from ..ort.devices import CPU_PROVIDER, DeviceSpec, parse_device, require
 from ..ort.sessions import Libraries, Settings, library_paths
 from ..ort.stage import AnyStage, Stage
 from ..units import plural
@@ -68,6 +68,15 @@ def one_for_each_part(manifest: Manifest, devices: Devices | None) -> list[Devic
             "Give one for each part, or fewer for them to share."
         )
     return shared_out(specs, count)
+
+
+def is_on_cpus(manifest: Manifest, devices: Devices | None) -> bool:
+    """On Ray, a device's name may end in `@resource`."""
+    specs = one_for_each_part(manifest, devices)
+    names = (spec[0] if isinstance(spec, tuple) and spec else spec for spec in specs)
+    return all(
+        str(name).partition("@")[0].lower() in ("cpu", CPU_PROVIDER.lower()) for name in names
+    )
 
 
 def shared_out(devices: Sequence[T], n_parts: int) -> list[T]:

@@ -1,14 +1,18 @@
 """Proving that a parts folder equals its model, or saying that it was not proven."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from ..arguments import option
-from ..errors import DeviceError, InputError, VerificationError
+from ..errors import DeviceError, InputError, RunError, VerificationError
 from ..folder.checksums import checksums_of, damage, record
 from ..folder.manifest import Manifest
 from ..graph.flow import Flow
+from ..inputs.corrections import given_in
+from ..inputs.proofs import Proof
 from ..model.walk import every_node
 from ..ort.devices import CPU, Device, count_gpus, parse_device
 from ..ort.feeds import Feeds
@@ -18,30 +22,34 @@ from ..probe.workload import Workload
 from ..progress import in_background
 from ..rewrite.apply import REWRITERS
 from .compare import Inconclusive, Mismatch
-from .contents import check_alone, check_contents
+from .contents import check_alone, check_caches, check_contents
 from .declarations import check_declarations
 from .fixed_dims import as_it_was_split, check_fixed_shapes
 from .forests import FORESTS
 from .outputs import OutputCheck
 from .runs import RejectedInputs, Runs
-from .tolerances import SLICED_SUMS, half_tolerance
-from .verdict import CONTENTS, Check, Verification
+from .seeding import has_random_nodes
+from .steps import StepsCheck
+from .tolerances import OPTIMISED, SLICED_SUMS, half_tolerance
+from .verdict import CONTENTS, STEPS, Check, Verification
 
 _CUDA = parse_device("cuda")
+_STEPS_IN_DEFAULT_SESSIONS_UP_TO = 2**30
+"""A sequence has all parts open at once, and a default session may copy its weights."""
 
 
 def verify_new(
     folder: Path, manifest: Manifest, source: Flow, workload: Workload
-) -> tuple[Verification, dict[str, str]]:
-    """Verify parts that can still be written again, and return their checksums too.
+) -> tuple[Verification, Manifest]:
+    """Verify parts that can still be written again. Their manifest gains checksums and divisions.
 
     Raise Contradicted if they declare what a run does not bear out.
     """
     with in_background(partial(checksums_of, folder, manifest.checksummed_files)) as checksums:
-        verification = _verify(
+        verification, divisions = _verify(
             folder, manifest, source, workload, partial(check_declarations, manifest)
         )
-        return verification, checksums()
+        return verification, replace(manifest, checksums=checksums(), divisions=divisions)
 
 
 def verify_stored(
@@ -55,12 +63,12 @@ def verify_stored(
         return Verification((_without_the_model(folder, manifest, damaged),))
     names = () if manifest.checksums is None else manifest.checksummed_files
     with in_background(partial(checksums_of, folder, names)) as checksums:
-        verification = _verify(folder, manifest, source, workload)
+        verification, divisions = _verify(folder, manifest, source, workload)
         if verification.failed:  # which says more than a checksum can
             return verification
         if damaged := damage(folder, manifest, checksums()):
             return Verification((Check(CONTENTS, "failed", damaged),))
-        record(folder, manifest, checksums())
+        record(folder, manifest, checksums(), divisions)
     return verification
 
 
@@ -70,25 +78,32 @@ def _verify(
     source: Flow,
     workload: Workload,
     watch: Callable[[int, Feeds, Values], None] | None = None,
-) -> Verification:
+) -> tuple[Verification, dict[str, Proof]]:
     source, workload = as_it_was_split(source, manifest, workload)
     try:
         rewritten = check_contents(folder, manifest, source)
+        roles = manifest.roles
+        if roles is None or manifest.caches:
+            found = replace(workload, corrections=given_in(roles)).find_roles(source)
+            check_caches(manifest, found)
+            roles = roles or found
         if rewritten and rewritten.fixed_shapes:
-            check_fixed_shapes(source, rewritten.fixed_shapes, workload)
+            check_fixed_shapes(source, roles, rewritten.fixed_shapes, workload)
     except VerificationError as error:
-        return Verification((Check(CONTENTS, "failed", str(error)),))
+        return Verification((Check(CONTENTS, "failed", str(error)),)), {}
     reorders_sums = bool(rewritten and rewritten.reorders_sums)
     # Threads change the order in which a forest adds its votes, and so how ties fall.
     threads = (
         1 if reorders_sums and any(n.op_type in FORESTS for n in every_node(source.model)) else None
     )
+    steps = StepsCheck(folder, manifest, roles)
     outputs = OutputCheck(
-        Runs(folder, manifest, source, workload),
+        Runs(folder, manifest, source, roles, workload),
         source.model,
         Settings(exact=True, threads=threads, custom_ops=workload.custom_ops),
         max(half_tolerance(source.model, manifest), SLICED_SUMS if reorders_sums else 0),
         watch,
+        None if roles.carried else steps.try_rows,
     )
     devices = workload.providers or ([CPU, _CUDA] if count_gpus() else [CPU])
     same = "every node and weight is the model's, byte for byte"
@@ -97,7 +112,33 @@ def _verify(
     checks = [Check(CONTENTS, "passed", same), *(_check(outputs, d, workload) for d in devices)]
     if not workload.providers and _CUDA not in devices:
         checks.append(Check(_CUDA.name, "not run", "this machine has no NVIDIA GPU"))
-    return Verification(tuple(checks))
+    if roles.carried and not Verification(tuple(checks)).failed:
+        checks.append(_check_steps(steps, outputs))
+    elif claim := steps.false_claim():
+        checks.append(Check(STEPS, "failed", claim))
+    return Verification(tuple(checks)), steps.divisions
+
+
+def _check_steps(steps: StepsCheck, outputs: OutputCheck) -> Check:
+    try:
+        match = _describe_steps(steps, outputs)
+    except (Inconclusive, RunError) as error:
+        return Check(STEPS, "not run", str(error))
+    except Mismatch as error:
+        if outputs.unsteady or has_random_nodes(outputs.model):
+            return Check(STEPS, "not run", f"the model's runs are not alike, and {error}")
+        return Check(STEPS, "failed", str(error))
+    claim = steps.false_claim()
+    return Check(STEPS, "failed", claim) if claim else Check(STEPS, "passed", match)
+
+
+def _describe_steps(steps: StepsCheck, outputs: OutputCheck) -> str:
+    """Steps take many runs, which default sessions do far sooner. Exact ones have the last word."""
+    describe = partial(steps.describe_match, outputs.runs, outputs.cpu_reference)
+    if outputs.model.size <= _STEPS_IN_DEFAULT_SESSIONS_UP_TO:
+        with suppress(Mismatch, Inconclusive, RunError):
+            return describe(outputs.optimised, max(outputs.tolerance, OPTIMISED))
+    return describe(outputs.exact, outputs.tolerance)
 
 
 def _check(outputs: OutputCheck, device: Device, workload: Workload) -> Check:
@@ -106,7 +147,7 @@ def _check(outputs: OutputCheck, device: Device, workload: Workload) -> Check:
     except Mismatch as error:
         return Check(device.name, "failed", str(error))
     except (Inconclusive, DeviceError) as error:
-        if isinstance(error, RejectedInputs) and workload.feeds is not None and device.is_cpu:
+        if isinstance(error, RejectedInputs) and workload.inputs is not None and device.is_cpu:
             raise InputError(str(error)) from error
         return Check(device.name, "not run", str(error))
 

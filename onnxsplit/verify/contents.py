@@ -7,11 +7,11 @@ from typing import Any
 
 from ..errors import InputError, VerificationError
 from ..folder.manifest import Manifest, PartEntry
-from ..graph.caches import find_caches
 from ..graph.flow import Flow
 from ..graph.interface import input_ports, output_ports
 from ..graph.operators import SHAPE_READERS
 from ..graph.step_constants import item_name
+from ..inputs.roles import Roles
 from ..model.model import Item, Model, function_id
 from ..model.walk import names_read
 from ..parts.build import Part
@@ -27,7 +27,6 @@ def check_contents(folder: Path, manifest: Manifest, source: Flow) -> Equivalenc
     model = source.model
     if (input_ports(model), output_ports(model)) != (manifest.inputs, manifest.outputs):
         raise VerificationError(f"{model.name!r} has other inputs or outputs than the parts")
-    _check_caches(manifest, source)
     with (
         phase("compare bytes", sum(entry.size for entry in manifest.parts)) as advance,
         _as_a_difference(),
@@ -88,13 +87,14 @@ def _check_wiring(entry: PartEntry, part: Model) -> None:
             )
 
 
-def _check_caches(manifest: Manifest, source: Flow) -> None:
-    presents = {cache.past: cache.present for cache in find_caches(source)}
-    for cache in manifest.caches:
-        if presents.get(cache.input, cache.output) != cache.output:
-            raise VerificationError(
-                f"the manifest pairs the cache {cache.input!r} with another's output"
-            )
+def check_caches(manifest: Manifest, found: Roles) -> None:
+    """Raise VerificationError if the manifest feeds a cache from another output than the graph."""
+    presents = {role.name: role.output for role in found.carried}
+    pairs = [(cache.input, cache.output) for cache in manifest.caches]
+    pairs += [(r.name, r.output or "") for r in (manifest.roles.carried if manifest.roles else ())]
+    for name, output in pairs:
+        if presents.get(name, output) != output:
+            raise VerificationError(f"the manifest pairs the cache {name!r} with another's output")
 
 
 def _check_unchanged(

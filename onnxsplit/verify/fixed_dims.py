@@ -13,6 +13,7 @@ from ..errors import InfeasibleError, RunError, VerificationError
 from ..folder.manifest import Manifest
 from ..graph.flow import Flow
 from ..graph.interface import port_of
+from ..inputs.roles import Roles
 from ..model.model import copy_of
 from ..model.write import encode_mapped
 from ..ort.devices import CPU
@@ -40,7 +41,7 @@ def as_it_was_split(source: Flow, manifest: Manifest, workload: Workload) -> tup
 
 
 def check_fixed_shapes(
-    source: Flow, shapes: Mapping[str, NDArray[Any]], workload: Workload
+    source: Flow, roles: Roles, shapes: Mapping[str, NDArray[Any]], workload: Workload
 ) -> None:
     """Raise VerificationError unless the model's Shape nodes give what stands for them.
 
@@ -55,7 +56,7 @@ def check_fixed_shapes(
         suppress(RunError, InfeasibleError),
         closing(Stage(model, "the model", CPU, settings)) as stage,
     ):
-        for name, shape in workload.first_accepted(source, stage.run_to_host)[1].items():
+        for name, shape in workload.first_accepted(source, roles, stage.run_to_host)[1].items():
             if not np.array_equal(shape, shapes[name]):
                 raise VerificationError(
                     f"{name!r} is {shape.tolist()} in the model, and "

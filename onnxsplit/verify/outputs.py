@@ -15,7 +15,8 @@ from ..ort.values import Values
 from ..progress import in_background
 from ..units import plural
 from .compare import Inconclusive, Mismatch, largest_error
-from .runs import Reference, Results, Runs
+from .repeatable import Unsteady
+from .runs import Reference, Results, Runs, Then
 from .tolerances import ANOTHER_DEVICE, OPTIMISED, OPTIMISED_COARSELY, rounds_coarsely
 
 _PREPACKED_UP_TO = 2**28
@@ -34,13 +35,49 @@ class OutputCheck:
     tolerance: float
     """On the CPU with optimisations off, where 0 asks for identical bits."""
     watch: Callable[[int, Feeds, Values], None] | None = None
+    then: Then | None = None
+    """Is given the model on the CPU, while that is open."""
 
     def __post_init__(self) -> None:
         self._references: dict[str, Reference] = {}
+        self.unsteady: Unsteady | None = None
+        """What the model on the CPU does not repeat, once a difference has made that matter."""
 
     def describe_match(self, device: Device) -> str:
         """Say what matched on a device. Raise Mismatch, or Inconclusive or DeviceError."""
         require(device)
+        try:
+            match = self._describe_match(device)
+        except Mismatch as fault:
+            if isinstance(fault, CannotRun) or not device.is_cpu or not self._find_unsteady():
+                raise
+            match = self._describe_match(device)
+        return f"{match}; {self.unsteady}" if self.unsteady else match
+
+    def _find_unsteady(self) -> bool:
+        """Run the model twice more. If it differs from itself, go on with what it repeats."""
+        samples, outputs = self._reference(CPU)
+        results = [self.runs.model(CPU, self.exact, samples) for _ in range(2)]
+        results.append(self.runs.parts(CPU, self.exact, samples))
+        *again, parts = ([each for each in run if not isinstance(each, str)] for run in results)
+        if any(len(run) < len(samples) for run in (*again, parts)):
+            return False
+        self.unsteady = Unsteady([outputs, *again], parts)
+        self.tolerance = max(self.tolerance, _AS_FAR_AS_THE_MODEL * self.unsteady.rounding)
+        outputs[:] = [self.unsteady.steady_part(*each) for each in enumerate(outputs)]
+        if not outputs[0]:
+            raise Inconclusive("the model differs from itself from run to run, in every output")
+        return bool(self.unsteady)
+
+    def _steady(self, results: Results, reference: Reference) -> Results:
+        if not self.unsteady or reference is not self._references[CPU.name]:
+            return results
+        steady = self.unsteady.steady_part
+        return [
+            each if isinstance(each, str) else steady(k, each) for k, each in enumerate(results)
+        ]
+
+    def _describe_match(self, device: Device) -> str:
         if device.is_cpu:  # sessions load on one core, so two are loaded at a time
             reference, against = self._reference(CPU), ""
             with in_background(partial(self._run_optimised, device, reference)) as optimised:
@@ -56,15 +93,22 @@ class OutputCheck:
         return f"{as_written}; {self._judge_optimised(device, reference, results)}"
 
     @property
-    def _optimised(self) -> Settings:
+    def optimised(self) -> Settings:
         return replace(self.exact, exact=False, prepack=self.model.size <= _PREPACKED_UP_TO)
 
+    @property
+    def cpu_reference(self) -> Reference:
+        if CPU.name not in self._references:
+            raise Inconclusive("the model did not run on the CPU")
+        return self._references[CPU.name]
+
     def _run_optimised(self, device: Device, reference: Reference) -> Results:
-        return self.runs.parts(device, self._optimised, reference.samples)
+        return self._steady(self.runs.parts(device, self.optimised, reference.samples), reference)
 
     def _reference(self, device: Device) -> Reference:
         if device.name not in self._references:
-            self._references[device.name] = self.runs.reference(device, self.exact)
+            then = self.then if device.is_cpu else None
+            self._references[device.name] = self.runs.reference(device, self.exact, then)
         return self._references[device.name]
 
     def _tolerance(self, device: Device) -> float:
@@ -91,18 +135,20 @@ class OutputCheck:
         results = self.runs.parts(device, self.exact, reference.samples, self.watch)
         return max(
             _error(expected, result, self._tolerance(device))
-            for expected, result in zip(reference.outputs, results, strict=True)
+            for expected, result in zip(
+                reference.outputs, self._steady(results, reference), strict=True
+            )
         )
 
     def _judge_optimised(self, device: Device, reference: Reference, results: Results) -> str:
         """Fusions round otherwise. The model is optimised too only if there is that to explain."""
-        where = "in default sessions" + ("" if self._optimised.prepack else " without prepacking")
+        where = "in default sessions" + ("" if self.optimised.prepack else " without prepacking")
         coarse = rounds_coarsely(self.model)
         tolerance = max(self._tolerance(device), OPTIMISED_COARSELY if coarse else OPTIMISED)
         error = max(map(_distance, reference.outputs, results))
         if error <= tolerance:
             return f"{where}, {_closeness(error, tolerance)}"
-        own = self.runs.model(device, self._optimised, reference.samples)
+        own = self._steady(self.runs.model(device, self.optimised, reference.samples), reference)
         apart = max(
             math.inf if isinstance(theirs, str) else _distance(theirs, ours)
             for theirs, ours in zip(own, results, strict=True)

@@ -1,7 +1,7 @@
 """Running a model, or its parts, on some samples. Each holds one session at a time."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,9 +9,12 @@ from ..arguments import option
 from ..errors import DeviceError, InfeasibleError, RunError
 from ..folder.manifest import Manifest, PartEntry
 from ..graph.flow import Flow
+from ..inputs.plain import defined_part
+from ..inputs.roles import Roles
 from ..model.read import read_file
 from ..model.write import encode_mapped
-from ..ort.devices import Device
+from ..ort.devices import CPU, Device
+from ..ort.difference import says_something
 from ..ort.feeds import Feeds
 from ..ort.sessions import Settings
 from ..ort.stage import Stage
@@ -19,8 +22,9 @@ from ..ort.values import Values
 from ..probe.variants import other_samples
 from ..probe.workload import Workload
 from ..progress import note, phase
+from ..runtime.chain import Chain
 from ..runtime.routing import Router
-from .compare import Inconclusive, says_something
+from .compare import Inconclusive
 from .seeding import has_random_nodes, needs_seeds, seeded
 
 Results = list[Values | str]
@@ -38,33 +42,41 @@ class Reference(NamedTuple):
     outputs: list[Values]
 
 
+Then = Callable[[Callable[[Values], Values], Reference], None]
+"""More work for the model's session, which is slow to load."""
+
+
 class Runs:
     """Opens a model and the parts of a folder, with the same seeds for their random nodes."""
 
-    def __init__(self, folder: Path, manifest: Manifest, source: Flow, workload: Workload) -> None:
+    def __init__(
+        self, folder: Path, manifest: Manifest, source: Flow, roles: Roles, workload: Workload
+    ) -> None:
         self._folder, self._manifest = folder, manifest
-        self._source, self._workload = source, workload
+        self._source, self._roles, self._workload = source, roles, workload
         self._needs_seeds = needs_seeds(source.model)
         self._skipped = False
         """Whether the last search passed over a sample."""
 
-    def reference(self, device: Device, settings: Settings) -> Reference:
+    def reference(self, device: Device, settings: Settings, then: Then | None = None) -> Reference:
         """Find a sample that the model accepts, then others unlike it. Or raise Inconclusive."""
         with phase(f"run the model on {device.name}"):
             try:
-                stage = self._open_model(device, settings)
+                stage = self.open_model(device, settings)
             except RunError as error:
                 raise Inconclusive(str(error)) from error
             with closing(stage):
                 first, outputs = self._first_accepted(stage)
                 found = Reference([first], [outputs])
-                for alternatives in other_samples(self._source, first):
+                for alternatives in other_samples(self._source, self._roles, first):
                     for feeds in alternatives:
-                        if not isinstance(result := _attempt(stage.run_to_host, feeds), str):
+                        if not isinstance(result := self._attempt(stage, feeds), str):
                             found.samples.append(feeds)
                             found.outputs.append(result)
                             break
                         self._skipped = True
+                if then:
+                    then(stage.run_to_host, found)
         if self._skipped and has_random_nodes(self._source.model):
             # The samples that were passed over drew random numbers, which the parts will not.
             again = self.model(device, settings, found.samples)
@@ -76,11 +88,11 @@ class Runs:
     def model(self, device: Device, settings: Settings, samples: Sequence[Feeds]) -> Results:
         with phase(f"run the model on {device.name}"):
             try:
-                stage = self._open_model(device, settings)
+                stage = self.open_model(device, settings)
             except RunError as error:
                 return [str(error)] * len(samples)
             with closing(stage):
-                return [_attempt(stage.run_to_host, feeds) for feeds in samples]
+                return [self._attempt(stage, feeds) for feeds in samples]
 
     def parts(
         self,
@@ -114,15 +126,31 @@ class Runs:
         if not used:
             raise DeviceError(f"onnxruntime placed no node on {device.name}; all ran on the CPU")
         return [
-            faults.get(place) or {name: request.values[name] for name in request.wanted}
-            for place, request in enumerate(requests)
+            faults.get(place)
+            or defined_part(self._roles, samples[place], {n: each.values[n] for n in each.wanted})
+            for place, each in enumerate(requests)
         ]
+
+    def chain(self, settings: Settings) -> Chain:
+        """Open all parts on the CPU, as a sequence needs them. They take what the model did."""
+        with ExitStack() as on_failure:
+            opened = (self._open_part(entry, CPU, settings) for entry in self._manifest.parts)
+            stages = [on_failure.enter_context(closing(stage)) for stage in opened]
+            on_failure.pop_all()
+        return Chain(self._manifest, stages)
+
+    def _attempt(self, stage: Stage, feeds: Feeds) -> Values | str:
+        try:
+            return defined_part(self._roles, feeds, stage.run_to_host(feeds))
+        except RunError as error:
+            note(f"a sample was refused: {error}")
+            return str(error)
 
     def _first_accepted(self, stage: Stage) -> tuple[Feeds, Values]:
         refusal, ran, self._skipped = "", False, False
         try:
-            for feeds in self._workload.samples(self._source):
-                result = _attempt(stage.run_to_host, feeds)
+            for feeds in self._workload.samples(self._source, self._roles):
+                result = self._attempt(stage, feeds)
                 if isinstance(result, str):
                     refusal = refusal or result
                 elif says_something(result):
@@ -140,7 +168,7 @@ class Runs:
             )
         raise RejectedInputs(f"{refusal}. Pass valid {option('inputs')}.")
 
-    def _open_model(self, device: Device, settings: Settings) -> Stage:
+    def open_model(self, device: Device, settings: Settings) -> Stage:
         """Run the file itself wherever possible, so that the proof does not rest on our reader."""
         model = self._source.model
         if self._needs_seeds:
@@ -151,11 +179,3 @@ class Runs:
         path = self._folder / entry.files[0]
         part = encode_mapped(seeded(read_file(path))) if self._needs_seeds else path
         return Stage(part, entry.files[0], device, settings, entry.shape_only_inputs)
-
-
-def _attempt(run: Callable[[Feeds], Values], feeds: Feeds) -> Values | str:
-    try:
-        return run(feeds)
-    except RunError as error:
-        note(f"a sample was refused: {error}")
-        return str(error)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Status = Literal["passed", "failed", "not run"]
-CONTENTS = "contents"
+CONTENTS, STEPS = "contents", "steps"
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Check:
     """One line of a verdict."""
 
     name: str
-    """`contents` for the comparison of bytes, and otherwise a provider."""
+    """`contents` for the comparison of bytes, `steps` for that of a sequence, or a provider."""
     status: Status
     detail: str
 
@@ -31,7 +31,8 @@ class Verification:
     @property
     def passed(self) -> bool:
         """Tell whether nothing failed, and the chain matched the model on some provider."""
-        ran = any(check.status == "passed" and check.name != CONTENTS for check in self.checks)
+        providers = (check for check in self.checks if check.name not in (CONTENTS, STEPS))
+        ran = any(check.status == "passed" for check in providers)
         return ran and not self.failed
 
     def __bool__(self) -> bool:

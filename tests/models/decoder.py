@@ -134,4 +134,5 @@ def step_feeds(pipe, ids, past):
         "attention_mask": np.ones((len(ids), past + ids.shape[1]), np.int64),
         "position_ids": 0 * ids + past + np.arange(ids.shape[1]),
     }
-    return {port.name: feeds[port.name] for port in pipe.get_inputs() if port.name in feeds}
+    ports = [port for port in pipe.get_inputs() if port.name in feeds]
+    return {port.name: np.tile(feeds[port.name], [*port.shape[:-2], 1, 1]) for port in ports}

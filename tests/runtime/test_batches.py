@@ -45,7 +45,7 @@ def test_inputs_and_outputs_carry_the_batch_on_any_axis_or_on_none(batch, tmp_pa
                 "bias": normal(8),
             }
             assert_same(session(model).run(None, feeds), pipe.run(None, feeds), 1e-5)
-    assert sorted(seen) == [1, 1, 2, 2, 2, 2, 2, 2, 5]  # the first is also run whole
+    assert seen[:3] == [3, 2, 1] and sorted(seen[3:]) == [1, 1, 2, 2, 2, 2, 2, 2]  # after a trial
 
 
 @pytest.mark.parametrize(
@@ -85,8 +85,8 @@ def test_what_one_batch_did_not_show_is_still_refused(tmp_path):
         pipe.run(None, {"x": np.float32([[5, 1], [0, 4]]), "docs": normal(3, 2)})
         with pytest.raises(InputError, match="'top' differs"):
             pipe.run(["top"], {"x": np.float32([[1, 1], [0, 2]]), "docs": normal(3, 2)})
-        with pytest.raises(InputError, match="'y' differs"):  # as many documents as rows
-            pipe.run(["y"], {"x": normal(2, 2), "docs": normal(2, 2, seed=1)})
+        feeds = {"x": normal(2, 2), "docs": normal(2, 2, seed=1)}  # as many documents as rows
+        assert_same(session(model).run(["y"], feeds), pipe.run(["y"], feeds), 1e-5)
 
 
 def test_a_static_batch_cannot_be_divided(tmp_path):

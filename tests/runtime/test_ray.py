@@ -85,7 +85,9 @@ def test_caches_stay_in_their_actors(address, tmp_path):
     with Pipeline(tmp_path / "out", BOTH_NODES, ray=address) as pipe, pipe.sequence() as sequence:
         for ids, logits in greedy_steps(tiny_decoder(), [1, 2, 3], 5):
             assert_same([logits], sequence.run(["logits"], {"input_ids": ids}), 1e-4)
-        assert {type(cache.handle).__name__ for cache in sequence._caches.values()} == {"Token"}
+        assert {type(cache.handle).__name__ for cache in sequence._held.values.values()} == {
+            "Token"
+        }
 
 
 @pytest.mark.parametrize("make", [causal_decoder, fused_decoder])

@@ -91,7 +91,7 @@ def test_a_fused_attentions_cache_stays_in_one_buffer_that_doubles(tmp_path):
     with Pipeline(tmp_path / "out") as pipe, pipe.sequence() as sequence:
         for past in range(200):
             sequence.run(["logits"], step_feeds(pipe, [1], past))
-            held = sequence._caches["past_0_key"]
+            held = sequence._held.values["past_0_key"]
             assert isinstance(held, Buffer)
             places.add((held.capacity, held.tensor.data_ptr()))
         (cache,) = sequence.run(["present_0_key"], step_feeds(pipe, [1], 200))
@@ -113,6 +113,7 @@ def test_steps_of_many_sequences_are_submitted_ahead_and_keep_their_order(decode
 
 def test_a_token_waits_for_one_chunk_of_anothers_prompt_at_most(decoder, monkeypatch):
     _, pipe = decoder
+    pipe.sequence(chunk=10).run(["logits"], step_feeds(pipe, PROMPT[:20], 0))  # the trial
     last, lengths, at_work = pipe._engine.chain.stages[-1], [], threading.Event()
     line, run = pipe._engine.scheduler.turns[-1], last.run
 

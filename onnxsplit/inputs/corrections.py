@@ -1,0 +1,84 @@
+"""The caller's word on roles, such as `{"valid": "mask", "h": "state:output=hn,batch=1"}`."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ..errors import InputError, InputTypeError, suggest
+from ..ort.ports import Port
+from .roles import AXES, KINDS, Roles
+
+Corrections = Mapping[str, Mapping[str, Any]]
+"""For some inputs, the fields of their roles that are not to be worked out."""
+
+_NUMBERS = (*AXES, "window", "additive")
+
+
+def parse_roles(roles: Mapping[str, str] | None, inputs: Sequence[Port]) -> Corrections:
+    """A `*` in an input's name stands for any text, and for the same in its output's name."""
+    example = "roles maps inputs to roles, as in {'valid': 'mask'}"
+    found = {}
+    for name, text, starred in _expanded({} if roles is None else roles, inputs, example):
+        found[name] = _fields(name, text)
+        if starred is not None and "output" in found[name]:
+            found[name]["output"] = found[name]["output"].replace("*", starred, 1)
+    return found
+
+
+def parse_states(
+    states: Mapping[str, str], inputs: Sequence[Port], outputs: Sequence[Port]
+) -> Corrections:
+    """Each state names only its output. The graph shows what kind of state it is."""
+    example, known = "states maps each input's name to an output's", [p.name for p in outputs]
+    found = {}
+    for name, made, starred in _expanded(states, inputs, example):
+        output = made if starred is None else made.replace("*", starred, 1)
+        if output not in known:
+            raise InputError(f"the model has no output {output!r}.{suggest(output, known)}")
+        found[name] = {"output": output}
+    return found
+
+
+def given_in(roles: Roles | None) -> Corrections:
+    """Return the corrections that some roles were found with."""
+    fields = ("kind", "output", *_NUMBERS)
+    given = [role for role in roles.inputs if role.given] if roles else []
+    return {role.name: {name: getattr(role, name) for name in fields} for role in given}
+
+
+def _expanded(
+    mapping: Mapping[str, str], inputs: Sequence[Port], usage: str
+) -> Iterator[tuple[str, str, str | None]]:
+    """Yield each input that a key matches, the key's value, and what its `*` stands for."""
+    texts = [*mapping, *mapping.values()] if isinstance(mapping, Mapping) else [None]
+    if not all(isinstance(text, str) for text in texts):
+        raise InputTypeError(f"{usage}, not {mapping!r}.")
+    names = [port.name for port in inputs]
+    for key, value in mapping.items():
+        pattern = "(.*)".join(map(re.escape, key.split("*", 1)))
+        matches = [match for name in names if (match := re.fullmatch(pattern, name))]
+        if not matches:
+            raise InputError(f"the model has no input {key!r}.{suggest(key, names)}")
+        yield from ((match[0], value, match[1] if "*" in key else None) for match in matches)
+
+
+def _fields(name: str, text: str) -> dict[str, Any]:
+    kind, _, rest = (each.strip() for each in text.partition(":"))
+    if kind not in KINDS:
+        near = suggest(kind, KINDS) or f" Choose one of {', '.join(KINDS)}."
+        raise InputError(f"{kind!r}, given for {name!r}, is no role.{near}")
+    fields: dict[str, Any] = {"kind": kind}
+    # An output's name may hold a comma, so only one before the next key divides.
+    for setting in filter(None, re.split(r",\s*(?=\w+\s*=)", rest)):
+        key, _, value = (each.strip() for each in setting.partition("="))
+        if key == "output" and value:
+            fields[key] = value
+        elif key in _NUMBERS and (value.isdecimal() or value == "none"):
+            number = None if value == "none" else int(value)
+            fields[key] = bool(number) if key == "additive" else number
+        else:
+            raise InputError(
+                f"cannot read {setting!r} in the role of {name!r}. Write output=NAME, or one of "
+                f"{', '.join(_NUMBERS)} with a number or `none`, as in 'mask:batch=0,past=1'."
+            )
+    return fields

@@ -1,0 +1,126 @@
+"""The masks, counts and positions of a plain step: one with no padding, in which tokens look back.
+
+Samples and trials are made of plain steps, so only a plain step is known to be divisible.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..ort.values import as_array
+from .roles import (
+    COUNTS,
+    FIXED_LENGTH_CACHE,
+    HAS_PAST,
+    LAST_INDEX,
+    MASK,
+    NEW_COUNT,
+    PAST_COUNT,
+    POSITIONS,
+    TOTAL_COUNT,
+    WINDOWED_CACHE,
+    Role,
+    Roles,
+    StepSize,
+)
+
+_HIDDEN = -1e4
+"""What an additive mask hides a token with, unless the caller's has a lower number."""
+
+
+def follows_from_size(role: Role) -> bool:
+    """Tell whether a plain step's size decides an input's whole value."""
+    covers_tokens = role.past is not None or role.tokens is not None
+    return role.kind in COUNTS or (role.kind == MASK and covers_tokens)
+
+
+def plain_value(role: Role, roles: Roles, shape: Sequence[int], step: StepSize) -> NDArray[Any]:
+    """Return a mask, a count or the positions, in any type and the given shape."""
+    if role.kind == MASK:
+        shown = _shown(role, roles, shape, step)
+        return np.where(shown, 0, _HIDDEN) if role.additive else shown
+    if role.kind == POSITIONS:
+        axis = len(shape) - 1 if role.tokens is None else role.tokens
+        return np.broadcast_to(step.past + _places(shape, axis), shape)
+    counts = {
+        PAST_COUNT: step.past,
+        NEW_COUNT: step.new,
+        TOTAL_COUNT: step.total,
+        LAST_INDEX: step.total - 1,
+        HAS_PAST: step.past > 0,
+    }
+    return np.full(shape, counts[role.kind])
+
+
+def plain_like(role: Role, roles: Roles, like: NDArray[Any], step: StepSize) -> NDArray[Any]:
+    """Return what `like`, an input of another step, would be in this one."""
+    shape = list(like.shape)
+    if role.tokens is not None:
+        shape[role.tokens] = step.new
+    if role.past is not None:
+        shape[role.past] = mask_width(role, roles, step, shape[role.past])
+    value = plain_value(role, roles, shape, step)
+    if role.additive:
+        value = np.where(value == 0, 0, like.min(initial=_HIDDEN))
+    return np.array(value, like.dtype, order="C")
+
+
+def mask_width(mask: Role, roles: Roles, step: StepSize, usual: int = 0) -> int:
+    """`usual` is the width that it has in another step."""
+    if mask.capacity is not None:
+        return mask.capacity
+    if roles.shifted_capacity is not None:
+        return roles.shifted_capacity + step.new
+    return max(usual, step.total) if roles.of_kind(FIXED_LENGTH_CACHE) else step.total
+
+
+def first_not_plain(roles: Roles, feeds: Mapping[str, Any], step: StepSize) -> Role | None:
+    """Return the first mask or count that is not what the step's size makes it."""
+    for role in roles.fed:
+        if follows_from_size(role) and feeds.get(role.name) is not None:
+            value = as_array(feeds[role.name])
+            fits = role.shape is None or value.ndim == len(role.shape)
+            if not (fits and np.array_equal(value, plain_like(role, roles, value, step))):
+                return role
+    return None
+
+
+def defined_part(
+    roles: Roles, feeds: Mapping[str, Any], outputs: Mapping[str, Any], most: int | None = None
+) -> dict[str, Any]:
+    """Cut from the windowed caches the rows that onnxruntime may leave unwritten."""
+    cut = dict(outputs)
+    for role in roles.of_kind(WINDOWED_CACHE):
+        if role.output in cut:
+            rows = min(_fewest_tokens(roles, feeds), most or role.window or 0)
+            cut[role.output] = cut[role.output].take(range(rows), role.past, mode="clip")
+    return cut
+
+
+def _fewest_tokens(roles: Roles, feeds: Mapping[str, Any]) -> int:
+    """Return the tokens that the shortest row has after a step, as far as the feeds say."""
+    for role in roles.of_kind(LAST_INDEX, MASK):
+        value = as_array(feeds[role.name]) if role.name in feeds else np.empty(0)
+        if value.size and role.kind == LAST_INDEX:
+            return int(value.min()) + 1
+        if value.size and role.past is not None and role.tokens is None:
+            return int(((value == 0) == role.additive).sum(role.past).min())
+    return 0
+
+
+def _shown(mask: Role, roles: Roles, shape: Sequence[int], step: StepSize) -> NDArray[np.bool_]:
+    if mask.past is None:
+        return np.ones(shape, bool)
+    unused = (roles.shifted_capacity or step.past) - step.past
+    columns = _places(shape, mask.past) - unused
+    newest = step.total - 1 if mask.tokens is None else step.past + _places(shape, mask.tokens)
+    return np.broadcast_to((columns >= 0) & (columns <= newest), shape)
+
+
+def _places(shape: Sequence[int], axis: int) -> NDArray[Any]:
+    """Count along one axis, in an array that broadcasts to a shape."""
+    if not shape:
+        return np.array(0)
+    return np.arange(shape[axis]).reshape([-1 if k == axis else 1 for k in range(len(shape))])

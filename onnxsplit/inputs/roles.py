@@ -1,0 +1,166 @@
+"""The role of each input and output: what it is, and what its axes carry. See docs/roles.rst."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ..ort.ports import Port
+from ..ort.values import shape_of
+
+DATA, TOKENS, POSITIONS, MASK = "data", "tokens", "positions", "mask"
+PAST_COUNT, NEW_COUNT, TOTAL_COUNT = "past_count", "new_count", "total_count"
+LAST_INDEX, HAS_PAST = "last_index", "has_past"
+SETTING, FIXED, STATE = "setting", "fixed", "state"
+CACHE, TRIMMED_CACHE, WINDOWED_CACHE = "cache", "trimmed_cache", "windowed_cache"
+FIXED_LENGTH_CACHE, APPENDED_CACHE = "fixed_length_cache", "appended_cache"
+
+COUNTS = (PAST_COUNT, NEW_COUNT, TOTAL_COUNT, LAST_INDEX, HAS_PAST)
+CACHES = (CACHE, TRIMMED_CACHE, WINDOWED_CACHE, FIXED_LENGTH_CACHE, APPENDED_CACHE)
+CARRIED = (*CACHES, STATE)
+KINDS = (DATA, TOKENS, POSITIONS, MASK, *COUNTS, SETTING, FIXED, *CARRIED)
+AXES = ("batch", "tokens", "past")
+
+
+class StepSize(NamedTuple):
+    """The rows of a step, the tokens before it, and its own."""
+
+    rows: int
+    past: int
+    new: int
+
+    @property
+    def total(self) -> int:
+        return self.past + self.new
+
+
+@dataclass(frozen=True)
+class Role:
+    """What one input or output is. `batch`, `tokens` and `past` are axes, if it has them."""
+
+    name: str
+    kind: str = DATA
+    batch: int | None = None
+    tokens: int | None = None
+    """Has a place for each new token."""
+    past: int | None = None
+    """A cache's has a place for each earlier token, and a mask's for the new ones too."""
+    output: str | None = None
+    """What gives this input its value for the next step."""
+    shape: list[int | str | None] | None = None
+    """As declared, with the sizes that the graph demands, and one name for axes that are one."""
+    per_row: int = 1
+    """The places that each row takes on the batch axis, which may also hold the heads."""
+    window: int | None = None
+    """The tokens that a windowed cache must have room for."""
+    additive: bool = False
+    """Whether a mask is added to the scores, so that it shows a token with 0 and not with 1."""
+    limit: int | None = None
+    """The rows of the table that the values index."""
+    given: bool = False
+    """Whether the caller said so."""
+
+    @property
+    def capacity(self) -> int | None:
+        """The length of its axis for the past, if the model fixes that."""
+        size = self.shape[self.past] if self.shape and self.past is not None else None
+        return size if isinstance(size, int) else None
+
+    def size_in(self, feeds: Mapping[str, Any], axis: int | None) -> int | None:
+        """Return the size of an axis, if the input is fed and has it."""
+        if axis is None or feeds.get(self.name) is None:
+            return None
+        shape = shape_of(feeds[self.name])
+        return shape[axis] if axis < len(shape) else None
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The roles of all of a model's inputs and outputs."""
+
+    inputs: list[Role] = field(default_factory=list)
+    outputs: list[Role] = field(default_factory=list)
+    tolerance: float = 1e-4
+    """How far the model's number types let an output move, when it is summed in another order."""
+    dynamically_quantised: list[str] = field(default_factory=list)
+    """The outputs that depend on a scale which is measured over all rows and tokens."""
+    thresholds: list[int] = field(default_factory=list)
+    """The numbers of tokens from which the model may compute otherwise, as LongRoPE does."""
+
+    @cached_property
+    def by_name(self) -> dict[str, Role]:
+        """The inputs'."""
+        return {role.name: role for role in self.inputs}
+
+    @cached_property
+    def carried(self) -> list[Role]:
+        """The inputs that an output of the step before feeds."""
+        return [role for role in self.inputs if role.output is not None]
+
+    @cached_property
+    def fed(self) -> list[Role]:
+        """The other inputs."""
+        return [role for role in self.inputs if role.output is None]
+
+    @cached_property
+    def shifted_capacity(self) -> int | None:
+        """The length of the appended caches, if it is fixed. New tokens then follow that many."""
+        return next((role.capacity for role in self.of_kind(APPENDED_CACHE)), None)
+
+    @cached_property
+    def has_tokens(self) -> bool:
+        return any(role.tokens is not None for role in self.inputs)
+
+    def of_kind(self, *kinds: str) -> list[Role]:
+        return [role for role in self.inputs if role.kind in kinds]
+
+    def rows_in(self, feeds: Mapping[str, Any]) -> int:
+        """An input of one row may be broadcast, so the largest counts."""
+        for among in (self.fed, self.carried):
+            sizes = ((role.size_in(feeds, role.batch), role.per_row) for role in among)
+            if rows := [size // per_row for size, per_row in sizes if size is not None]:
+                return max(rows)
+        return 1
+
+    def tokens_in(self, feeds: Mapping[str, Any]) -> int | None:
+        """Return the number of new tokens. An input of one may be broadcast."""
+        return _largest(role.size_in(feeds, role.tokens) for role in self.fed)
+
+    def threshold_in(self, start: int, stop: int) -> int | None:
+        """Return a threshold that a step of some tokens reaches, and a piece of it may not."""
+        reached = (n for n in self.thresholds if start - 1 <= n <= stop or n <= stop - start)
+        return next(reached, None)
+
+    def check(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+        """Raise ValueError unless these are roles of those ports."""
+        for roles, ports in (self.inputs, inputs), (self.outputs, outputs):
+            if [role.name for role in roles] != [port.name for port in ports]:
+                raise ValueError("the roles are not those of its inputs and outputs")
+        for role in self.inputs:
+            if fault := _fault(role, {port.name for port in outputs}):
+                raise ValueError(f"{role.name!r} {fault}")
+
+
+def _largest(sizes: Iterable[int | None]) -> int | None:
+    return max((size for size in sizes if size is not None), default=None)
+
+
+def _fault(role: Role, outputs: set[str]) -> str | None:
+    axes = [axis for name in AXES if (axis := getattr(role, name)) is not None]
+    if role.kind not in KINDS:
+        return f"has the unknown role {role.kind!r}"
+    if any(axis < 0 or (role.shape is not None and axis >= len(role.shape)) for axis in axes):
+        return f"has no axis {max(axes)}"
+    if len(set(axes)) < len(axes):
+        return "has one axis for two things"
+    if role.output is not None and role.output not in outputs:
+        return f"is fed from {role.output!r}, which is no output"
+    if role.output is None and role.kind in CARRIED:
+        return f"is a {role.kind} with no output"
+    if role.output is not None and role.kind not in (*CARRIED, FIXED):
+        return f"is a {role.kind}, which no output feeds"
+    if role.past is None and role.kind in CACHES and role.kind != FIXED_LENGTH_CACHE:
+        return f"is a {role.kind} with no axis for the past"
+    if role.kind == WINDOWED_CACHE and not role.window:
+        return f"is a {role.kind} with no window"
+    return "has no rows" if role.per_row < 1 else None

@@ -1,0 +1,58 @@
+"""Working out the roles from a folder's parts, where its manifest lacks them or is corrected."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from onnx import helper
+
+from ..folder.manifest import Manifest, part_path
+from ..graph.flow import Flow
+from ..graph.inference import Inference
+from ..inputs.corrections import Corrections
+from ..inputs.roles import Roles
+from ..model.model import Model, copy_of, function_id, weight_name
+from ..model.read import read_file
+from ..model.store import Store
+from ..probe.ort_types import ort_types
+from ..roles.find import find_roles
+
+
+def roles_from_parts(folder: Path, manifest: Manifest, corrections: Corrections) -> Roles:
+    model = _graph_of([read_file(part_path(folder, entry)) for entry in manifest.parts], manifest)
+    return find_roles(Flow(model), Inference(model, partial(ort_types, ())), corrections)
+
+
+def _graph_of(parts: list[Model], manifest: Manifest) -> Model:
+    """Join the parts by their values' names. Unlike a merge, this also takes edited parts."""
+    graphs, store = [part.header.graph for part in parts], Store()
+    for part in parts:
+        store.update(part.store)
+    weights = {weight_name(item.proto): item for part in parts for item in part.weights}
+    defined, nodes = {*weights, *(port.name for port in manifest.inputs)}, []
+    for item in (item for part in parts for item in part.nodes):
+        if defined.isdisjoint(made := set(filter(None, item.proto.output))):
+            defined |= made
+            nodes.append(item)
+    declared = {value.name: value for g in graphs for value in (*g.output, *g.input)}
+    header = copy_of(parts[0].header)
+    del header.graph.input[:], header.graph.output[:], header.graph.value_info[:]
+    for ports, values in (
+        (manifest.inputs, header.graph.input),
+        (manifest.outputs, header.graph.output),
+    ):
+        for port in ports:
+            values.append(declared[port.name])
+            if port.shape is not None:  # of which a part may declare less
+                element = values[-1].type.tensor_type.elem_type
+                values[-1].type.CopyFrom(helper.make_tensor_type_proto(element, port.shape))
+    header.graph.value_info.extend(value for graph in graphs for value in graph.value_info)
+    functions = {function_id(item.proto): item for part in parts for item in part.functions}
+    return replace(
+        parts[0],
+        header=header,
+        nodes=nodes,
+        weights=list(weights.values()),
+        functions=list(functions.values()),
+        store=store,
+    )

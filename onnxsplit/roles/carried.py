@@ -1,0 +1,232 @@
+"""Which inputs are caches or states, of what kind, and which output feeds each."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from onnx import TensorProto
+
+from ..graph.flow import Flow
+from ..inputs.corrections import Corrections
+from ..inputs.roles import (
+    APPENDED_CACHE,
+    CACHE,
+    CARRIED,
+    FIXED,
+    FIXED_LENGTH_CACHE,
+    STATE,
+    TRIMMED_CACHE,
+    WINDOWED_CACHE,
+    Role,
+)
+from ..model.walk import attribute
+from . import names
+from .links import Link, feeds_itself, is_attended_to, is_weighed, links_from, new_operand
+from .sizes import Dims, Sizes
+from .slots import WRITE_IN_PLACE, keeper
+from .uses import REARRANGE, uses_of
+
+
+class Carried(NamedTuple):
+    """An input that an output feeds."""
+
+    kind: str
+    output: str
+    past: int | None = None
+    new: int | None = None
+    """The size that the new tokens have where they are added to it, if that is seen."""
+    window: int | None = None
+
+
+def candidate_links(flow: Flow, name: str, given: Mapping[str, Any]) -> list[Link]:
+    """Return the ways in which an input may be carried, the best attested first."""
+    if given.get("kind", STATE) not in (*CARRIED, FIXED) or given.get("output", "") is None:
+        return []
+    if given.get("kind") == FIXED and "output" not in given:
+        return []
+    named = given.get("output") or _named(flow, name)
+    links = [link for link in links_from(flow, name) if given.get("output") in (None, link.present)]
+    if named in flow.declared_outputs:
+        links.append(Link(name, named, "name"))
+
+    def rank(link: Link) -> tuple[int, bool]:
+        weakness = {"name": 2, "unchanged": 1 if link.present == named else 3}.get(link.how, 0)
+        return weakness, link.present != named
+
+    return sorted(links, key=rank)
+
+
+def find_carried(
+    flow: Flow, sizes: Sizes, candidates: Mapping[str, Sequence[Link]], corrections: Corrections
+) -> dict[str, Carried]:
+    found: dict[str, Carried] = {}
+    taken: set[str] = set()
+    for name, links in candidates.items():
+        for link in links:
+            if link.present in taken and name not in corrections:
+                continue
+            vouched = name in corrections or link.present == _named(flow, name)
+            if carried := _judged(flow, sizes, link, vouched, name in corrections):
+                found[name] = carried
+                taken.add(link.present)
+                break
+    grown_by = {each.new for each in found.values() if each.kind != APPENDED_CACHE} - {None}
+    for name, each in found.items():  # what follows another length than the rest is the source's
+        follows = any(each.new == new or each.new in sizes.met_by(new) for new in grown_by)
+        if each.kind == APPENDED_CACHE and sizes.is_free(each.new) and grown_by and not follows:
+            found[name] = Carried(FIXED, each.output, each.past)
+    for name, each in found.items():  # the caller's `states` hand on each output as it is
+        if each.kind in (APPENDED_CACHE, FIXED) and "kind" not in corrections.get(name, {"kind"}):
+            found[name] = Carried(STATE, each.output, None, each.new)
+    is_a_sequence = any(each.kind != FIXED or name in corrections for name, each in found.items())
+    return found if is_a_sequence else {}
+
+
+def extends_in_place(flow: Flow, role: Role) -> bool:
+    """GroupQueryAttention takes the length from its other inputs, so the buffer may be longer.
+
+    No other node may see that buffer.
+    """
+    step = flow.producer.get(role.output or "")
+    if step is None or flow.ops[step] != "GroupQueryAttention" or role.output in flow.readers:
+        return False
+    element = flow.declared_inputs[role.name].type.tensor_type.elem_type
+    usual = element in (TensorProto.FLOAT, TensorProto.FLOAT16) and role.kind == CACHE
+    return (
+        usual and flow.readers.get(role.name) == [step] and role.name not in flow.declared_outputs
+    )
+
+
+def _named(flow: Flow, name: str) -> str | None:
+    outputs = flow.declared_outputs
+    return names.present_of(name, outputs) or names.successor_of(name, outputs)
+
+
+def _judged(flow: Flow, sizes: Sizes, link: Link, vouched: bool, given: bool) -> Carried | None:
+    """`vouched` is whether the names or the caller agree with the link."""
+    match link.how:
+        case "unchanged":
+            return Carried(FIXED, link.present)
+        case "operator":
+            return _by_operator(flow, sizes, link)
+        case "scatter":
+            return _by_scatter(flow, sizes, link, vouched)
+        case "name":
+            firm = given or link.present == names.present_of(link.past, flow.declared_outputs)
+            return _by_shapes(flow, sizes, link, firm)
+    return _by_concat(flow, sizes, link, vouched)
+
+
+def _by_operator(flow: Flow, sizes: Sizes, link: Link) -> Carried | None:
+    node = flow.nodes[link.node]
+    keeps = keeper(node.domain, node.op_type)
+    assert keeps is not None
+    new = _size(sizes.of(new_operand(flow, link)), keeps.new[1])
+    if keeps.past is None:
+        return Carried(STATE, link.present, None, new)
+    if (axis := _axis_in_input(sizes, link, keeps.past)) is None:
+        return None
+    if attribute(node, "sliding_window_cache"):
+        window = attribute(node, "local_window_size")
+        return Carried(WINDOWED_CACHE, link.present, axis, new, window)
+    before = sizes.of(link.past)
+    if attribute(node, "past_present_share_buffer"):
+        kind = FIXED_LENGTH_CACHE
+    elif before is None or sizes.is_free(before[axis]):
+        kind = TRIMMED_CACHE if link.sliced else CACHE
+    elif node.op_type in WRITE_IN_PLACE or _size(sizes.of(link.present), axis) == before[axis]:
+        kind = STATE if link.sliced else FIXED_LENGTH_CACHE
+    else:
+        kind = APPENDED_CACHE
+    return Carried(kind, link.present, None if kind == STATE else axis, new)
+
+
+def _by_concat(flow: Flow, sizes: Sizes, link: Link, vouched: bool) -> Carried | None:
+    along = attribute(flow.nodes[link.node], "axis", 0)
+    before, axis = sizes.of(link.past), _axis_in_input(sizes, link, along)
+    if before is None or axis is None:
+        return None
+    length, after = before[axis], _size(sizes.of(link.present), axis)
+    new = _size(sizes.of(new_operand(flow, link)), along)
+    brings_tokens = sizes.is_free(new) and new not in before
+    if link.how == "new rows" or (link.sliced and after == new != length):
+        kind = APPENDED_CACHE
+    elif sizes.is_free(length):
+        kind = TRIMMED_CACHE if link.sliced else CACHE
+    else:
+        kind = STATE if link.sliced else APPENDED_CACHE
+    if kind == STATE and after not in (None, length):
+        return None
+    if not vouched:
+        dim, new_dim = sizes.dim_of.get(length or 0), sizes.dim_of.get(new or 0)
+        stacks_rows = axis == 0 and (dim == new_dim or len(before) < 3)
+        joins_features = not (sizes.is_free(length) or brings_tokens or (2 <= axis < len(before)))
+        if names.is_a_batch(dim) or not is_attended_to(flow, link):
+            return None
+        if (stacks_rows or joins_features) and not is_weighed(flow, link):
+            return None
+        if not brings_tokens and feeds_itself(flow, link):
+            return None
+    return Carried(kind, link.present, None if kind == STATE else axis, new)
+
+
+def _by_scatter(flow: Flow, sizes: Sizes, link: Link, vouched: bool) -> Carried | None:
+    before, rows = sizes.of(link.past) or (), sizes.of(new_operand(flow, link)) or ()
+    is_sure = vouched or flow.ops[link.node] == "TensorScatter"
+    if not is_sure and (
+        len(before) < 3 or not is_attended_to(flow, link) or feeds_itself(flow, link)
+    ):
+        return None
+    unlike = [k for k, size in enumerate(rows) if len(rows) == len(before) and size != before[k]]
+    axis = next(reversed(unlike), None)  # an earlier one is the batch
+    return Carried(FIXED_LENGTH_CACHE, link.present, axis, None if axis is None else rows[axis])
+
+
+def _by_shapes(flow: Flow, sizes: Sizes, link: Link, firm: bool) -> Carried | None:
+    """Only names link the two, as across an If. Unless that is `firm`, the sizes must agree."""
+    before, after = sizes.of(link.past) or (), sizes.of(link.present) or ()
+    free = [k for k, size in enumerate(before) if sizes.is_free(size)]
+    along_time = [k for k in free if names.is_along_time(sizes.dim_of[before[k] or 0])]
+    if names.is_an_encoders(link.past) and firm:
+        return Carried(FIXED, link.present, next(iter(along_time or free[1:]), None))
+    changes = {
+        k: (old, now)
+        for k, (old, now) in enumerate(zip(before, after, strict=False))
+        if old and now and old != now and now not in sizes.met_by(old) and len(before) == len(after)
+    }
+    for axis, (old, now) in changes.items():
+        if axis in free and (sizes.is_free(now - old) or 0 < now - old < 64):
+            return Carried(CACHE, link.present, axis, now - old)
+    if not firm:
+        fits = len(before) == len(after) and len(free) < 2 and not changes.keys() - {*free}
+        return Carried(STATE, link.present) if fits and not along_time else None
+    for axis, (old, now) in changes.items() if _is_worked_on(flow, link.past) else ():
+        if axis not in free:
+            return Carried(APPENDED_CACHE, link.present, axis, now - old if now > old else now)
+        if axis in (along_time or free[1:]):
+            kind = APPENDED_CACHE if sizes.is_free(now) or now == 1 else TRIMMED_CACHE
+            return Carried(kind, link.present, axis, now if kind == APPENDED_CACHE else None)
+    unseen = [k for k in along_time or free[1:] if _size(after, k) is None]
+    if unseen and link.present == names.present_of(link.past, flow.declared_outputs):
+        return Carried(CACHE, link.present, unseen[0])  # a sequence checks that it does grow
+    return Carried(STATE, link.present)
+
+
+def _is_worked_on(flow: Flow, name: str) -> bool:
+    """Tell whether a model does more with an input than rearrange it for an output."""
+    ops = {use.node.op_type for use in uses_of(flow, name)}
+    return not ops or not ops <= REARRANGE - {"Concat", "Where"}
+
+
+def _axis_in_input(sizes: Sizes, link: Link, axis: int) -> int | None:
+    """Return the input's axis that has become one of the value that enters the link's node."""
+    before, entering = sizes.of(link.past), sizes.of(link.entering)
+    if link.entering == link.past:
+        return axis % len(before) if before else axis if axis >= 0 else None
+    places = [k for k, size in enumerate(before or ()) if size == _size(entering, axis)]
+    if len(places) > 1 and before == entering:
+        return axis % len(before or ())
+    return places[0] if len(places) == 1 else None
+
+
+def _size(dims: Dims | None, axis: int) -> int | None:
+    return dims[axis] if dims and -len(dims) <= axis < len(dims) else None

@@ -1,0 +1,127 @@
+"""What the operators that read an input take it for, where no output feeds it."""
+
+import re
+from collections.abc import Collection
+from functools import cached_property
+
+from ..graph.flow import Flow
+from ..inputs.roles import (
+    COUNTS,
+    HAS_PAST,
+    LAST_INDEX,
+    MASK,
+    NEW_COUNT,
+    PAST_COUNT,
+    POSITIONS,
+    TOTAL_COUNT,
+)
+from ..ort.ports import Port, element_of
+from . import names
+from .slots import BIAS, COMPARE, expected_in
+from .uses import COMPUTE_MASKS, REARRANGE, Use, table_rows, uses_of
+
+_PROJECT = re.compile("MatMul|Gemm|Normalization")
+_SAY_LITTLE = {"Cos", "Range", "ScatterElements", "ScatterND", "Sin", "Softmax"}
+"""Outside a decoder, these read all sorts of values."""
+
+
+class Readers:
+    """The evidence on one input: the slots that its values reach and, failing those, its name."""
+
+    def __init__(self, flow: Flow, port: Port, in_a_decoder: bool) -> None:
+        self._flow, self._port, self._in_a_decoder = flow, port, in_a_decoder
+        element = element_of(port.type) or ""
+        self.is_bool, self.is_integer = element == "bool", "int" in element
+        self.is_float = "float" in element or element == "double"
+        self._named = names.suggested_kind(port.name)
+
+    @cached_property
+    def limit(self) -> int | None:
+        return table_rows(self._flow, self._port.name) if self.is_integer else None
+
+    @cached_property
+    def is_named_a_mask(self) -> bool:
+        """Ids, embeddings and rotated positions are none, whatever they are called."""
+        if self._named != MASK or self.limit:
+            return False
+        if not self._in_a_decoder:
+            return True
+        uses = uses_of(self._flow, self._port.name, REARRANGE - {"Where"} | {"Add"})
+        is_projected = any(_PROJECT.search(use.node.op_type) and not use.slot for use in uses)
+        return (self._port.shape is None or len(self._port.shape) > 1) and not (
+            is_projected or self.are_positions
+        )
+
+    @cached_property
+    def as_a_mask(self) -> Use | None:
+        """The use that shows it to be a mask. Ids and positions, too, may make one."""
+        if self.limit or len(self._port.shape or ()) < 2:
+            return None
+        return next(
+            (
+                use
+                for kind, use in self._slots
+                if kind in (MASK, BIAS, LAST_INDEX) and COMPARE.isdisjoint(use.path[:3])
+            ),
+            None,
+        )
+
+    @property
+    def is_additive(self) -> bool:
+        """Tell whether it comes to the scores as it is, or else has the rank of scores."""
+        if not self.is_float:
+            return False
+        if use := self.as_a_mask:
+            is_bias = expected_in(use.node.domain, use.node.op_type, use.slot) == BIAS
+            return is_bias and not {"Log", "Mul", "Sub", "Equal"}.intersection(use.path)
+        return self._in_a_decoder and len(self._port.shape or ()) > 2
+
+    @property
+    def are_positions(self) -> bool:
+        if not self.is_integer:
+            return False
+        rotated = any(kind == POSITIONS for kind, _ in self._slots)
+        compared = any(kind == BIAS and COMPARE & {*use.path} for kind, use in self._slots)
+        return self._named == POSITIONS or ((rotated or compared) and not self.limit)
+
+    def count(self, presents: Collection[str]) -> str | None:
+        """Return what it counts, given that it has a number for each row at most."""
+        if self.is_bool:
+            chosen = (name for use in self._uses if not use.slot for name in use.node.output)
+            picks_a_branch = any(name in presents for name in chosen)
+            is_one = presents and (picks_a_branch or self._named == HAS_PAST)
+            return HAS_PAST if is_one else None
+        if not self.is_integer:
+            return None
+        for kind, use in self._slots:
+            if kind in (LAST_INDEX, TOTAL_COUNT, POSITIONS) and "Add" in use.path:
+                return PAST_COUNT
+            if kind == LAST_INDEX and "Sub" in use.path:
+                return TOTAL_COUNT
+            if kind in COUNTS:
+                return kind
+        if self._named in COUNTS and self._named != HAS_PAST:
+            return self._named
+        direct = [use for use in self._uses if REARRANGE.issuperset(use.path)]
+        if not self._in_a_decoder or self.limit:
+            return None
+        if any(use.node.op_type in COMPARE for use in direct):
+            return NEW_COUNT
+        offsets = (use.node.op_type == "Add" or use.node.op_type == "Slice" for use in direct)
+        return PAST_COUNT if any(offsets) else None
+
+    @cached_property
+    def _uses(self) -> list[Use]:
+        if self._port.is_a_weight or not (self._in_a_decoder or self.is_integer):
+            return []
+        through = COMPUTE_MASKS if self._in_a_decoder else REARRANGE
+        return list(uses_of(self._flow, self._port.name, through))
+
+    @cached_property
+    def _slots(self) -> list[tuple[str, Use]]:
+        return [
+            (kind, use)
+            for use in self._uses
+            if (kind := expected_in(use.node.domain, use.node.op_type, use.slot))
+            if self._in_a_decoder or use.node.op_type not in _SAY_LITTLE
+        ]

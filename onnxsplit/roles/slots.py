@@ -1,0 +1,77 @@
+"""What the operators that keep a past expect in each of their slots."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ..inputs.roles import LAST_INDEX, MASK, NEW_COUNT, PAST_COUNT, POSITIONS, TOTAL_COUNT
+
+
+class Keeper(NamedTuple):
+    """An operator that reads a cache or a state, and gives the next."""
+
+    pairs: Mapping[int, int]
+    """The output for each input that it carries."""
+    past: int | None
+    """A cache's axis for the past. A state has none."""
+    batch: int = 0
+    """The batch axis of what it carries."""
+    new: tuple[int, int] = (0, 1)
+    """The axes of its first input for the batch and for the new tokens."""
+
+
+_RECURRENT = Keeper({5: 1, 6: 2}, None, batch=1, new=(1, 0))
+_STACKED = Keeper({4: 1}, 3, batch=1)  # keys and values in one tensor
+_KEEPERS = {
+    "Attention": Keeper({4: 1, 5: 2}, 2, new=(0, -2)),
+    "com.microsoft.Attention": _STACKED,
+    "com.microsoft.QAttention": _STACKED._replace(pairs={8: 1}),
+    "GroupQueryAttention": Keeper({3: 1, 4: 2}, 2),
+    "SparseAttention": Keeper({3: 1, 4: 2}, 2),
+    "DynamicSparseAttention": Keeper({3: 1, 4: 2}, 2),
+    "MultiHeadAttention": Keeper({6: 1, 7: 2}, 2),
+    "DecoderMaskedMultiHeadAttention": Keeper({5: 1, 6: 2}, 2),
+    "CausalConvWithState": Keeper({3: 1}, None, new=(0, -1)),
+    "LinearAttention": Keeper({3: 1}, None),
+    "GatedDeltaNet": Keeper({6: 1}, None),
+    "NGramHashMapping": Keeper({3: 1}, None),
+    **dict.fromkeys(["LSTM", "DynamicQuantizeLSTM", "GRU", "RNN"], _RECURRENT),
+}
+
+WRITE_IN_PLACE = {
+    *("GroupQueryAttention", "SparseAttention", "DynamicSparseAttention"),
+    "DecoderMaskedMultiHeadAttention",
+}
+"""These write new tokens where a count says, so a cache may be longer than what it holds."""
+
+COMPARE = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+
+BIAS = "bias"
+"""A mask that is added to the scores."""
+_SLOTS = {
+    "GroupQueryAttention": {5: LAST_INDEX, 6: TOTAL_COUNT, 9: POSITIONS, 10: BIAS},
+    "MultiHeadAttention": {4: MASK, 5: BIAS, 8: PAST_COUNT},
+    "DecoderMaskedMultiHeadAttention": {3: MASK, 4: BIAS, 7: PAST_COUNT},
+    "Attention": {3: BIAS, 6: TOTAL_COUNT},
+    "com.microsoft.Attention": {3: MASK, 5: BIAS, 6: PAST_COUNT},
+    "com.microsoft.QAttention": {5: MASK},
+    "EmbedLayerNormalization": {7: MASK, 8: POSITIONS},
+    "RotaryEmbedding": {3: POSITIONS},
+    "com.microsoft.RotaryEmbedding": {1: POSITIONS},
+    "MRotaryEmbedding": {1: POSITIONS},
+    "RMSNormRotary": {2: POSITIONS},
+    **{op: {0: POSITIONS} for op in ("Cos", "Sin")},
+    **{op: {1: POSITIONS} for op in ("ScatterND", "ScatterElements")},
+    **{op: {4: NEW_COUNT} for op, keeps in _KEEPERS.items() if keeps is _RECURRENT},
+    "TensorScatter": {2: PAST_COUNT},
+    "Range": {0: PAST_COUNT, 1: TOTAL_COUNT},
+    "Softmax": {0: BIAS},
+}
+
+
+def keeper(domain: str, op_type: str) -> Keeper | None:
+    return _KEEPERS.get(f"{domain}.{op_type}") or _KEEPERS.get(op_type)
+
+
+def expected_in(domain: str, op_type: str, slot: int) -> str | None:
+    """Return the kind of input that an operator takes in a slot, if that says anything."""
+    return (_SLOTS.get(f"{domain}.{op_type}") or _SLOTS.get(op_type, {})).get(slot)

@@ -1,0 +1,96 @@
+"""What a pipeline knows of its model: the roles, and which divisions of a run are proven."""
+
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..folder.manifest import Manifest
+from ..inputs.corrections import Corrections, given_in
+from ..inputs.proofs import Proof
+from ..inputs.roles import Roles
+from ..ort.values import shape_of
+
+_ON_ANOTHER_DEVICE = 5e-2
+"""TF32, which CUDA uses by default, moves outputs by about 1e-2."""
+
+
+class Divisions:
+    """Reads the manifest's record. What that leaves open, a trial decides, once."""
+
+    def __init__(
+        self, folder: Path, manifest: Manifest, corrections: Corrections, on_cpu: bool
+    ) -> None:
+        self._folder, self._manifest, self._corrections = folder, manifest, corrections
+        self._on_cpu = on_cpu
+        self._tried: dict[Hashable, Proof] = {}
+        self._corrected: dict[str, Divisions] = {}
+        self._warned: set[Hashable] = set()
+
+    @cached_property
+    def roles(self) -> Roles:
+        return roles_of(self._folder, self._manifest, self._corrections)
+
+    @property
+    def tolerance(self) -> float:
+        return max(self.roles.tolerance, 0 if self._on_cpu else _ON_ANOTHER_DEVICE)
+
+    def corrected(self, corrections: Corrections) -> "Divisions":
+        """Return what is known once the caller has said more."""
+        if not corrections:
+            return self
+        if (key := repr(corrections)) not in self._corrected:
+            both = {**self._corrections, **corrections}
+            self._corrected[key] = Divisions(self._folder, self._manifest, both, self._on_cpu)
+        return self._corrected[key]
+
+    def proof(
+        self, division: str, peculiarity: tuple[Hashable, ...], trial: Callable[[], Proof]
+    ) -> Proof:
+        """A trial holds only for feeds of one peculiarity, and the record for those with none."""
+        recorded = self._manifest.divisions if self.roles is self._manifest.roles else {}
+        record = recorded.get(division)
+        if record and not (peculiarity and record.held):
+            return record
+        key = division, peculiarity
+        if key not in self._tried:
+            self._tried[key] = _with_faults_of(record, trial())
+        return self._tried[key]
+
+    def warn_once(self, cause: Hashable, message: str) -> None:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def roles_of(folder: Path, manifest: Manifest, corrections: Corrections) -> Roles:
+    """Return the manifest's, unless it has none or the caller says otherwise."""
+    if manifest.roles and not corrections:
+        return manifest.roles
+    from ..parts.roles import roles_from_parts  # only this needs onnx, which is slow to import
+
+    return roles_from_parts(folder, manifest, {**given_in(manifest.roles), **corrections})
+
+
+def single_axes(roles: Roles, feeds: Mapping[str, Any]) -> tuple[tuple[str, int], ...]:
+    """Return the free axes that have one place or none, other than the batch and the past.
+
+    Along such an axis, a trial cannot see whether an output's pieces are in the right order.
+    """
+    return tuple(
+        (role.name, axis)
+        for role in roles.fed
+        if role.shape and feeds.get(role.name) is not None
+        for axis, (dim, size) in enumerate(
+            zip(role.shape, shape_of(feeds[role.name]), strict=False)
+        )
+        if size < 2 and not isinstance(dim, int) and axis not in (role.batch, role.past)
+    )
+
+
+def _with_faults_of(record: Proof | None, proof: Proof) -> Proof:
+    """What differed once may differ again, though one trial did not show it."""
+    for name, fault in record.faults.items() if record else ():
+        proof = proof.refuting([name], fault)
+    return proof

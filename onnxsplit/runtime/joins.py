@@ -1,0 +1,84 @@
+"""Joining the pieces of an output, and judging in a trial whether that gives the whole."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..inputs.proofs import Proof
+from ..ort.difference import difference, says_something
+
+UNLIKE_SHAPES = "has pieces that do not join to the whole"
+
+_SAME_SUMS = 1e-4
+"""Two runs of one shape add up in one order, however coarsely the model rounds."""
+
+
+def joined(pieces: Sequence[Any], axis: int | None, room: Callable[..., Any] = np.empty) -> Any:
+    """Raise ValueError if the pieces do not fit. `room` allocates an array of a shape and type."""
+    if axis is None:
+        return pieces[-1]
+    if isinstance(pieces[0], list):
+        return [row for piece in pieces for row in piece]
+    shape = list(pieces[0].shape)
+    if any(piece.ndim != len(shape) for piece in pieces) or axis >= len(shape):
+        raise ValueError("the pieces have other ranks")
+    shape[axis] = sum(piece.shape[axis] for piece in pieces)
+    return np.concatenate(pieces, axis, out=room(tuple(shape), pieces[0].dtype))
+
+
+def judge(
+    whole: Mapping[str, Any],
+    pieces: Mapping[str, Sequence[Any]],
+    tolerance: float,
+    undivided: str,
+    altered: Callable[[], Mapping[str, Any]] | None = None,
+) -> Proof:
+    """Compare each output's pieces with the whole, which is called `undivided` in a fault.
+
+    A wide tolerance could hide that the first piece depends on the others. So then `altered` runs
+    the whole again, with other data in all but the first piece.
+    """
+    joins, faults = {}, {}
+    for name, expected in whole.items():
+        axis = _axis_that_adds_up(pieces[name], expected)
+        try:
+            error = difference(expected, actual := joined(pieces[name], axis))
+        except ValueError:
+            faults[name] = UNLIKE_SHAPES
+            continue
+        if error > tolerance:
+            fits = _extent(actual) == _extent(expected)
+            faults[name] = _differs(undivided, error) if fits else UNLIKE_SHAPES
+        elif says_something({name: expected}):
+            joins[name] = axis
+    if altered and tolerance > _SAME_SUMS and any(axis is not None for axis in joins.values()):
+        other = altered()
+        for name, axis in list(joins.items()):
+            if axis is not None and isinstance(whole[name], np.ndarray):
+                first = range(pieces[name][0].shape[axis])
+                if np.shape(other[name]) != whole[name].shape:
+                    continue
+                error = difference(whole[name].take(first, axis), other[name].take(first, axis))
+                if error > _SAME_SUMS:
+                    faults[name] = _differs(undivided, error)
+                    del joins[name]
+    return Proof(bool(joins), joins=joins, faults=faults)
+
+
+def _differs(undivided: str, error: float) -> str:
+    amount = f" by {error:.2g} of its range" if error < np.inf else ""
+    return f"differs from {undivided}{amount}"
+
+
+def _extent(value: Any) -> tuple[int, ...]:
+    return (len(value),) if isinstance(value, list) else np.shape(value)
+
+
+def _axis_that_adds_up(pieces: Sequence[Any], whole: Any) -> int | None:
+    """There is one such axis at most, since the pieces must equal the whole on all the others."""
+    sizes, extents = _extent(whole), [_extent(piece) for piece in pieces]
+    if any(len(extent) != len(sizes) for extent in extents):
+        return None
+    totals = (sum(extent[axis] for extent in extents) for axis in range(len(sizes)))
+    return next((axis for axis, total in enumerate(totals) if total == sizes[axis] != 0), None)

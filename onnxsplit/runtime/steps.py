@@ -1,0 +1,192 @@
+"""Running one step from what a sequence holds, whole or in chunks, and changing none of that."""
+
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..inputs.initial import empty_shape, initial_values
+from ..inputs.plain import first_not_plain, follows_from_size, plain_like
+from ..inputs.roles import CACHE, FIXED, MASK, NEW_COUNT, Role, Roles, StepSize
+from ..ort.buffers import Buffer, Extension
+from ..ort.feeds import Feeds
+from ..ort.values import Values, owned
+from .carriers import Carrier, carriers_of
+from .chunks import Chunks
+from .engine import Engine
+from .routing import Request
+
+
+@dataclass(frozen=True)
+class Held:
+    """All that a sequence holds between two steps."""
+
+    values: Values = field(default_factory=dict)
+    """Its caches and states, and the inputs that are kept once they are fed."""
+    length: int | None = 0
+    """Its tokens; None once it was fed caches that do not show how many they hold."""
+    long_steps: tuple[range, ...] = ()
+    """The tokens of each step that had several."""
+
+
+class Step(NamedTuple):
+    """A step that is about to run."""
+
+    feeds: Values
+    """Without the caches and states."""
+    held: Held
+    """With those that the caller fed, or that start empty."""
+    size: StepSize
+    not_plain: Role | None
+    """A mask or a count that shows padding, or anything else than `size`."""
+    given: Feeds
+    """The caller's own values."""
+
+
+class Stepper:
+    """Runs steps on an engine, by the roles of its inputs."""
+
+    def __init__(self, engine: Engine, roles: Roles) -> None:
+        self._engine, self.roles, self.carriers = engine, roles, carriers_of(roles)
+        self._ports = engine.manifest.inputs
+        self._kept = {each.output: each.input for each in self.carriers}
+        self._carried = {each.input for each in self.carriers}
+        required = {port.name for port in self._ports if not port.optional}
+        self._stay_fed = {role.name for role in roles.fed if _stays_fed(role, roles)} & required
+        in_place = {cache.input: cache.output for cache in engine.manifest.caches if cache.in_place}
+        # GroupQueryAttention writes a cache at the place that it counts from a mask or a count.
+        counted = any(_gives_the_total(role) for role in roles.fed)
+        self._in_place = [
+            each
+            for each in self.carriers
+            if counted and each.role.kind == CACHE and in_place.get(each.input) == each.output
+        ]
+
+    def begin(self, held: Held, given: Feeds) -> Step:
+        """What is fed wins over what is held. It is copied if it is to outlive the step."""
+        feeds = {name: held.values[name] for name in self._stay_fed if name in held.values}
+        feeds |= {name: value for name, value in given.items() if name not in self._carried}
+        feeds |= owned({name: given[name] for name in self._stay_fed & given.keys()}, self._ports)
+        fed = {name: given[name] for name in self._carried & given.keys()}
+        values = held.values | fed | {name: feeds[name] for name in self._stay_fed & feeds.keys()}
+        if not values.keys() >= self._carried:
+            zeros = initial_values(self.roles, self._ports, feeds | values)
+            values |= {c.input: c.start(zeros[c.input]) for c in self.carriers if c.input in zeros}
+        lengths = (c.length(values[c.input]) for c in self.carriers if c.input in values)
+        length = next((each for each in lengths if each is not None), None)
+        replaced = any(self.roles.by_name[name].kind != FIXED for name in fed)
+        if length is None and not replaced:
+            length = held.length
+        held = Held(values, length, (range(length or 0),) if replaced else held.long_steps)
+        size = StepSize(self.roles.rows_in(feeds), length or 0, self.roles.tokens_in(feeds) or 0)
+        return Step(feeds, held, size, first_not_plain(self.roles, feeds, size), given)
+
+    def run(self, step: Step, names: Sequence[str] | None, options: Any) -> tuple[list[Any], Held]:
+        chain, held = self._engine.chain, step.held.values
+        request = self._request(step, step.feeds, step.size, names, options)
+        fed = {c.input: c.feed(held[c.input], step.size, step.feeds) for c in self._holding(held)}
+        request.values |= fed
+        results = chain.run(request, self._engine.scheduler.turns)
+        return results, self._after(step, held, request, step.size)
+
+    def run_in_chunks(
+        self,
+        step: Step,
+        lengths: Sequence[int],
+        names: Sequence[str] | None,
+        options: Any,
+        last_only: Collection[str] = (),
+    ) -> tuple[dict[str, list[Any]], Held]:
+        """Return each output's pieces. Of those in `last_only`, just the last is fetched."""
+        feeds = self.as_arrays(step.feeds)
+        requests, sizes = [], []
+        for start, stop in pairwise([0, *accumulate(lengths)]):
+            sizes.append(StepSize(step.size.rows, step.size.past + start, stop - start))
+            chunk = {name: self._cut(name, each, start, sizes[-1]) for name, each in feeds.items()}
+            requests.append(self._request(step, chunk, sizes[-1], names, options))
+        for request in requests[:-1]:
+            request.wanted = [name for name in request.wanted if name not in last_only]
+        chunks = Chunks(self._engine.chain, requests, sizes, self.carriers, step.held.values)
+        pieces: dict[str, list[Any]] = {name: [] for name in requests[-1].wanted}
+        for request, results in zip(
+            requests, chunks.run(self._engine.scheduler.turns), strict=True
+        ):
+            for name, value in dict(zip(request.wanted, results, strict=True)).items():
+                pieces[name].append(value)
+        return pieces, self._after(step, chunks.held_before_the_last(), requests[-1], sizes[-1])
+
+    def rewound(self, held: Held, length: int) -> Held:
+        fetch, values = self._engine.chain.fetch, held.values
+        shorter = {
+            c.input: c.rewound(values[c.input], length, fetch) for c in self._holding(values)
+        }
+        steps = (range(each.start, min(each.stop, length)) for each in held.long_steps)
+        return Held(values | shorter, length, tuple(each for each in steps if len(each) > 1))
+
+    def as_arrays(self, feeds: Feeds) -> Values:
+        others = {name: each for name, each in feeds.items() if not isinstance(each, np.ndarray)}
+        return dict(feeds) | owned(others, self._ports)
+
+    def examples_of_caches(self, held: Held) -> Values:
+        """Return those that no sequence can start by itself, to give a trial their shapes."""
+        fetch, values = self._engine.chain.fetch, held.values
+        unknown = (c for c in self._holding(values) if empty_shape(c.role, self.roles) is None)
+        return self.as_arrays({c.input: fetch(c.output, values[c.input]) for c in unknown})
+
+    def _holding(self, values: Values) -> list[Carrier]:
+        """A state with a default in the model is held only from the first step on."""
+        return [each for each in self.carriers if each.input in values]
+
+    def _request(
+        self, step: Step, feeds: Values, size: StepSize, names: Sequence[str] | None, options: Any
+    ) -> Request:
+        request = self._engine.chain.request(names, step.held.values | feeds, options)
+        request.kept = self._kept
+        if size.new and not step.not_plain:
+            lengths = size.total, step.size.total
+            extend = {c.input: Extension(c.output, c.axis, *lengths) for c in self._in_place}
+            request.call = request.call._replace(extend=extend)
+        return request
+
+    def _cut(self, name: str, value: Any, start: int, size: StepSize) -> Any:
+        role = self.roles.by_name.get(name)
+        if role is None or value is None:
+            return value
+        if follows_from_size(role):
+            return plain_like(role, self.roles, value, size)
+        if role.tokens is None:
+            return value
+        return value.take(range(start, start + size.new), role.tokens)
+
+    def _after(self, step: Step, held: Mapping[str, Any], last: Request, size: StepSize) -> Held:
+        """`held` is what the step's last request started from."""
+        fetch, values = self._engine.chain.fetch, dict(step.held.values)
+        callers = {id(value) for value in step.given.values()}
+        for each in self.carriers:
+            made = last.values[each.output]
+            kept = each.keep(held.get(each.input), made, size, fetch)
+            if id(kept) in callers:
+                kept = owned({each.input: kept}, self._ports)[each.input]
+            elif kept is made and each.output in last.wanted and not isinstance(made, Buffer):
+                kept = copy.deepcopy(fetch(each.output, made))  # the caller has it too
+            values[each.input] = kept
+        past, total = step.size.past, step.size.total
+        long_step = (range(past, total),) if step.size.new > 1 else ()
+        length = None if step.held.length is None else total
+        return Held(values, length, step.held.long_steps + long_step)
+
+
+def _stays_fed(role: Role, roles: Roles) -> bool:
+    is_the_sources_mask = role.kind == MASK and not follows_from_size(role) and roles.has_tokens
+    return role.kind == FIXED or is_the_sources_mask
+
+
+def _gives_the_total(role: Role) -> bool:
+    return (
+        follows_from_size(role)
+        and role.kind != NEW_COUNT
+        and (role.kind != MASK or role.past is not None)
+    )

@@ -1,0 +1,218 @@
+"""Small runs that show whether a division gives the same outputs. Verification uses them too."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError, RunError
+from ..inputs.made_up import MadeUpText, take_rows, varied
+from ..inputs.plain import defined_part
+from ..inputs.proofs import Proof
+from ..inputs.roles import CARRIED, COUNTS, FIXED, MASK, Roles
+from ..ort.difference import difference, says_something
+from ..ort.values import Values
+from .joins import UNLIKE_SHAPES, judge
+from .steps import Held, Stepper
+
+Run = Callable[[Values], Values]
+
+_CHUNKS = (3, 5, 1)
+"""Unlike each other and the tokens before each. A last chunk of one token shows the most."""
+_COINCIDING_CHUNKS = (2, 2, 1)
+"""With two rows, the batch, the past and the new tokens are then all of one size."""
+_KEPT, _DROPPED = 4, 2
+
+# What the graph shows, and a small trial can miss.
+_BOUNDED = "has a row for each token only up to some length"
+_SHARED_SCALE = "is quantised with one scale for all rows and tokens"
+
+
+class NoTrial(Exception):
+    """A trial could not be made, or proved nothing either way. The message says why."""
+
+
+def text_like(stepper: Stepper, feeds: Values, held: Held) -> MadeUpText:
+    """Make up tokens for a model that has been given some feeds, in one row or else in two."""
+    roles = stepper.roles
+    example = stepper.as_arrays(feeds) | stepper.examples_of_caches(held)
+    has_rows = any(role.batch is not None for role in roles.fed)
+    return MadeUpText(roles, example, min(roles.rows_in(example), 2) if has_rows else None)
+
+
+def try_chunks(stepper: Stepper, text: MadeUpText, tolerance: float) -> Proof:
+    """Compare a prompt in chunks with the same in one step."""
+    if text.fixed_length is not None:
+        return Proof(False, f"the model takes {text.fixed_length} tokens at a time")
+    is_long = text.rows == 1 and text.has_room(0, sum(_CHUNKS))
+    lengths, roles = _CHUNKS if is_long else _COINCIDING_CHUNKS, stepper.roles
+    feeds, outputs = text.step(0, sum(lengths)), [role.name for role in roles.outputs]
+    try:
+        whole, _ = _step(stepper, _start(text), feeds, outputs)
+    except (RunError, InputError) as error:
+        raise NoTrial(f"the model refuses a made-up prompt: {error}") from error
+    try:
+        pieces, _ = stepper.run_in_chunks(
+            stepper.begin(_start(text), feeds), lengths, outputs, None
+        )
+    except (RunError, InputError) as error:
+        return Proof(False, f"the model refuses a chunk ({_reason(error)})")
+    last = defined_part(roles, feeds, {name: each[-1] for name, each in pieces.items()})
+    pieces = {name: [*each[:-1], last[name]] for name, each in pieces.items()}
+    other = text.unlike_from(lengths[0]).step(0, sum(lengths))
+    proof = judge(
+        whole,
+        pieces,
+        tolerance,
+        "the whole step's",
+        lambda: _step(stepper, _start(text), other, outputs)[0],
+    )
+    bounded = {role.name for role in roles.outputs if role.kind == FIXED}
+    proof = proof.refuting([n for n in bounded if proof.joins.get(n) is not None], _BOUNDED)
+    proof = proof.refuting(roles.dynamically_quantised, _SHARED_SCALE)
+    # Later steps read the caches, whether or not the caller asks for them.
+    presents = [role.output for role in roles.of_kind(*CARRIED) if role.output]
+    fault = proof.fault_for([name for name in outputs if name in proof.faults]) or ""
+    if proof.fault_for(presents):
+        return Proof(False, fault)
+    if not proof.joins.keys() - {*presents} and not proof.faults and len(outputs) > len(presents):
+        raise NoTrial("a trial's outputs were all NaN or empty, which proves nothing")
+    return proof
+
+
+def try_rewind(stepper: Stepper, text: MadeUpText, tolerance: float, within: bool) -> Proof:
+    """Compare a step after a rewind with the same step in a sequence that never went further.
+
+    The rewind ends `within` a step, or else between two.
+    """
+    kept, new = text.fixed_length or _KEPT, text.fixed_length or 1
+    if within and text.fixed_length:
+        return Proof(False, f"the model takes {text.fixed_length} tokens at a time")
+    scaled = stepper.roles.dynamically_quantised
+    if within and (caches := [r.output for r in stepper.roles.carried if r.output in scaled]):
+        return Proof(False, f"{caches[0]!r} {_SHARED_SCALE}")
+    other, outputs = text.unlike_from(kept), [role.name for role in stepper.roles.outputs]
+    try:
+        _, held = _step(stepper, _start(text), text.step(0, kept), outputs[:1])
+        expected, _ = _step(stepper, held, text.step(kept, kept + new), outputs)
+        if within:
+            _, held = _step(stepper, _start(text), other.step(0, kept + _DROPPED), outputs[:1])
+        else:
+            for start in range(kept, kept + _DROPPED * new, new):
+                _, held = _step(stepper, held, other.step(start, start + new), outputs[:1])
+        actual, _ = _step(
+            stepper, stepper.rewound(held, kept), text.step(kept, kept + new), outputs
+        )
+    except (RunError, InputError) as error:
+        raise NoTrial(f"the model refuses a made-up step: {error}") from error
+    presents = {role.output for role in stepper.roles.carried}  # which may keep stale rows
+    results = {name: expected[name] for name in outputs if name not in presents} or expected
+    if not says_something(results):
+        raise NoTrial("a trial's outputs were all NaN or empty, which proves nothing")
+    for name, value in results.items():
+        if (apart := difference(value, actual[name])) > tolerance:
+            amount = f" by {apart:.2g} of its range" if apart < np.inf else ""
+            return Proof(False, f"in a trial {name!r} then differed{amount}")
+    return Proof(True)
+
+
+def try_rows(run: Run, roles: Roles, feeds: Values, tolerance: float) -> Proof:
+    """Compare three unlike rows with two and one."""
+    rows = take_rows(roles, feeds, _unlike_rows(roles, feeds))
+    for batch in (_varied(roles, rows, seed=0), rows):
+        if _rows_differ(roles, batch):
+            with suppress(RunError):
+                proof = _try_batch(partial(_defined, run, roles), roles, batch, tolerance)
+                return proof.refuting(roles.dynamically_quantised, _SHARED_SCALE)
+    raise NoTrial("no trial of unlike rows could be made of it")
+
+
+def _try_batch(run: Run, roles: Roles, batch: Values, tolerance: float) -> Proof:
+    """Raise RunError only if the model refuses the whole batch."""
+    whole = run(batch)
+
+    def altered() -> Values:
+        other = _varied(roles, batch, seed=1)
+        both = {r.name: np.concatenate([batch[r.name], other[r.name]], r.batch) for r in divided}
+        return run(take_rows(roles, batch | both, [0, 1, 5]))
+
+    def in_pieces(*pieces: list[int]) -> Proof:
+        try:
+            made = [run(take_rows(roles, batch, piece)) for piece in pieces]
+        except RunError as error:
+            return Proof(False, f"the model refuses a micro-batch ({_reason(error)})")
+        rows = [row for piece in pieces for row in piece]
+        expected = whole if len(rows) == 3 else run(take_rows(roles, batch, rows))
+        by_output = {name: [each[name] for each in made] for name in whole}
+        return judge(expected, by_output, tolerance, "the whole batch's", altered)
+
+    divided = [r for r in roles.inputs if r.size_in(batch, r.batch) == 3 * r.per_row]
+    proof = in_pieces([0, 1], [2])
+    if not (proof.fault or UNLIKE_SHAPES in proof.faults.values()):
+        return proof
+    in_pairs = in_pieces([0, 1], [2, 0])  # a Squeeze may have taken the axis of a single row
+    need_two = [name for name in in_pairs.joins if name not in proof.joins]
+    return replace(in_pairs, need_two_rows=need_two) if need_two else proof
+
+
+def _defined(run: Run, roles: Roles, feeds: Values) -> Values:
+    """Each piece of a windowed cache is cut to one row, so that all are cut alike."""
+    return defined_part(roles, feeds, run(feeds), most=1)
+
+
+def row_lengths(roles: Roles, feeds: Mapping[str, Any]) -> Any:
+    """Return a number for each row, which differs between rows that are padded differently."""
+    rows = roles.rows_in(feeds)
+    lengths = np.zeros(rows)
+    for role in roles.of_kind(MASK, *COUNTS):
+        if role.batch is not None and role.size_in(feeds, role.batch) == rows:
+            value = (
+                feeds[role.name] if role.kind != MASK else (feeds[role.name] == 0) == role.additive
+            )
+            lengths += np.moveaxis(value, role.batch, 0).reshape(rows, -1).sum(1)
+    return lengths
+
+
+def _unlike_rows(roles: Roles, feeds: Values) -> list[int]:
+    """Return the shortest, a middling and the longest."""
+    order = np.argsort(row_lengths(roles, feeds), kind="stable").tolist()
+    return [order[0], order[len(order) // 2], order[-1]]
+
+
+def _varied(roles: Roles, feeds: Values, seed: int) -> Values:
+    random, rows = np.random.default_rng(seed), roles.rows_in(feeds)
+    divided = (r for r in roles.inputs if r.size_in(feeds, r.batch) == rows * r.per_row)
+    return feeds | {role.name: varied(role, feeds[role.name], random) for role in divided}
+
+
+def _rows_differ(roles: Roles, batch: Values) -> bool:
+    """Rows that are alike, as in a warm-up, hide how they affect each other."""
+    rows = [take_rows(roles, batch, [row]) for row in range(3)]
+    divided = [r.name for r in roles.inputs if r.size_in(batch, r.batch) == 3 * r.per_row]
+    contents = {tuple(_content(row[name]) for name in divided) for row in rows}
+    return len(contents) == 3 or (len(contents) == 2 and not _can_vary(batch, divided))
+
+
+def _can_vary(batch: Values, names: Sequence[str]) -> bool:
+    return any(batch[name].dtype.kind == "f" and batch[name].size for name in names)
+
+
+def _content(array: Any) -> object:
+    return repr(array.tolist()) if array.dtype == object else array.tobytes()
+
+
+def _reason(error: Exception) -> str:
+    """Keep onnxruntime's own words, without the part and the node."""
+    return str(error).rpartition(": ")[2].rstrip(".")
+
+
+def _start(text: MadeUpText) -> Held:
+    return Held(text.empty_caches())
+
+
+def _step(stepper: Stepper, held: Held, feeds: Values, names: Sequence[str]) -> tuple[Values, Held]:
+    results, after = stepper.run(stepper.begin(held, feeds), names, None)
+    return defined_part(stepper.roles, feeds, dict(zip(names, results, strict=True))), after

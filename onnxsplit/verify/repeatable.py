@@ -1,0 +1,62 @@
+"""What a model gives alike at every run. Only that can show a fault of the parts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..ort.difference import difference
+from ..ort.values import Values
+from ..units import first_few
+
+_ROUNDING = 1e-4
+"""Threads may add in another order at each run. An output that moves no more is still compared."""
+
+
+class Unsteady:
+    """The outputs that differed between some runs of the model, each on the same samples."""
+
+    def __init__(self, runs: Sequence[Sequence[Values]], parts: Sequence[Values]) -> None:
+        """`parts` is what the parts gave. Unwritten memory may be alike in all runs, by chance."""
+        self.rounding = 0.0
+        self._steady: dict[str, list[Any] | None] = {}
+        """For each sample, a mask of the elements that repeat; or None to leave the output out."""
+        first, *again = runs
+        for name in first[0]:
+            pairs = ((a[name], b[name]) for run in again for a, b in zip(first, run, strict=True))
+            error = max((difference(*pair) for pair in pairs), default=0)
+            if error <= _ROUNDING:
+                self.rounding = max(self.rounding, error)
+                continue
+            by_sample = zip(*([each[name] for each in run] for run in (parts, *runs)), strict=True)
+            masks = [_repeated(*values) for values in by_sample]
+            self._steady[name] = masks if all(mask is not None for mask in masks) else None
+
+    def __bool__(self) -> bool:
+        return bool(self._steady or self.rounding)
+
+    def __str__(self) -> str:
+        notes = [f"the model's own runs differ by {self.rounding:.1e}"] if self.rounding else []
+        for is_whole, what in (True, "was not compared"), (False, "was compared where it repeats"):
+            found = [repr(name) for name, masks in self._steady.items() if (not masks) == is_whole]
+            if found:
+                notes.append(
+                    f"what the model itself does not repeat, {first_few(found, 3)}, {what}"
+                )
+        return "; ".join(notes)
+
+    def steady_part(self, sample: int, outputs: Values) -> Values:
+        kept = {name: value for name, value in outputs.items() if name not in self._steady}
+        for name, masks in self._steady.items():
+            if masks:
+                fits = np.shape(outputs[name]) == masks[sample].shape
+                kept[name] = outputs[name][masks[sample]] if fits else outputs[name]
+        return kept
+
+
+def _repeated(from_the_parts: Any, first: Any, *again: Any) -> Any:
+    values = (from_the_parts, *again)
+    if not all(isinstance(v, np.ndarray) and v.shape == np.shape(first) for v in values):
+        return None
+    mask = np.logical_and.reduce([value == first for value in again])
+    return mask if mask.any() and np.array_equal(from_the_parts[mask], first[mask]) else None

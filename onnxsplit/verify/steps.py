@@ -1,0 +1,228 @@
+"""The `steps` check: a sequence against the model in a plain loop, and the trials of divisions."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import InputError, RunError
+from ..folder.manifest import Manifest
+from ..inputs.initial import initial_values
+from ..inputs.made_up import MadeUpText
+from ..inputs.plain import defined_part
+from ..inputs.proofs import CHUNKS, CHUNKS_OF_ROWS, REWIND, REWIND_WITHIN_A_STEP, ROWS, Proof
+from ..inputs.roles import APPENDED_CACHE, FIXED, STATE, Roles
+from ..ort.devices import CPU
+from ..ort.difference import arrays_in, says_something
+from ..ort.feeds import Feeds
+from ..ort.sessions import Settings
+from ..ort.values import Values
+from ..progress import phase
+from ..runtime.divisions import Divisions, single_axes
+from ..runtime.engine import Engine
+from ..runtime.joins import judge
+from ..runtime.sequence import CachedSequence
+from ..runtime.steps import Stepper
+from ..runtime.trials import NoTrial, Run, try_chunks, try_rewind, try_rows
+from .compare import Inconclusive, Mismatch, largest_error
+from .runs import Reference, Runs
+
+_UNLIKE, _COINCIDING, _ONE_BY_ONE = (5, 1, 1), (2, 1), (1, 1, 1)
+"""The tokens of each step. With two rows, the second has as many rows as tokens before it."""
+_LARGEST_ROWS_TRIAL = 1 << 26  # bytes of a sample's inputs and outputs
+_WORDS = {
+    CHUNKS: "chunks",
+    CHUNKS_OF_ROWS: "chunks of several rows",
+    REWIND: "rewinding",
+    REWIND_WITHIN_A_STEP: "rewinding within a step",
+    ROWS: "micro-batches",
+}
+
+
+class _Loop(NamedTuple):
+    """Some steps of a text, and what the whole model gave for each."""
+
+    text: MadeUpText
+    feeds: list[Values]
+    outputs: list[Values]
+
+
+class StepsCheck:
+    """Runs the model in steps and then the parts, and keeps what it finds of divisions."""
+
+    def __init__(self, folder: Path, manifest: Manifest, roles: Roles) -> None:
+        self._folder, self._manifest, self._roles = folder, replace(manifest, roles=roles), roles
+        self.divisions: dict[str, Proof] = {}
+        self._loops: list[_Loop] = []
+        self._refusal = self._single_pass = ""
+
+    def describe_match(
+        self, runs: Runs, reference: Reference, settings: Settings, tolerance: float
+    ) -> str:
+        """Say what matched and what may be divided. Raise Mismatch or Inconclusive."""
+        self.divisions, self._loops = {}, []
+        with phase("run the model in steps"), closing(runs.open_model(CPU, settings)) as model:
+            self._run_loops(model.run_to_host, reference.samples[0])
+            self.try_rows(model.run_to_host, reference)
+        if not self._loops:
+            raise Inconclusive(self._refusal)
+        engine = Engine(partial(runs.chain, settings))
+        with phase("run the parts in steps"), closing(engine):
+            error = max(self._follow(engine, loop, tolerance) for loop in self._loops)
+            self._try_divisions(Stepper(engine, self._roles))
+        lengths = "+".join(str(self._roles.tokens_in(each)) for each in self._loops[0].feeds)
+        steps = (
+            f"{lengths} tokens" if self._roles.has_tokens else f"{len(self._loops[0].feeds)} steps"
+        )
+        closeness = f"within {error:.1e} of" if error else "bit-identical to"
+        return f"{steps} {closeness} the model in a loop{self._single_pass}; {self._divided()}"
+
+    def false_claim(self) -> str | None:
+        """Say what the manifest records as proven, that these trials refute."""
+        for division, proof in self.divisions.items():
+            recorded = self._manifest.divisions.get(division, Proof(False))
+            moved = (n for n, axis in recorded.joins.items() if proof.joins.get(n, axis) != axis)
+            other_axis = next((f"{name!r} joins on another axis" for name in moved), None)
+            if recorded.held and (fault := proof.fault_for(recorded.joins) or other_axis):
+                return f"the manifest allows {_WORDS[division]}, but {fault}"
+        return None
+
+    def _run_loops(self, run: Run, example: Feeds) -> None:
+        has_rows = any(role.batch is not None for role in self._roles.fed)
+        text = MadeUpText(self._roles, example, 1 if has_rows else None)
+        plans = [(text.fixed_length,) * 3] if text.fixed_length else [_UNLIKE, _ONE_BY_ONE]
+        if loop := next(filter(None, (self._loop(run, text, plan) for plan in plans)), None):
+            self._loops.append(loop)
+            self._single_pass = self._compare_with_single_pass(run, loop)
+            plan = (text.fixed_length,) * 2 if text.fixed_length else _COINCIDING
+            pair = has_rows and self._loop(run, MadeUpText(self._roles, example, 2), plan)
+            self._loops += [pair] if pair else []
+
+    def _loop(self, run: Run, text: MadeUpText, lengths: Sequence[int]) -> _Loop | None:
+        """Feed each output to its input by hand, for as many steps as the model has room for."""
+        roles, spans = self._roles, pairwise([0, *accumulate(lengths)])
+        loop = _Loop(text, [text.step(*span) for span in spans if text.has_room(*span)], [])
+        try:
+            if len(loop.feeds) < 2:
+                raise InputError("its caches have no room for a second step")
+            caches = text.empty_caches()
+            caches |= initial_values(roles, self._manifest.inputs, loop.feeds[0] | caches)
+            for feeds in loop.feeds:
+                made = run(feeds | caches)
+                loop.outputs.append(defined_part(roles, feeds, made))
+                caches = _next_caches(roles, feeds | caches, made)
+        except (RunError, InputError) as error:
+            self._refusal = f"the model does not run in steps: {error}"
+            return None
+        if not all(map(says_something, loop.outputs)):
+            self._refusal = "in steps, the model's outputs are all NaN or empty"
+            return None
+        return loop
+
+    def _compare_with_single_pass(self, run: Run, loop: _Loop) -> str:
+        roles, text = self._roles, loop.text
+        total = sum(roles.tokens_in(feeds) or 0 for feeds in loop.feeds)
+        if text.fixed_length or not total:
+            return ""
+        feeds = text.step(0, total) | text.empty_caches()
+        try:
+            made = run(feeds | initial_values(roles, self._manifest.inputs, feeds))
+        except RunError:
+            return ""
+        presents = {role.output for role in roles.carried}
+        whole = {name: value for name, value in made.items() if name not in presents}
+        pieces = {name: [outputs[name] for outputs in loop.outputs] for name in whole}
+        if faults := judge(whole, pieces, roles.tolerance, "that of its single pass").faults:
+            return f", whose own {next(iter(faults))!r} {next(iter(faults.values()))}"
+        return ", and equal to its single pass" if whole else ""
+
+    def _follow(self, engine: Engine, loop: _Loop, tolerance: float) -> float:
+        divisions = Divisions(self._folder, self._manifest, {}, on_cpu=True)
+        sequence, error = CachedSequence(engine, divisions), 0.0
+        for number, (feeds, expected) in enumerate(zip(loop.feeds, loop.outputs, strict=True)):
+            try:
+                results = sequence.run(
+                    list(expected), feeds | ({} if number else loop.text.empty_caches())
+                )
+                actual = defined_part(self._roles, feeds, dict(zip(expected, results, strict=True)))
+                error = max(error, largest_error(expected, actual, tolerance))
+            except InputError as refusal:
+                raise Inconclusive(f"a sequence refuses step {number + 1}: {refusal}") from refusal
+            except (Mismatch, RunError) as fault:
+                raise Mismatch(f"in step {number + 1} of a sequence, {fault}") from fault
+        return error
+
+    def _try_divisions(self, stepper: Stepper) -> None:
+        tolerance, (text, *pairs) = self._roles.tolerance, (loop.text for loop in self._loops)
+        if not self._roles.has_tokens or single_axes(self._roles, text.step(0, 2)):
+            return
+        trials = {CHUNKS if text.rows == 1 else CHUNKS_OF_ROWS: partial(try_chunks, stepper, text)}
+        if pairs:
+            trials[CHUNKS_OF_ROWS] = partial(try_chunks, stepper, pairs[0])
+        if states := self._roles.of_kind(STATE):
+            fault = f"the state {states[0].name!r} sums up all its tokens"
+            self.divisions |= dict.fromkeys([REWIND, REWIND_WITHIN_A_STEP], Proof(False, fault))
+        else:
+            trials[REWIND_WITHIN_A_STEP] = partial(try_rewind, stepper, text, within=True)
+            trials[REWIND] = partial(try_rewind, stepper, text, within=False)
+        for division, trial in trials.items():
+            harder = self.divisions.get(REWIND_WITHIN_A_STEP) if division == REWIND else None
+            with suppress(NoTrial):
+                self.divisions[division] = harder if harder and harder.held else trial(tolerance)
+
+    def try_rows(self, run: Run, reference: Reference) -> None:
+        """The parts equal the model, so its rows are as far apart as theirs."""
+        roles = self._roles
+        if not any(role.batch is not None for role in roles.inputs):
+            return
+        sized = [
+            (_bytes(feeds) + _bytes(made), feeds) for feeds, made in zip(*reference, strict=True)
+        ]
+        examples = [
+            feeds
+            for size, feeds in sorted(sized, key=lambda each: each[0])
+            if size <= _LARGEST_ROWS_TRIAL
+        ]
+        if self._loops:  # GroupQueryAttention takes several rows and tokens only at first
+            loop = self._loops[0]
+            first = loop.feeds[0] | loop.text.empty_caches()
+            examples.append(first | initial_values(roles, self._manifest.inputs, first))
+        for feeds in (each for each in examples if not single_axes(roles, each)):
+            with suppress(NoTrial):
+                self.divisions[ROWS] = try_rows(run, roles, dict(feeds), roles.tolerance)
+                return
+
+    def _divided(self) -> str:
+        """Name the divisions that hold for every output, and give the cause for each other one."""
+        outputs = [role.name for role in self._roles.outputs]
+        tried = [division for division in _WORDS if division in self.divisions]
+        faults = {d: self.divisions[d].fault_for(outputs) for d in tried}
+        held = [_WORDS[division] for division, fault in faults.items() if not fault]
+        phrases = [f"proven: {', '.join(held)}"] if held else []
+        for fault in dict.fromkeys(filter(None, faults.values())):
+            refused = [_WORDS[division] for division in tried if faults[division] == fault]
+            phrases.append(f"no {' or '.join(refused)}, since {fault}")
+        return "; ".join(phrases) or "no division was tried"
+
+
+def _next_caches(roles: Roles, fed: Values, made: Values) -> Values:
+    caches = {}
+    for role in roles.carried:
+        value = made[role.output or ""]
+        if role.kind == APPENDED_CACHE and role.past is not None:
+            new = roles.tokens_in(fed) or value.shape[role.past]
+            rows = value.take(range(-new, 0), role.past)
+            value = np.concatenate([fed[role.name], rows], role.past)
+            if role.capacity is not None:
+                value = value.take(range(-role.capacity, 0), role.past)
+        caches[role.name] = fed[role.name] if role.kind == FIXED and not value.size else value
+    return caches
+
+
+def _bytes(values: Mapping[str, object]) -> int:
+    return sum(array.nbytes for value in values.values() for array in arrays_in(value))
