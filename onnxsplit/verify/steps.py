@@ -1,7 +1,7 @@
 """The `steps` check: a sequence against the model in a plain loop, and the trials of divisions."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -22,7 +22,7 @@ from ..ort.difference import arrays_in, says_something
 from ..ort.feeds import Feeds
 from ..ort.sessions import Settings
 from ..ort.values import Values
-from ..progress import phase
+from ..progress import in_background, phase
 from ..runtime.divisions import Divisions, single_axes
 from ..runtime.engine import Engine
 from ..runtime.joins import judge
@@ -66,12 +66,16 @@ class StepsCheck:
     ) -> str:
         """Say what matched and what may be divided. Raise Mismatch or Inconclusive."""
         self.divisions, self._loops = {}, []
-        with phase("run the model in steps"), closing(runs.open_model(CPU, settings)) as model:
-            self._run_loops(model.run_to_host, reference.samples[0])
-            self.try_rows(model.run_to_host, reference)
-        if not self._loops:
-            raise Inconclusive(self._refusal)
-        engine = Engine(partial(runs.chain, settings))
+        open_parts: Callable[[], Engine] = partial(Engine, partial(runs.chain, settings))
+        with ExitStack() as stack:
+            if not settings.exact:  # the model is small then, and a session loads on one core
+                open_parts = stack.enter_context(in_background(open_parts))
+            with phase("run the model in steps"), closing(runs.open_model(CPU, settings)) as model:
+                self._run_loops(model.run_to_host, reference.samples[0])
+                self.try_rows(model.run_to_host, reference)
+            if not self._loops:
+                raise Inconclusive(self._refusal)
+            engine = open_parts()
         with phase("run the parts in steps"), closing(engine):
             error = max(self._follow(engine, loop, tolerance) for loop in self._loops)
             self._try_divisions(Stepper(engine, self._roles))
@@ -158,12 +162,11 @@ class StepsCheck:
         return error
 
     def _try_divisions(self, stepper: Stepper) -> None:
-        tolerance, (text, *pairs) = self._roles.tolerance, (loop.text for loop in self._loops)
+        """Chunks of several rows are rare and slow to try, so they are left to their first use."""
+        tolerance, text = self._roles.tolerance, self._loops[0].text
         if not self._roles.has_tokens or single_axes(self._roles, text.step(0, 2)):
             return
         trials = {CHUNKS if text.rows == 1 else CHUNKS_OF_ROWS: partial(try_chunks, stepper, text)}
-        if pairs:
-            trials[CHUNKS_OF_ROWS] = partial(try_chunks, stepper, pairs[0])
         if states := self._roles.of_kind(STATE):
             fault = f"the state {states[0].name!r} sums up all its tokens"
             self.divisions |= dict.fromkeys([REWIND, REWIND_WITHIN_A_STEP], Proof(False, fault))
