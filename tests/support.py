@@ -5,6 +5,7 @@ import copy
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,6 +14,8 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import numpy_helper
+
+from onnxsplit.runtime.scheduler import Line
 
 ROOT = Path(__file__).parent.parent
 
@@ -55,6 +58,24 @@ def run_parts(parts, feeds, relay=False, opener=session):
         made = dict(zip(names, copy.deepcopy(opened.run(None, given)), strict=True))
         values = made if relay else values | made
     return values
+
+
+@contextlib.contextmanager
+def held_up(pipe):
+    """Keep the first stage's worker busy, so that what is submitted meanwhile waits together."""
+    at_work, free, scheduler = threading.Event(), threading.Event(), pipe._engine.scheduler
+
+    def job():
+        at_work.set()
+        assert free.wait(60)
+        yield from ()
+
+    scheduler.submit(job(), Line())
+    at_work.wait()
+    try:
+        yield
+    finally:
+        free.set()
 
 
 def count_runs(pipe):

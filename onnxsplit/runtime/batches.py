@@ -17,9 +17,8 @@ from ..ort.values import Values, owned
 from .chain import Chain
 from .divisions import Divisions, single_axes
 from .joins import UNLIKE_SHAPES, joined
-from .overlap import Overlap
+from .passage import Job, Passage, through
 from .routing import Request
-from .scheduler import Turns
 from .trials import NoTrial, row_lengths, try_rows
 
 
@@ -34,14 +33,14 @@ class MicroBatches:
                 f"no input of the model has a free batch axis. Leave out {option('micro_batch')}."
             )
 
-    def run(self, chain: Chain, request: Request, turns: Sequence[Turns]) -> list[Any]:
+    def run(self, chain: Chain, request: Request) -> Job[list[Any]]:
         values = request.values
         others = {name: each for name, each in values.items() if not isinstance(each, np.ndarray)}
         feeds = values | owned(others, chain.manifest.inputs)
         rows = self._roles.rows_in(feeds)
         if rows <= self._rows or not self._is_one_batch(feeds, rows):
-            return chain.run(request, turns)
-        run = partial(_run_for_all_outputs, chain, turns, request)
+            return (yield from through(chain, request))
+        run = partial(_run_for_all_outputs, chain, request)
         trial = partial(try_rows, run, self._roles, feeds, self._divisions.tolerance)
         try:
             proof = self._divisions.proof(ROWS, self._peculiarity(feeds, rows), trial)
@@ -50,7 +49,7 @@ class MicroBatches:
             if reason := proof.unproven(request.wanted):
                 raise NoTrial(reason)
         except NoTrial as cause:
-            outputs = chain.run(request, turns)  # first, since the feeds themselves may be at fault
+            outputs = yield from through(chain, request)  # first: the feeds may be at fault
             self._divisions.warn_once(ROWS, f"a batch runs whole, since {cause}.")
             return outputs
         starts = range(0, rows, self._rows)
@@ -58,7 +57,9 @@ class MicroBatches:
         if len(batches[-1]) == 1:
             _check_single_rows(proof, request.wanted)
         requests = [replace(request, values=take_rows(self._roles, feeds, b)) for b in batches]
-        pieces = zip(*Overlap(chain, requests).run(turns), strict=True)
+        passage = Passage(chain, requests)
+        yield passage
+        pieces = zip(*passage.results(), strict=True)
         return [
             self._join(name, each, proof) for name, each in zip(request.wanted, pieces, strict=True)
         ]
@@ -96,11 +97,9 @@ class MicroBatches:
         return whole
 
 
-def _run_for_all_outputs(
-    chain: Chain, turns: Sequence[Turns], like: Request, feeds: Values
-) -> Values:
+def _run_for_all_outputs(chain: Chain, like: Request, feeds: Values) -> Values:
     request = chain.request(None, feeds, like.call.options)
-    return dict(zip(request.wanted, chain.run(request, turns), strict=True))
+    return dict(zip(request.wanted, chain.run(request), strict=True))
 
 
 def _check_single_rows(proof: Proof, wanted: Sequence[str]) -> None:

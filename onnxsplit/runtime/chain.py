@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,6 @@ from ..folder.manifest import Manifest
 from ..ort.feeds import Feeds
 from ..ort.stage import AnyStage
 from .routing import Request, Router
-from .scheduler import Turns
 
 
 class Chain:
@@ -53,11 +51,9 @@ class Chain:
     def results(self, request: Request) -> list[Any]:
         return [self.fetch(name, request.values[name]) for name in request.wanted]
 
-    def run(self, request: Request, turns: Sequence[Turns] = ()) -> list[Any]:
-        """With `turns`, each stage works on one such request at a time."""
+    def run(self, request: Request) -> list[Any]:
         for index in range(len(self.stages)):
-            with turns[index].take() if turns else nullcontext():
-                self.advance(index, request)
+            self.advance(index, request)
         return self.results(request)
 
     def close(self) -> None:

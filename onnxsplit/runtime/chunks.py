@@ -8,11 +8,11 @@ from ..ort.stage import Blank
 from ..ort.values import Values, shape_of
 from .carriers import Carrier
 from .chain import Chain
-from .overlap import Overlap
+from .passage import Passage
 from .routing import Request
 
 
-class Chunks(Overlap):
+class Chunks(Passage):
     """Requests that each read the caches which the one before is still making."""
 
     def __init__(
@@ -31,14 +31,18 @@ class Chunks(Overlap):
         """A request drops each value after its last reader, but later caches need the mask."""
         growing = (each.input for each in carriers if each.role.kind == CACHE)
         self._shapes = {name: shape_of(held[name]) for name in growing if name in held}
+        names = ({port.name for port in part.inputs} for part in chain.manifest.parts)
+        self._read = [[each for each in carriers if each.input in read] for read in names]
+        self._last_makers = [self._last_maker(stage) for stage in range(len(chain.stages))]
 
-    def prepare(self, number: int, stage: int) -> None:
-        """A part that only measures a growing cache need not wait for it: its length is known."""
-        part, size = self.chain.manifest.parts[stage], self._sizes[number]
-        read, values = {port.name for port in part.inputs}, self.requests[number].values
-        measured = part.shape_only_inputs & self._shapes.keys() if number else ()
-        for each in (each for each in self._carriers if each.input in read):
-            if each.input in measured:
+    def is_ready(self, number: int, stage: int) -> bool:
+        has_caches = self.passed[self._last_makers[stage]] >= number
+        return has_caches and super().is_ready(number, stage)
+
+    def advance(self, number: int, stage: int) -> None:
+        size, values = self._sizes[number], self.requests[number].values
+        for each in self._read[stage]:
+            if number and self._is_only_measured(each, stage):
                 dims = list(self._shapes[each.input])
                 dims[each.axis] = size.past
                 values[each.input] = Blank(tuple(dims))
@@ -52,14 +56,23 @@ class Chunks(Overlap):
                 if each.output not in before.wanted:
                     before.values.pop(each.output, None)
             self._held[number - 1] = {}
+        super().advance(number, stage)
 
     def held_before_the_last(self) -> Values:
         return self._held[-1]
 
+    def _is_only_measured(self, carrier: Carrier, stage: int) -> bool:
+        """A part that only measures a growing cache need not wait for it: its length is known."""
+        return carrier.input in self._shapes and stage not in self.chain.readers[carrier.input]
+
+    def _last_maker(self, stage: int) -> int:
+        """Return the last stage that a chunk must pass before this one can take the next."""
+        needed = (each for each in self._read[stage] if not self._is_only_measured(each, stage))
+        return max((self.chain.emitter[each.output] for each in needed), default=stage)
+
     def _held_before(self, number: int, carrier: Carrier) -> Any:
         held = self._held[number]
         if number and carrier.input not in held:
-            self.wait_for(number - 1, self.chain.emitter[carrier.output])
             before = self._held_before(number - 1, carrier)
             made = self.requests[number - 1].values[carrier.output]
             held[carrier.input] = carrier.keep(

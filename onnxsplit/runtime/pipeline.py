@@ -19,9 +19,11 @@ from .batches import MicroBatches
 from .divisions import Divisions
 from .engine import Engine
 from .facts import SessionFacts
+from .futures import Answer, LoopAnswer, refused
+from .passage import Job, through
 from .placement import Devices, Threads, is_on_cpus, open_chain
 from .routing import Request
-from .scheduler import refused
+from .scheduler import Line
 from .sequence import CachedSequence, OutputNames
 
 
@@ -67,20 +69,23 @@ class Pipeline(SessionFacts):
         """Run one request in the calling thread, as `InferenceSession.run` does."""
         with self._engine.scheduler.call():
             request = self._engine.chain.request(output_names, input_feed, run_options)
-            return self._run_in_turn(request) if self._batches else self._engine.chain.run(request)
+            if not self._batches:
+                return self._engine.chain.run(request)
+        return self._engine.scheduler.run(self._job(request), Line())
 
     async def arun(
         self, output_names: OutputNames, input_feed: Feeds, run_options: Any = None
     ) -> list[Any]:
         """Run one request without blocking the event loop, however full the pipeline is."""
-        return await asyncio.wrap_future(self._submit(output_names, input_feed, run_options, False))
+        answer = self._submit(output_names, input_feed, run_options, LoopAnswer(), wait=False)
+        return await asyncio.wrap_future(answer)
 
     def submit(self, feeds: Feeds) -> Future[list[Any]]:
         """Start a request for all outputs. This waits while the pipeline is full.
 
         The feeds are copied, so the caller may refill them at once.
         """
-        return self._submit(None, feeds, None, wait=True)
+        return self._submit(None, feeds, None, Answer(), wait=True)
 
     def map(self, many_feeds: Iterable[Feeds]) -> Generator[list[Any], None, None]:
         """Yield the outputs of each request in order, while the stages work on the next ones."""
@@ -95,7 +100,7 @@ class Pipeline(SessionFacts):
                     pending.append(refused(closed))
                     break
                 own.add(pending[-1])
-                while pending and (len(pending) >= scheduler.capacity or pending[0].done()):
+                while pending and (len(pending) >= scheduler.requests.room or pending[0].done()):
                     yield _take_first(pending)
             while pending:
                 yield _take_first(pending)
@@ -123,20 +128,19 @@ class Pipeline(SessionFacts):
         self._engine.close(cancel=error is not None)
 
     def _submit(
-        self, names: OutputNames, feeds: Feeds, options: Any, wait: bool
+        self, names: OutputNames, feeds: Feeds, options: Any, answer: Answer[list[Any]], wait: bool
     ) -> Future[list[Any]]:
         chain = self._engine.chain
         try:
             request = chain.request(names, owned(feeds, chain.manifest.inputs), options)
         except InputError as error:
             return refused(error)
-        return self._engine.scheduler.submit(partial(self._run_in_turn, request), wait)
+        scheduler = self._engine.scheduler
+        return scheduler.submit(self._job(request), scheduler.requests, answer, wait)
 
-    def _run_in_turn(self, request: Request) -> list[Any]:
-        chain, turns = self._engine.chain, self._engine.scheduler.turns
-        return (
-            self._batches.run(chain, request, turns) if self._batches else chain.run(request, turns)
-        )
+    def _job(self, request: Request) -> Job[list[Any]]:
+        chain = self._engine.chain
+        return self._batches.run(chain, request) if self._batches else through(chain, request)
 
 
 def _take_first(pending: deque[Future[list[Any]]]) -> list[Any]:

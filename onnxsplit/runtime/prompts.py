@@ -10,6 +10,7 @@ from ..inputs.roles import MASK, SETTING
 from .divisions import Divisions, single_axes
 from .engine import Engine
 from .joins import joined
+from .passage import Job
 from .steps import Held, Step, Stepper
 from .trials import NoTrial, text_like, try_chunks
 
@@ -30,16 +31,18 @@ class Prompts:
                 f"in chunks. Leave out {option('chunk')}, or name them with {option('roles')}."
             )
 
-    def run(self, step: Step, names: Sequence[str] | None, options: Any) -> tuple[list[Any], Held]:
+    def run(
+        self, step: Step, names: Sequence[str] | None, options: Any
+    ) -> Job[tuple[list[Any], Held]]:
         if step.size.new <= self._size:
-            return self._stepper.run(step, names, options)
+            return (yield from self._stepper.run(step, names, options))
         wanted = self._engine.chain.request(names, step.held.values | step.feeds).wanted
         try:
             self._check_plain(step)
-            return self._in_chunks(step, wanted, options, self._proof(step, wanted))
+            return (yield from self._in_chunks(step, wanted, options, self._proof(step, wanted)))
         except (_RunsWhole, NoTrial) as refusal:
             cause = str(refusal)
-        outcome = self._stepper.run(step, names, options)  # first: the feeds may be at fault
+        outcome = yield from self._stepper.run(step, names, options)  # the feeds may be at fault
         self._divisions.warn_once(cause, f"a step runs whole, not in chunks, since {cause}.")
         return outcome
 
@@ -74,12 +77,14 @@ class Prompts:
 
     def _in_chunks(
         self, step: Step, wanted: Sequence[str], options: Any, proof: Proof
-    ) -> tuple[list[Any], Held]:
+    ) -> Job[tuple[list[Any], Held]]:
         new, chain = step.size.new, self._engine.chain
         lengths = [min(self._size, new - start) for start in range(0, new, self._size)]
         last_only = {name for name in wanted if proof.joins[name] is None}
         try:
-            pieces, held = self._stepper.run_in_chunks(step, lengths, wanted, options, last_only)
+            pieces, held = yield from self._stepper.run_in_chunks(
+                step, lengths, wanted, options, last_only
+            )
             room = {name: chain.stages[chain.emitter[name]].empty_array for name in wanted}
             outputs = [joined(pieces[name], proof.joins[name], room[name]) for name in wanted]
         except (RunError, ValueError) as error:

@@ -1,103 +1,72 @@
-"""Overlapping requests. Each has a thread of its own, and waits for its turn at each stage."""
+"""Admitting jobs in order, driving them from stage to stage, and closing when all are done."""
 
-import os
+import contextvars
 import threading
-from collections import deque
-from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from concurrent import futures
+from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 from ..errors import RunError
+from .futures import Answer
+from .passage import Awaited, Job, Passage
+from .workers import Workers
 
 T = TypeVar("T")
 
 _BACKLOG = 2
-"""Requests that are accepted before they have a thread, and so can still be cancelled."""
+"""Requests that are accepted before they may begin, and so can still be cancelled."""
 _PATIENCE = 1.0
-"""Seconds to wait for a thread whose answer nobody wants."""
+"""Seconds to wait for work whose answer nobody wants."""
 
 
-class _Future(Future[T]):
-    """A future that a forked child does not wait for in vain."""
+@dataclass(eq=False)
+class Line:
+    """Jobs that begin in order, `width` at a time. Submitting waits while `room` are unfinished."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._process = os.getpid()
-
-    def result(self, timeout: float | None = None) -> T:
-        self._check_process()
-        return super().result(timeout)
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._check_process()
-        return super().exception(timeout)
-
-    def _check_process(self) -> None:
-        if self._process != os.getpid() and not self.done():
-            raise RunError(
-                "this request was under way at the fork, in the parent. Submit it again."
-            )
+    width: int = 1
+    room: int = 1
+    tasks: dict["_Task", None] = field(default_factory=dict)
 
 
-class Turns:
-    """A lock that is granted in the order in which it was asked for."""
+@dataclass(eq=False)
+class _Task:
+    """A job that has been accepted."""
 
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
-        self._line: dict[object, None] = {}
-
-    def __len__(self) -> int:
-        return len(self._line)
-
-    def join(self, ticket: object, shorter_than: int | None = None) -> None:
-        """Take a place in the line, perhaps waiting for it to get short enough."""
-        with self._lock:
-            self._changed.wait_for(lambda: shorter_than is None or len(self) < shorter_than)
-            self._line.setdefault(ticket)
-
-    def leave(self, ticket: object) -> None:
-        with self._lock:
-            self._line.pop(ticket, None)
-            self._changed.notify_all()
-
-    @contextmanager
-    def take(self, ticket: object = None) -> Iterator[None]:
-        """Hold the lock, from the place of a ticket that has joined, or else from the back."""
-        ticket = ticket or object()
-        try:
-            with self._lock:
-                self.join(ticket)
-                self._changed.wait_for(lambda: next(iter(self._line)) is ticket)
-            yield
-        finally:
-            self.leave(ticket)
+    job: Job[Any]
+    line: Line
+    answer: Answer[Any]
+    context: contextvars.Context = field(default_factory=contextvars.copy_context)
+    admitted: bool = False
+    awaited: Awaited | None = None
+    stopped: bool = False
 
 
 class Scheduler:
-    """Counts the calls under way, and runs a bounded number of them in the background.
+    """Runs jobs on the stages' workers, and counts the calls under way.
 
-    A future is resolved after its request has left the pipeline, so its callbacks may do anything.
+    A future's callbacks get a thread of their own once its job has left, so they may do anything.
     """
 
     def __init__(self, stages: int) -> None:
-        self.turns = [Turns() for _ in range(stages)]
-        self._most_running = stages + 1
-        self.capacity = self._most_running + _BACKLOG
+        self.requests = Line(stages + 1, stages + 1 + _BACKLOG)
+        """The line of a pipeline's own requests. Each sequence has another."""
+        self.workers = Workers(stages, lambda: not self._tasks)
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         # Sets rather than counts, which Ctrl-C could leave one off.
         self._calls: set[object] = set()
-        self._running: set[object] = set()
-        self._backlog: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
-        self._threads: dict[threading.Thread, Future[Any]] = {}
+        self._tasks: set[_Task] = set()
+        self._calling_back: list[threading.Thread] = []
         self.closed = False
 
     @property
     def idle(self) -> bool:
-        return not (self._calls or self._running)
+        return not (self._calls or self._tasks)
 
     @contextmanager
     def call(self) -> Iterator[None]:
@@ -113,101 +82,139 @@ class Scheduler:
                 self._calls.discard(token)
                 self._changed.notify_all()
 
-    def submit(self, work: Callable[[], T], wait: bool = True) -> Future[T]:
-        """Start some work. While the pipeline is full, `wait` here, or else in the backlog."""
-        future: Future[T] = _Future()
-        with self.call(), self._lock:
-            self._changed.wait_for(lambda: not (wait and self._is_full))
-            self._backlog.append((future, work))
-            self._start_next()
-        return future
+    def submit(
+        self, job: Job[T], line: Line, answer: Answer[T] | None = None, wait: bool = True
+    ) -> Future[T]:
+        """Start a job. While its line is full, `wait` here, or else in the line."""
+        task = _Task(job, line, answer or Answer())
+        with self.call(), self._lock, self._withdrawn_on_failure(task):
+            self._changed.wait_for(lambda: not wait or len(line.tasks) < line.room)
+            self._accept(task)
+        return task.answer
 
-    @property
-    def _is_full(self) -> bool:
-        return len(self._running) + len(self._backlog) >= self.capacity
+    def run(self, job: Job[T], line: Line, even_if_closed: bool = False) -> T:
+        """Do a job and wait for it. One that has the stages to itself starts in this thread."""
+        answer: Answer[T] = Answer()
+        task = _Task(job, line, answer)
+        with self._withdrawn_on_failure(task):
+            with self._lock:
+                if not even_if_closed:
+                    self._check_open()
+                is_alone = task.admitted = not self._tasks
+                self._accept(task)
+            if is_alone:
+                self._begin(task, here=True)
+            answer.exception()
+        return answer.result()
 
-    def start(self, work: Callable[[], T]) -> Future[T]:
-        """Start some work at once, however full the pipeline is. Its caller bounds their number."""
-        future: Future[T] = _Future()
-        with self._lock:
-            self._check_open()
-            self._start(future, work, self._calls)
-        return future
-
-    def abandon(self, futures: Collection[Future[Any]]) -> None:
-        """Cancel some requests, and give the threads of the others a moment to end.
+    def abandon(self, answers: Collection[Future[Any]]) -> None:
+        """Cancel some requests, and give the others a moment to end.
 
         The wait is bounded, since the collector may call this while any lock is held.
         """
-        for future in list(futures):
-            future.cancel()
-        for thread, future in self._others().items():
-            if future in futures:
-                thread.join(_PATIENCE)
+        unwanted = list(answers)
+        for answer in unwanted:
+            answer.cancel()
+        futures.wait(unwanted, _PATIENCE)
+        self.workers.dismiss(_PATIENCE)
 
     def close(self, cancel: bool = False) -> None:
         """Refuse new calls, and wait for those under way."""
         with self._lock:
             self.closed = True
-            waiting = [future for future, _ in self._backlog if cancel]
-        for future in waiting:
-            future.cancel()
+            backlog = [task for task in self.requests.tasks if cancel and not task.admitted]
+        for task in backlog:
+            task.answer.cancel()
         with self._lock:
             self._changed.wait_for(lambda: self.idle)
-        for thread in self._others():
-            thread.join(_PATIENCE if cancel else None)
+            threads = list(self._calling_back)
+        self.workers.dismiss(None)
+        if threading.current_thread() not in threads:  # one callback may be waiting for another
+            for thread in threads:
+                thread.join(_PATIENCE if cancel else None)
 
     def _check_open(self) -> None:
         if self.closed:
             raise RunError("the pipeline is closed. Open a new one.")
 
-    def _start_next(self) -> None:
-        while self._backlog and len(self._running) < self._most_running:
-            self._start(*self._backlog.popleft(), self._running)
-
-    def _start(self, future: Future[T], work: Callable[[], T], counted_in: set[object]) -> None:
-        thread = threading.Thread(
-            target=self._work, args=(future, work), name="onnxsplit", daemon=False
-        )
-        self._threads = {t: f for t, f in self._threads.items() if t.is_alive()}
+    @contextmanager
+    def _withdrawn_on_failure(self, task: _Task) -> Iterator[None]:
+        """After Ctrl-C, a job that has begun fails at its next wait, and so changes nothing."""
         try:
-            counted_in.add(future)
-            self._threads[thread] = future
-            thread.start()
-        except RuntimeError as error:  # no more threads, or the interpreter is exiting
-            counted_in.discard(future)
-            if future.set_running_or_notify_cancel():
-                future.set_exception(RunError(f"cannot start the request: {error}."))
-        except KeyboardInterrupt:
-            if future.cancel():
-                counted_in.discard(future)
+            yield
+        except BaseException:
+            task.stopped = True
+            if task.awaited:
+                task.awaited.stop()
+            elif task.answer.cancel():
+                self._finish(task, None, None)
             raise
 
-    def _work(self, future: Future[T], work: Callable[[], T]) -> None:
-        resolve: Callable[[], None] | None = None
+    def _accept(self, task: _Task) -> None:
+        self._tasks.add(task)
+        task.line.tasks[task] = None
+        if not task.admitted:
+            self.workers.start()
+            self._admit(task.line)
+
+    def _admit(self, line: Line) -> None:
+        for task in islice(line.tasks, line.width):
+            if not task.admitted:
+                self.workers.post(0, partial(self._begin, task))
+                task.admitted = True
+
+    def _begin(self, task: _Task, here: bool = False) -> None:
         try:
-            if future.set_running_or_notify_cancel():
-                resolve = partial(future.set_result, work())
-        except BaseException as error:
-            resolve = partial(future.set_exception, error)
+            with self._lock:
+                is_wanted = task in self._tasks and task.answer.set_running_or_notify_cancel()
+                if not is_wanted:
+                    self._finish(task, None, None)
+            self._resume(task, None, here)
+        except BaseException as interrupt:  # only the caller's own thread gets one
+            self._finish(task, None, interrupt)
+
+    def _resume(self, task: _Task, error: BaseException | None, here: bool = False) -> None:
+        """Run a job up to its next wait in the queues. `error` is how its last wait ended."""
+        try:
+            while task in self._tasks:
+                resume = partial(task.job.throw, error) if error else partial(next, task.job)
+                task.awaited = awaited = task.context.run(resume)
+                if task.stopped:
+                    error = CancelledError()
+                elif here and isinstance(awaited, Passage) and len(awaited.requests) == 1:
+                    error = _error_of(awaited)
+                else:
+                    self.workers.start()
+                    awaited.start(self.workers, partial(self._resume, task))
+                    break
+        except StopIteration as end:
+            self._finish(task, end.value, None)
+        except BaseException as failure:
+            if task.awaited:
+                task.awaited.stop()
+            self._finish(task, None, failure)
+
+    def _finish(self, task: _Task, result: Any, error: BaseException | None) -> None:
         with self._lock:
-            self._running.discard(future)
-            self._calls.discard(future)
-            self._start_next()
+            task.awaited = None
+            task.line.tasks.pop(task, None)
+            self._admit(task.line)
+            self._tasks.discard(task)
             self._changed.notify_all()
-        if resolve:
-            resolve()
+            if task.answer.done() or not task.answer.settle(result, error):
+                return
+            thread = threading.Thread(target=task.answer.call_back, name="onnxsplit", daemon=False)
+            self._calling_back = [each for each in self._calling_back if each.is_alive()]
+            with suppress(RuntimeError):  # no more threads, or the interpreter is exiting
+                thread.start()
+                self._calling_back.append(thread)
+                return
+        task.answer.call_back()
 
-    def _others(self) -> dict[threading.Thread, Future[Any]]:
-        """Return the threads to wait for. A callback waits for none, since one may wait for it."""
-        with self._lock:
-            threads = {
-                thread: future for thread, future in self._threads.items() if thread.is_alive()
-            }
-        return {} if threading.current_thread() in threads else threads
 
-
-def refused(error: Exception) -> Future[Any]:
-    future: Future[Any] = Future()
-    future.set_exception(error)
-    return future
+def _error_of(passage: Passage) -> Exception | None:
+    try:
+        passage.run_here()
+    except Exception as error:
+        return error
+    return None

@@ -3,8 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ..arguments import option, whole_number
 from ..errors import InputError, RunError
@@ -14,11 +13,14 @@ from ..ort.feeds import Feeds
 from ..ort.values import Values, owned
 from .divisions import Divisions
 from .engine import Engine
+from .futures import Answer, LoopAnswer, refused
+from .passage import Job
 from .prompts import Prompts
-from .scheduler import Turns, refused
+from .scheduler import Line
 from .steps import Held, Stepper
 from .trials import NoTrial, text_like, try_rewind
 
+T = TypeVar("T")
 OutputNames = Sequence[str] | None
 
 _MOST_WAITING_STEPS = 8
@@ -47,83 +49,84 @@ class CachedSequence:
         self._held = Held()
         self._last_feeds: Values = {}
         """A rewind's trial takes from these what it cannot make up."""
-        self._order = Turns()
+        self._order = Line(room=_MOST_WAITING_STEPS)
 
     def run(
         self, output_names: OutputNames, input_feed: Feeds, run_options: Any = None
     ) -> list[Any]:
         """Run one step. States need no feed: they start empty or at zero. One that is fed wins."""
-        with self._engine.scheduler.call():
-            return self._step_in_turn(None, output_names, input_feed, run_options)
+        return self._run(self._step(output_names, input_feed, run_options))
 
     def submit(
         self, output_names: OutputNames, input_feed: Feeds, run_options: Any = None
     ) -> Future[list[Any]]:
         """Start a step, after those before it. This waits while eight of them are unfinished."""
-        return self._submit(output_names, input_feed, run_options, _MOST_WAITING_STEPS)
+        return self._submit(output_names, input_feed, run_options, Answer(), wait=True)
 
     async def arun(
         self, output_names: OutputNames, input_feed: Feeds, run_options: Any = None
     ) -> list[Any]:
         """Run one step without blocking the event loop."""
-        return await asyncio.wrap_future(self._submit(output_names, input_feed, run_options, None))
+        answer = self._submit(output_names, input_feed, run_options, LoopAnswer(), wait=False)
+        return await asyncio.wrap_future(answer)
 
     def rewind(self, length: int) -> None:
         """Keep only the first `length` tokens, once the steps under way are done."""
-        if not whole_number("the length", length, least=0):
-            return self.reset()
-        with self._engine.scheduler.call(), self._line().take():
-            if length != self._held.length or not self._divisions.roles.has_tokens:
-                self._check_rewind(length)
-                self._held = self._stepper.rewound(self._held, length)
-        return None
+        if whole_number("the length", length, least=0):
+            self._run(self._rewind(length))
+        else:
+            self.reset()
 
     def reset(self) -> None:
         """Drop the caches and states, to start anew, once the steps under way are done."""
-        with self._line().take():
-            self._held, self._last_feeds = Held(), {}
+        self._engine.scheduler.run(self._reset(), self._line(), even_if_closed=True)
 
     def __enter__(self) -> "CachedSequence":
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         """Like `reset`, but it never waits: with steps under way, that is left to the collector."""
-        if not len(self._order):
-            self._held, self._last_feeds = Held(), {}
+        if not self._order.tasks:
+            self._drop()
 
-    def _line(self) -> Turns:
+    def _line(self) -> Line:
         if self._scheduler is not self._engine.scheduler:  # this process was forked
-            if len(self._order):
+            if self._order.tasks:
                 raise RunError("a step of this sequence was under way at the fork. Open a new one.")
-            self._scheduler, self._order = self._engine.scheduler, Turns()
+            self._scheduler = self._engine.scheduler
         return self._order
 
+    def _run(self, job: Job[T]) -> T:
+        return self._engine.scheduler.run(job, self._line())
+
     def _submit(
-        self, names: OutputNames, feeds: Feeds, options: Any, most: int | None
+        self, names: OutputNames, feeds: Feeds, options: Any, answer: Answer[list[Any]], wait: bool
     ) -> Future[list[Any]]:
         try:
             copies = owned(feeds, self._manifest.inputs)
         except InputError as error:
             return refused(error)
-        ticket, line = object(), self._line()
-        try:
-            line.join(ticket, most)
-            step = partial(self._step_in_turn, ticket, names and list(names), copies, options)
-            future = self._scheduler.start(step)
-        except BaseException:
-            line.leave(ticket)
-            raise
-        future.add_done_callback(lambda _: line.leave(ticket))  # should it be cancelled
-        return future
+        step = self._step(names and list(names), copies, options)
+        return self._engine.scheduler.submit(step, self._line(), answer, wait)
 
-    def _step_in_turn(
-        self, ticket: object, names: OutputNames, given: Feeds, options: Any
-    ) -> list[Any]:
-        with self._line().take(ticket):
-            step = self._stepper.begin(self._held, given)
-            results, self._held = (self._prompts or self._stepper).run(step, names, options)
-            self._last_feeds = step.feeds
-            return results
+    def _step(self, names: OutputNames, given: Feeds, options: Any) -> Job[list[Any]]:
+        step = self._stepper.begin(self._held, given)
+        results, self._held = yield from (self._prompts or self._stepper).run(step, names, options)
+        self._last_feeds = step.feeds
+        return results
+
+    def _rewind(self, length: int) -> Job[None]:
+        yield from ()
+        if length != self._held.length or not self._divisions.roles.has_tokens:
+            self._check_rewind(length)
+            self._held = self._stepper.rewound(self._held, length)
+
+    def _reset(self) -> Job[None]:
+        yield from ()
+        self._drop()
+
+    def _drop(self) -> None:
+        self._held, self._last_feeds = Held(), {}
 
     def _check_rewind(self, length: int) -> None:
         held, stepper = self._held, self._stepper

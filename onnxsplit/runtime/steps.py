@@ -17,6 +17,7 @@ from ..ort.values import Values, owned
 from .carriers import Carrier, carriers_of
 from .chunks import Chunks
 from .engine import Engine
+from .passage import Job, through
 from .routing import Request
 
 
@@ -84,12 +85,14 @@ class Stepper:
         size = StepSize(self.roles.rows_in(feeds), length or 0, self.roles.tokens_in(feeds) or 0)
         return Step(feeds, held, size, first_not_plain(self.roles, feeds, size), given)
 
-    def run(self, step: Step, names: Sequence[str] | None, options: Any) -> tuple[list[Any], Held]:
+    def run(
+        self, step: Step, names: Sequence[str] | None, options: Any
+    ) -> Job[tuple[list[Any], Held]]:
         chain, held = self._engine.chain, step.held.values
         request = self._request(step, step.feeds, step.size, names, options)
         fed = {c.input: c.feed(held[c.input], step.size, step.feeds) for c in self._holding(held)}
         request.values |= fed
-        results = chain.run(request, self._engine.scheduler.turns)
+        results = yield from through(chain, request)
         return results, self._after(step, held, request, step.size)
 
     def run_in_chunks(
@@ -99,7 +102,7 @@ class Stepper:
         names: Sequence[str] | None,
         options: Any,
         last_only: Collection[str] = (),
-    ) -> tuple[dict[str, list[Any]], Held]:
+    ) -> Job[tuple[dict[str, list[Any]], Held]]:
         """Return each output's pieces. Of those in `last_only`, just the last is fetched."""
         feeds = self.as_arrays(step.feeds)
         requests, sizes = [], []
@@ -111,9 +114,8 @@ class Stepper:
             request.wanted = [name for name in request.wanted if name not in last_only]
         chunks = Chunks(self._engine.chain, requests, sizes, self.carriers, step.held.values)
         pieces: dict[str, list[Any]] = {name: [] for name in requests[-1].wanted}
-        for request, results in zip(
-            requests, chunks.run(self._engine.scheduler.turns), strict=True
-        ):
+        yield chunks
+        for request, results in zip(requests, chunks.results(), strict=True):
             for name, value in dict(zip(request.wanted, results, strict=True)).items():
                 pieces[name].append(value)
         return pieces, self._after(step, chunks.held_before_the_last(), requests[-1], sizes[-1])

@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from ..ort.feeds import Feeds
 from .chain import Chain
+from .passage import through
 from .pipeline import Pipeline
 from .scheduler import Scheduler
 
@@ -70,10 +70,10 @@ def benchmark(
 def _overlapped(chain: Chain, feeds: Feeds, seconds: float) -> tuple[float, tuple[float, ...]]:
     """Measure from the moment that the pipeline is full."""
     scheduler = Scheduler(len(chain.stages))
-    window = scheduler.capacity
+    window = scheduler.requests.room
 
     def submit() -> Future[list[Any]]:
-        return scheduler.submit(partial(chain.run, chain.request(None, feeds), scheduler.turns))
+        return scheduler.submit(through(chain, chain.request(None, feeds)), scheduler.requests)
 
     pending = deque(submit() for _ in range(window))
 

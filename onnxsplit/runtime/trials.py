@@ -16,6 +16,7 @@ from ..inputs.roles import CARRIED, COUNTS, FIXED, MASK, Roles
 from ..ort.difference import difference, says_something
 from ..ort.values import Values
 from .joins import UNLIKE_SHAPES, judge
+from .passage import run_here
 from .steps import Held, Stepper
 
 Run = Callable[[Values], Values]
@@ -55,9 +56,8 @@ def try_chunks(stepper: Stepper, text: MadeUpText, tolerance: float) -> Proof:
     except (RunError, InputError) as error:
         raise NoTrial(f"the model refuses a made-up prompt: {error}") from error
     try:
-        pieces, _ = stepper.run_in_chunks(
-            stepper.begin(_start(text), feeds), lengths, outputs, None
-        )
+        step = stepper.begin(_start(text), feeds)
+        pieces, _ = run_here(stepper.run_in_chunks(step, lengths, outputs, None))
     except (RunError, InputError) as error:
         return Proof(False, f"the model refuses a chunk ({_reason(error)})")
     last = defined_part(roles, feeds, {name: each[-1] for name, each in pieces.items()})
@@ -214,5 +214,5 @@ def _start(text: MadeUpText) -> Held:
 
 
 def _step(stepper: Stepper, held: Held, feeds: Values, names: Sequence[str]) -> tuple[Values, Held]:
-    results, after = stepper.run(stepper.begin(held, feeds), names, None)
+    results, after = run_here(stepper.run(stepper.begin(held, feeds), names, None))
     return defined_part(stepper.roles, feeds, dict(zip(names, results, strict=True))), after

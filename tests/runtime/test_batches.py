@@ -8,7 +8,7 @@ import pytest
 
 from onnxsplit import InputError, Pipeline, RunError, bench_folder, demo_model, split_to_folder
 
-from ..support import assert_same, normal, parse, session
+from ..support import assert_same, held_up, normal, parse, session
 
 
 def folder_of(model, tmp_path):
@@ -97,7 +97,7 @@ def test_a_static_batch_cannot_be_divided(tmp_path):
 
 def test_arun_leaves_the_loop_free_while_the_pipeline_is_full(parts, chain):
     async def serve(pipe):
-        with pipe._engine.scheduler.turns[0].take():  # so none can finish before the loop goes on
+        with held_up(pipe):  # so none can finish before the loop goes on
             tasks = [
                 asyncio.create_task(pipe.arun(["y"], {"x": normal(n, 32)})) for n in range(1, 31)
             ]

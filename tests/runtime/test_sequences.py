@@ -115,11 +115,11 @@ def test_a_token_waits_for_one_chunk_of_anothers_prompt_at_most(decoder, monkeyp
     _, pipe = decoder
     pipe.sequence(chunk=10).run(["logits"], step_feeds(pipe, PROMPT[:20], 0))  # the trial
     last, lengths, at_work = pipe._engine.chain.stages[-1], [], threading.Event()
-    line, run = pipe._engine.scheduler.turns[-1], last.run
+    line, run = pipe._engine.scheduler.workers.queues[-1], last.run
 
     def slowest(inputs, call):
         at_work.set()
-        while not lengths and len(line) < 2:  # until the token waits too
+        while not lengths and line.empty():  # until the token waits too
             at_work.wait()
         outputs = run(inputs, call)
         lengths.append(outputs["logits"].shape()[1])

@@ -10,7 +10,7 @@ import pytest
 
 from onnxsplit import InputError, Pipeline, RunError
 
-from ..support import python
+from ..support import held_up, python
 from .soak import WIDTH, copying_parts, feeds_for, soak
 
 PAST = {"past_x": np.zeros((1, 1), np.float32)}
@@ -52,7 +52,7 @@ def test_feeds_of_any_type_may_be_refilled(folder):
     row, values = array.array("d", [0] * WIDTH), np.zeros((1, WIDTH), np.float32)
     holders = [[row], (row,), memoryview(values), onnxruntime.OrtValue.ortvalue_from_numpy(values)]
     with Pipeline(folder) as pipe:
-        with pipe._engine.scheduler.turns[0].take():  # nothing starts before all is refilled
+        with held_up(pipe):  # nothing starts before all is refilled
             futures = [pipe.submit(feeds_for(0) | PAST | {"x": each}) for each in holders]
             row[0] = values[0, 0] = 1
         assert not any(future.result()[0].any() for future in futures)
@@ -98,22 +98,24 @@ def test_a_map_gives_what_it_submitted_before_the_pipeline_closed(folder):
 def test_a_map_waits_for_no_other_requests_callback(folder):
     mapped = threading.Event()
     with Pipeline(folder) as pipe:
-        with pipe._engine.scheduler.turns[0].take():
+        with held_up(pipe):
             pipe.submit(feeds_for(1) | PAST).add_done_callback(lambda _: mapped.wait())
         assert len(list(pipe.map([feeds_for(2) | PAST] * 3))) == 3
         mapped.set()
 
 
 def test_requests_in_the_backlog_can_be_cancelled(folder):
-    with Pipeline(folder) as pipe, pipe._engine.scheduler.turns[0].take():
-        futures = [pipe.submit(feeds_for(n) | PAST) for n in range(pipe._engine.scheduler.capacity)]
+    with Pipeline(folder) as pipe, held_up(pipe):
+        futures = [
+            pipe.submit(feeds_for(n) | PAST) for n in range(pipe._engine.scheduler.requests.room)
+        ]
         assert futures[-1].cancel() and futures[-2].cancel()
     assert futures[0].result(0) and futures[-3].result(0)
 
 
 def test_callbacks_may_close_the_pipeline(folder):
     pipe, closed = Pipeline(folder), threading.Semaphore(0)
-    with pipe._engine.scheduler.turns[0].take():
+    with held_up(pipe):
         for number in range(3):
             future = pipe.submit(feeds_for(number) | PAST)
             future.add_done_callback(lambda _: (pipe.close(), closed.release()))

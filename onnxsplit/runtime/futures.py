@@ -1,0 +1,68 @@
+"""The futures that callers get."""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from ..errors import RunError
+
+T = TypeVar("T")
+Callback = Callable[[Future[Any]], object]
+
+
+class Answer(Future[T]):
+    """A future whose callbacks hold up no stage, and that a forked child does not wait for."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._process = os.getpid()
+        self._settler: threading.Thread | None = None
+        self._due: list[Callback] = []
+
+    def result(self, timeout: float | None = None) -> T:
+        self._check_process()
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._check_process()
+        return super().exception(timeout)
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        def call_or_put_off(future: Any) -> None:
+            if future._settler is threading.current_thread():
+                future._due.append(fn)
+            else:
+                fn(future)
+
+        super().add_done_callback(call_or_put_off)
+
+    def settle(self, result: T, error: BaseException | None) -> bool:
+        """Set the outcome. Tell whether there are callbacks, which are left to `call_back`."""
+        self._settler = threading.current_thread()
+        self.set_result(result) if error is None else self.set_exception(error)
+        self._settler = None
+        return bool(self._due)
+
+    def call_back(self) -> None:
+        while self._due:
+            super().add_done_callback(self._due.pop(0))  # which calls it, and logs what it raises
+
+    def _check_process(self) -> None:
+        if self._process != os.getpid() and not self.done():
+            raise RunError(
+                "this request was under way at the fork, in the parent. Submit it again."
+            )
+
+
+class LoopAnswer(Answer[T]):
+    """A future for asyncio alone, whose callback never blocks and so needs no thread."""
+
+    add_done_callback = Future.add_done_callback
+
+
+def refused(error: Exception) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_exception(error)
+    return future

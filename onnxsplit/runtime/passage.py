@@ -1,0 +1,112 @@
+"""Requests on their way through the stages, and the jobs that wait for them."""
+
+import threading
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import CancelledError
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+from .chain import Chain
+from .routing import Request
+from .workers import Workers
+
+T = TypeVar("T")
+Done = Callable[[BaseException | None], None]
+
+
+class Awaited(Protocol):
+    """What a job can wait for."""
+
+    def start(self, workers: Workers, done: Done) -> None:
+        """Queue the work. A worker calls `done` when none of it is left, with any error."""
+
+    def stop(self) -> None:
+        """Fail as soon as that can be done."""
+
+
+Job = Generator[Awaited, None, T]
+"""A call of a pipeline or a sequence. It yields what it waits for, and so needs no thread."""
+
+
+class Passage:
+    """A request, or the micro-batches or chunks of one, each a stage behind the one before it.
+
+    It has one item at most in each stage's queue, so that nobody waits for two of them.
+    """
+
+    def __init__(self, chain: Chain, requests: Sequence[Request]) -> None:
+        self.chain, self.requests = chain, requests
+        self.passed = [0] * len(chain.stages)
+        """How many requests each stage has finished."""
+        self._lock = threading.Lock()
+        self._queued: set[int] = set()
+        self._error: BaseException | None = None
+
+    def advance(self, number: int, stage: int) -> None:
+        self.chain.advance(stage, self.requests[number])
+
+    def is_ready(self, number: int, stage: int) -> bool:
+        if stage:
+            return self.passed[stage - 1] > number
+        return number - self.passed[-1] <= len(self.passed)  # further ahead would only take memory
+
+    def results(self) -> list[list[Any]]:
+        return [self.chain.results(request) for request in self.requests]
+
+    def run_here(self) -> None:
+        for number in range(len(self.requests)):
+            for stage in range(len(self.passed)):
+                self.advance(number, stage)
+
+    def start(self, workers: Workers, done: Done) -> None:
+        workers.post(0, partial(self.enter, workers, done))
+
+    def enter(self, workers: Workers, done: Done) -> None:
+        """Begin at once. This is for the first stage's worker."""
+        self._queued.add(0)
+        self._work(workers, done, 0)
+
+    def stop(self) -> None:
+        self._error = self._error or CancelledError()
+
+    def _work(self, workers: Workers, done: Done, stage: int) -> None:
+        try:
+            if self._error is None:
+                self.advance(self.passed[stage], stage)
+        except BaseException as error:
+            self._error = self._error or error
+        with self._lock:
+            self.passed[stage] += 1
+            self._queued.remove(stage)
+            for each, number in enumerate(self.passed if self._error is None else ()):
+                is_due = number < len(self.requests) and each not in self._queued
+                if is_due and self.is_ready(number, each):
+                    self._queued.add(each)
+                    post = workers.post_behind if each == stage else workers.post
+                    post(each, partial(self._work, workers, done, each))
+            if self._queued:
+                return
+        done(self._error)
+
+
+def through(chain: Chain, request: Request) -> Job[list[Any]]:
+    """Run one request, and return its results."""
+    yield Passage(chain, [request])
+    return chain.results(request)
+
+
+def run_here(job: Job[T]) -> T:
+    """Do a job that waits only for passages in this thread, past the queues, as trials do."""
+    try:
+        passage = next(job)
+        while True:
+            assert isinstance(passage, Passage)
+            try:
+                passage.run_here()
+            except Exception as error:
+                passage = job.throw(error)
+            else:
+                passage = next(job)
+    except StopIteration as end:
+        result: T = end.value
+        return result

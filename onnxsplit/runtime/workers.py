@@ -1,0 +1,89 @@
+"""A queue and a thread for each stage."""
+
+import threading
+import time
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+from ..errors import RunError
+
+Item = Callable[[], None]
+"""Some work for a stage. It raises nothing."""
+
+_LINGER = 0.05
+"""Seconds for which a worker outlasts its work, so that a caller's next step finds it there."""
+
+
+class Workers:
+    """Each stage's worker takes its queue's items in order. It ends when the pipeline is idle."""
+
+    def __init__(self, stages: int, is_idle: Callable[[], bool]) -> None:
+        self.queues: list[SimpleQueue[Item | None]] = [SimpleQueue() for _ in range(stages)]
+        self._is_idle = is_idle
+        self._lock = threading.RLock()
+        self._threads: dict[int, threading.Thread] = {}
+        self._alarms: dict[Item, float] = {}
+
+    def start(self) -> None:
+        """Start all that are missing. Later, while the interpreter exits, none might start."""
+        with self._lock:
+            for stage in range(len(self.queues)):
+                if stage not in self._threads:
+                    thread = threading.Thread(
+                        target=self._work, args=(stage,), name="onnxsplit", daemon=False
+                    )
+                    try:
+                        thread.start()
+                    except RuntimeError as error:
+                        raise RunError(f"cannot start the request: {error}.") from error
+                    self._threads[stage] = thread
+
+    def post(self, stage: int, item: Item) -> None:
+        self.queues[stage].put(item)
+
+    def post_behind(self, stage: int, item: Item) -> None:
+        """Queue an item behind those that wait, and also behind the items that they post."""
+        self.post(stage, lambda: self.post(stage, item))
+
+    def set_alarm(self, item: Item, moment: float) -> None:
+        """Have the first stage take an item at a moment. Only that stage's worker may ask."""
+        self._alarms[item] = moment
+
+    def dismiss(self, patience: float | None) -> None:
+        """End the workers now, unless there is work."""
+        threads = dict(self._threads)
+        for stage in threads:
+            self.queues[stage].put(None)
+        for thread in threads.values():
+            deadline = None if patience is None else time.monotonic() + patience
+            while thread.is_alive() and thread is not threading.current_thread():
+                if not self._is_idle() or (deadline and time.monotonic() > deadline):
+                    return
+                thread.join(_LINGER)
+
+    def _work(self, stage: int) -> None:
+        with self._lock:  # Ctrl-C may have come between its start and its entry
+            if self._threads.get(stage) is not threading.current_thread():
+                return
+        while True:
+            if item := self._next(stage):
+                item()
+                del item  # with the request's values
+                continue
+            with self._lock:
+                if self._is_idle() and self.queues[stage].empty():
+                    del self._threads[stage]
+                    return
+
+    def _next(self, stage: int) -> Item | None:
+        timeout = _LINGER
+        if stage == 0 and self._alarms:
+            soonest = min(self._alarms, key=self._alarms.__getitem__)
+            timeout = min(timeout, self._alarms[soonest] - time.perf_counter())
+            if timeout <= 0:
+                del self._alarms[soonest]
+                self.post(0, soonest)
+        try:
+            return self.queues[stage].get(timeout=max(timeout, 0))
+        except Empty:
+            return None
