@@ -28,7 +28,7 @@ def initial_shape(role: Role, roles: Roles) -> list[int | str | None] | None:
 
 
 def empty_shape(role: Role, roles: Roles) -> list[int | None] | None:
-    """Return that with None for the batch, if nothing else is open."""
+    """Return the initial shape with None for the batch, or None if another size is open."""
     shape = initial_shape(role, roles)
     if shape is None or role.per_row > 1 or not all(isinstance(dim, int) for dim in shape):
         return None

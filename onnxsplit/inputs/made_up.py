@@ -30,7 +30,11 @@ class MadeUpText:
     def __init__(
         self, roles: Roles, example: Mapping[str, Any], rows: int | None = None, seed: int = 0
     ) -> None:
-        """`example` holds arrays. What is neither carried nor per token is taken from it."""
+        """`example` holds arrays. What is neither carried nor per token is taken from it.
+
+        Any special tokens that it has are put in the text too.
+        """
+        self._special = roles.special_in(example)
         self.roles, self.rows = roles, rows or roles.rows_in(example)
         self._example = take_rows(roles, example, list(range(self.rows))) if rows else example
         sizes = (r.shape[r.tokens] for r in roles.fed if r.shape and r.tokens is not None)
@@ -81,7 +85,7 @@ class MadeUpText:
     def unlike_from(self, place: int) -> "MadeUpText":
         """Return a text that has other tokens from some place on."""
         other = MadeUpText(self.roles, self._example, seed=self._seed)
-        other._unlike_from = place
+        other._unlike_from, other._special = place, self._special
         return other
 
     def _starts_empty(self, role: Role) -> bool:
@@ -101,7 +105,11 @@ class MadeUpText:
         drawn = random.integers(0, limit, shape)
         if place in (2, 4):  # padding, which a model may treat apart, is usually 0 or 1
             drawn[...] = place // 4
-        return np.array((drawn + is_other) % limit, example.dtype)
+        drawn = (drawn + is_other) % limit
+        special = [value for name, value in self._special if name == role.name]
+        if special and place % 2 and not is_other:
+            drawn[...] = special[place // 2 % len(special)]
+        return np.array(drawn, example.dtype)
 
 
 def take_rows(roles: Roles, feeds: Mapping[str, Any], rows: list[int]) -> Values:
@@ -122,11 +130,19 @@ def varied(role: Role, value: NDArray[Any], random: np.random.Generator) -> NDAr
         numbers = np.nan_to_num(value.astype(np.float64), nan=0, posinf=1, neginf=-1)
         noise = random.random(value.shape) * (np.abs(numbers).mean() or 1)
         return np.array(numbers + noise, value.dtype)
-    if value.dtype.kind in "iu" and role.kind in (DATA, TOKENS, FIXED):
-        if role.limit:
-            return np.array(random.integers(0, _limit(role, value), value.shape), value.dtype)
-        return np.array(random.choice(value.ravel(), value.shape))
-    return value
+    if value.dtype.kind not in "iu" or role.kind not in (DATA, TOKENS, FIXED):
+        return value
+    if role.limit:
+        drawn = random.integers(0, _limit(role, value), value.shape)
+    else:
+        drawn = value if may_be_lengths(role, value) else random.choice(value.ravel(), value.shape)
+    return np.array(np.where(np.isin(value, role.special), value, drawn), value.dtype)
+
+
+def may_be_lengths(role: Role, value: Any) -> bool:
+    """Tell whether a feed is a whole number for each row, that indexes no table."""
+    is_whole = isinstance(value, np.ndarray) and value.dtype.kind in "iu" and not role.limit
+    return is_whole and role.size_in({role.name: value}, role.batch) == value.size
 
 
 def _limit(role: Role, example: NDArray[Any]) -> int:

@@ -87,6 +87,20 @@ def first_not_plain(roles: Roles, feeds: Mapping[str, Any], step: StepSize) -> R
     return None
 
 
+def why_not_plain(role: Role) -> str:
+    if role.kind == MASK:
+        return f"{role.name!r} has padding, or is no causal mask over the sequence's tokens"
+    return f"{role.name!r} does not count the sequence's tokens"
+
+
+def spans_of(roles: Roles, feeds: Mapping[str, Any], step: StepSize) -> list[tuple[int, int]]:
+    """Return where a step starts and stops: by its tokens, and by any positions that it is fed."""
+    fed = (feeds.get(role.name) for role in roles.of_kind(POSITIONS))
+    places = (as_array(value) for value in fed if value is not None)
+    by_positions = [(int(each.min()), int(each.max()) + 1) for each in places if each.size]
+    return [(step.past, step.total), *by_positions]
+
+
 def defined_part(
     roles: Roles, feeds: Mapping[str, Any], outputs: Mapping[str, Any], most: int | None = None
 ) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..ort.ports import Port
-from ..ort.values import shape_of
+from ..ort.values import as_array, shape_of
 
 DATA, TOKENS, POSITIONS, MASK = "data", "tokens", "positions", "mask"
 PAST_COUNT, NEW_COUNT, TOTAL_COUNT = "past_count", "new_count", "total_count"
@@ -57,6 +57,8 @@ class Role:
     """Whether a mask is added to the scores, so that it shows a token with 0 and not with 1."""
     limit: int | None = None
     """The rows of the table that the values index."""
+    special: list[int] = field(default_factory=list)
+    """The values that the model looks for in it, such as the id of padding or of an image."""
     given: bool = False
     """Whether the caller said so."""
 
@@ -86,6 +88,8 @@ class Roles:
     """The outputs that depend on a scale which is measured over all rows and tokens."""
     thresholds: list[int] = field(default_factory=list)
     """The numbers of tokens from which the model may compute otherwise, as LongRoPE does."""
+    batch_is_guessed: bool = False
+    """Whether the batch axis was chosen only because it comes first."""
 
     @cached_property
     def by_name(self) -> dict[str, Role]:
@@ -131,6 +135,16 @@ class Roles:
         reached = (n for n in self.thresholds if start - 1 <= n <= stop or n <= stop - start)
         return next(reached, None)
 
+    def special_in(self, feeds: Mapping[str, Any]) -> tuple[tuple[str, int], ...]:
+        """Return the special values that some feeds hold, each after its input's name."""
+        fed = (role for role in self.fed if role.special and feeds.get(role.name) is not None)
+        return tuple(
+            (role.name, value)
+            for role in fed
+            for value in role.special
+            if (as_array(feeds[role.name]) == value).any()
+        )
+
     def check(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
         """Raise ValueError unless these are roles of those ports."""
         for roles, ports in (self.inputs, inputs), (self.outputs, outputs):
@@ -163,4 +177,6 @@ def _fault(role: Role, outputs: set[str]) -> str | None:
         return f"is a {role.kind} with no axis for the past"
     if role.kind == WINDOWED_CACHE and not role.window:
         return f"is a {role.kind} with no window"
+    if role.kind != WINDOWED_CACHE and role.window:
+        return f"is a {role.kind}, which has no window"
     return "has no rows" if role.per_row < 1 else None

@@ -23,9 +23,9 @@ from .sizes import Dims, Sizes
 
 
 class Axes:
-    """Sorts the free axes into those of the batch, of the tokens and of the masks, in that `Sizes`.
+    """Sorts the free axes into those of the batch, of the tokens and of the masks.
 
-    What the graph lines up is joined first, and then what has one name.
+    Axes that the graph needs to be equal are taken as one first, and then those with one name.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Axes:
         self._static_new = next((new for new in added if not sizes.is_free(new)), None)
         self._tokens = self._find_tokens()
         self._claim_axes_by_kind()
-        self._batch = self._find_batch()
+        self._batch, self.batch_is_guessed = self._find_batch()
         self._claim_rows()
 
     @property
@@ -221,7 +221,7 @@ class Axes:
             if "tokens" in given or self.tokens_axis(dims) is not None or not free:
                 continue
             if name in self.masks:
-                rows = dims[self.masks[name] - 1] if self.masks[name] > 1 else None
+                rows = dims[self.masks[name] - 1] if 1 < self.masks[name] < len(dims) else None
                 found = rows if rows in free else None
             elif given.get("kind") in (TOKENS, POSITIONS):
                 found = free[-1]
@@ -240,20 +240,20 @@ class Axes:
         free = (size for size in self._free(name) if size not in self._pasts and size not in width)
         return [size for size in free if not self._sizes.are_one(size, self._tokens)]
 
-    def _find_batch(self) -> int | None:
+    def _find_batch(self) -> tuple[int | None, bool]:
         """It is what the caches share with other inputs; or else is named so, or comes first."""
         fed = [size for name in self._fed for size in self._open(name)]
         held = [size for name in self._states for size in self._open(name)]
         inputs = (*self._fed, *self._carried)
-        found = [
+        attested = [
             *self._given("batch"),
             *(size for size in fed if any(self._sizes.are_one(size, other) for other in held)),
             *(size for size in (*fed, *held) if names.is_a_batch(self._name(size))),
-            *(size for name in inputs for size in self._open(name) if size == self._dims(name)[0]),
         ]
+        first = [s for name in inputs for s in self._open(name) if s == self._dims(name)[0]]
         for size in self._given("batch"):
-            self._sizes.join(found[0], size)
-        return found[0] if found else None
+            self._sizes.join(attested[0], size)
+        return next(iter(attested + first), None), bool(first) and not attested
 
     def _claim_rows(self) -> None:
         """An input's likeliest axis is the batch too, unless the graph has the two side by side."""

@@ -24,6 +24,7 @@ from ..inputs.roles import (
     SETTING,
     STATE,
     TOKENS,
+    WINDOWED_CACHE,
     Role,
     Roles,
 )
@@ -47,11 +48,12 @@ def find_roles(flow: Flow, inference: Inference, corrections: Corrections) -> Ro
     fed = [finder.of_input(port) for port in inputs]
     presents = {role.output: role for role in fed if role.output}
     made = [finder.of_output(port, presents.get(port.name)) for port in outputs]
-    roles = Roles(fed, made, _tolerance(flow), _dynamically_quantised(flow), finder.thresholds)
+    scaled, is_guessed = _dynamically_quantised(flow), finder.axes.batch_is_guessed
+    roles = Roles(fed, made, _tolerance(flow), scaled, finder.thresholds, is_guessed)
     try:
         roles.check(inputs, outputs)
     except ValueError as error:
-        raise InputError(f"{error}. Say more of its role with {option('roles')}.") from error
+        raise InputError(f"{error}. Correct its role with {option('roles')}.") from error
     return roles
 
 
@@ -72,15 +74,15 @@ class _Finder:
         self._carried = find_carried(flow, self._sizes, links, corrections)
         fed = [port for port in inputs if port.name not in self._carried]
         self._readers = {port.name: Readers(flow, port, bool(self._carried)) for port in fed}
-        self._axes = Axes(flow, self._sizes, fed, self._readers, self._carried, corrections)
+        self.axes = Axes(flow, self._sizes, fed, self._readers, self._carried, corrections)
 
     @property
     def thresholds(self) -> list[int]:
-        return self._sizes.thresholds if self._axes.has_tokens else []
+        return self._sizes.thresholds if self.axes.has_tokens else []
 
     def of_input(self, port: Port) -> Role:
         given, dims = self._corrections.get(port.name, {}), self._sizes.of(port.name) or ()
-        role = Role(port.name, batch=self._axes.batch_axis(dims), shape=port.shape)
+        role = Role(port.name, batch=self.axes.batch_axis(dims), shape=port.shape)
         if carried := self._carried.get(port.name):
             role = self._as_carried(role, carried, given)
         elif element_of(port.type):
@@ -93,7 +95,7 @@ class _Finder:
     def of_output(self, port: Port, feeds: Role | None) -> Role:
         if feeds:
             return Role(port.name, feeds.kind, feeds.batch, past=feeds.past)
-        axes = self._axes
+        axes = self.axes
         dims = self._sizes.of(port.name) or () if axes.is_traced else ()
         batch, tokens = axes.batch_axis(dims), axes.tokens_axis(dims)
         batch = axes.declared_batch_axis(port) if batch is None else batch
@@ -102,25 +104,26 @@ class _Finder:
 
     def _as_carried(self, role: Role, carried: Carried, given: Mapping[str, Any]) -> Role:
         dims, kind = self._sizes.of(role.name) or (), given.get("kind", carried.kind)
-        role = replace(
-            role, kind=kind, output=carried.output, past=carried.past, window=carried.window
-        )
-        if role.batch is None and (merged := self._axes.rows_with_heads(dims)):
+        window = carried.window if kind == WINDOWED_CACHE else None
+        role = replace(role, kind=kind, output=carried.output, past=carried.past, window=window)
+        if role.batch is None and (merged := self.axes.rows_with_heads(dims)):
             role = replace(role, batch=merged[0], per_row=merged[1])
         if role.past is None and kind != FIXED_LENGTH_CACHE and kind != FIXED:
             free = [k for k, size in enumerate(dims) if self._sizes.is_free(size)]
-            own = [k for k in free if k != role.batch and not self._axes.demanded(dims[k])]
+            own = [k for k in free if k != role.batch and not self.axes.demanded(dims[k])]
             if kind == STATE:  # it starts empty on an axis that is named for time
                 own = [k for k in own if role.shape and names.is_along_time(role.shape[k])]
-                own = [k for k in own if k != self._axes.tokens_axis(dims)]
+                own = [k for k in own if k != self.axes.tokens_axis(dims)]
             role = replace(role, past=next(iter(own), None))
         return role
 
     def _as_fed(self, role: Role, port: Port, given: Mapping[str, Any]) -> Role:
-        readers, axes = self._readers[port.name], self._axes
+        readers, axes = self._readers[port.name], self.axes
         dims = self._sizes.of(port.name) or ()
         kind = given.get("kind") or self._kind(role, port)
         role = replace(role, kind=kind, limit=readers.limit)
+        if kind in (TOKENS, DATA):
+            role = replace(role, special=readers.special)
         if kind in (TOKENS, POSITIONS, MASK):
             tokens = axes.tokens_axis(dims)
             if tokens is None and (kind != MASK or len(dims) > 2):
@@ -135,7 +138,7 @@ class _Finder:
         return role
 
     def _kind(self, role: Role, port: Port) -> str:
-        readers, axes = self._readers[port.name], self._axes
+        readers, axes = self._readers[port.name], self.axes
         dims = self._sizes.of(port.name) or ()
         if port.name in axes.masks or readers.is_named_a_mask:
             return MASK
@@ -168,8 +171,8 @@ class _Finder:
                 is_open = axis in (role.batch, role.tokens) or (
                     axis == role.past and not self._has_fixed_lengths
                 )
-                demanded = None if is_open else self._axes.demanded(size)
-                shape[axis] = demanded or self._axes.label(size)
+                demanded = None if is_open else self.axes.demanded(size)
+                shape[axis] = demanded or self.axes.label(size)
         return replace(role, shape=shape)
 
     @property

@@ -18,7 +18,7 @@ from ..inputs.roles import (
 from ..ort.ports import Port, element_of
 from . import names
 from .slots import BIAS, COMPARE, expected_in
-from .uses import COMPUTE_MASKS, REARRANGE, Use, table_rows, uses_of
+from .uses import COMPUTE_MASKS, REARRANGE, Use, compared_values, table_rows, uses_of
 
 _PROJECT = re.compile("MatMul|Gemm|Normalization")
 _SAY_LITTLE = {"Cos", "Range", "ScatterElements", "ScatterND", "Sin", "Softmax"}
@@ -38,6 +38,10 @@ class Readers:
     @cached_property
     def limit(self) -> int | None:
         return table_rows(self._flow, self._port.name) if self.is_integer else None
+
+    @property
+    def special(self) -> list[int]:
+        return compared_values(self._flow, self._port.name) if self.is_integer else []
 
     @cached_property
     def is_named_a_mask(self) -> bool:

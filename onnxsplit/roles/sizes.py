@@ -167,7 +167,7 @@ class _Tracer(Propagation):
         self, known: Known, node: NodeProto, name: str, typed: ValueType | None
     ) -> ValueType | None:
         """Fill what inference left open from the operator's rule, or else from the file."""
-        if node.op_type in COMPARE and _is_one_number(typed):
+        if node.op_type in (*COMPARE, "Max") and _is_one_number(typed):
             values = {read: known.value(read) for read in node.input}
             self.compared |= {k: v.item() for k, v in values.items() if v is not None and v.item()}
         if typed and typed.is_static:
@@ -250,7 +250,7 @@ def _heads(attention: Operation) -> tuple[Dim, Dim]:
 
 
 def _primes(flow: Flow) -> Iterator[int]:
-    """Two of these add up to an odd number twice, which few of a model's own sizes are."""
+    """Each is 4k+1, so the sum of two is no multiple of 4, unlike most of a model's own sizes."""
     taken = {size for weight in flow.weights.values() for size in weight.proto.dims}
     for value in flow.declared_inputs.values():
         taken.update(dim.dim_value for dim in value.type.tensor_type.shape.dim)

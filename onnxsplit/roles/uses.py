@@ -1,13 +1,15 @@
 """Which operators an input's values reach, and in which slots."""
 
+import math
 from collections import deque
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 from ..graph.flow import Flow
 from ..graph.operators import SHAPE_READERS
+from ..model.tensors import to_array
 from ..model.walk import attribute, dense_constant
 
 REARRANGE = frozenset(
@@ -58,6 +60,20 @@ def uses_of(flow: Flow, name: str, through: Container[str] = REARRANGE) -> Itera
 def table_rows(flow: Flow, name: str) -> int | None:
     """Return the rows of the smallest table of weights that an input indexes."""
     return min(filter(None, (_rows(flow, use) for use in uses_of(flow, name))), default=None)
+
+
+def compared_values(flow: Flow, name: str) -> list[int]:
+    """Return the single whole numbers that an input's values are tested to equal."""
+    found = set()
+    for use in (use for use in uses_of(flow, name) if use.node.op_type == "Equal"):
+        other = use.node.input[1 - use.slot]
+        maker = flow.nodes[flow.producer[other]] if other in flow.producer else NodeProto()
+        tensor = flow.weights[other].proto if other in flow.weights else dense_constant(maker)
+        if (number := attribute(maker, "value_int")) is not None:
+            found.add(number)
+        elif isinstance(tensor, TensorProto) and math.prod(tensor.dims) == 1:
+            found.add(int(to_array(tensor, flow.model.store).item()))
+    return sorted(found)
 
 
 def _rows(flow: Flow, use: Use) -> int | None:

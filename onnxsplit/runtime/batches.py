@@ -11,7 +11,7 @@ from ..arguments import option
 from ..errors import InputError
 from ..inputs.made_up import take_rows
 from ..inputs.proofs import ROWS, Proof
-from ..inputs.roles import SETTING
+from ..inputs.roles import SETTING, WINDOWED_CACHE
 from ..ort.difference import difference
 from ..ort.values import Values, owned
 from .chain import Chain
@@ -28,6 +28,7 @@ class MicroBatches:
     def __init__(self, divisions: Divisions, rows: int) -> None:
         self._divisions, self._roles, self._rows = divisions, divisions.roles, rows
         self._batched = [role for role in self._roles.inputs if role.batch is not None]
+        self._most_rows_compared: dict[str, int] = {}
         if not self._batched:
             raise InputError(
                 f"no input of the model has a free batch axis. Leave out {option('micro_batch')}."
@@ -49,9 +50,9 @@ class MicroBatches:
             if reason := proof.unproven(request.wanted):
                 raise NoTrial(reason)
         except NoTrial as cause:
-            outputs = yield from through(chain, request)  # first: the feeds may be at fault
+            results = yield from through(chain, request)  # first: the feeds may be at fault
             self._divisions.warn_once(ROWS, f"a batch runs whole, since {cause}.")
-            return outputs
+            return results
         starts = range(0, rows, self._rows)
         batches = [list(range(start, min(start + self._rows, rows))) for start in starts]
         if len(batches[-1]) == 1:
@@ -60,8 +61,25 @@ class MicroBatches:
         passage = Passage(chain, requests)
         yield passage
         pieces = zip(*passage.results(), strict=True)
+        named = zip(request.wanted, pieces, strict=True)
+        outputs = {name: self._join(name, each, proof) for name, each in named}
+        if doubted := self._doubted(request.wanted, proof, rows):
+            whole = yield from through(chain, replace(request, values=feeds, wanted=doubted))
+            for name, expected in zip(doubted, whole, strict=True):
+                if difference(expected, outputs[name]) > self._divisions.tolerance:
+                    _refuse(f"{name!r} differs from the whole batch's")
+            self._most_rows_compared |= dict.fromkeys(doubted, rows)
+        return [outputs[name] for name in request.wanted]
+
+    def _doubted(self, wanted: Sequence[str], proof: Proof, rows: int) -> list[str]:
+        """Where only a trial of three rows shows the batch axis, more rows may behave otherwise."""
+        roles = self._roles
         return [
-            self._join(name, each, proof) for name, each in zip(request.wanted, pieces, strict=True)
+            role.name
+            for role in roles.outputs
+            if role.name in wanted and proof.joins[role.name] is not None
+            if roles.batch_is_guessed or role.batch is None
+            if rows > self._most_rows_compared.get(role.name, 0) and role.kind != WINDOWED_CACHE
         ]
 
     def _is_one_batch(self, feeds: Values, rows: int) -> bool:
@@ -83,7 +101,7 @@ class MicroBatches:
             if role.batch is None and getattr(feeds.get(role.name), "dtype", None) == np.bool_
         ]
         padded = ["padded"] if np.ptp(row_lengths(roles, feeds)) else []
-        return (*single_axes(roles, feeds), *broadcast, *flags, *padded)
+        return (*single_axes(roles, feeds), *broadcast, *flags, *padded, *roles.special_in(feeds))
 
     def _join(self, name: str, pieces: Sequence[Any], proof: Proof) -> Any:
         """An output with no batch axis must be the same in every piece, at every run."""

@@ -42,7 +42,7 @@ class Carrier:
         return False
 
     def cannot_rewind(self, held: Any, length: int) -> str | None:
-        return f"the state {self.input!r} sums up all its tokens"
+        return f"the state {self.input!r} keeps no row for each token"
 
     def rewound(self, held: Any, length: int, fetch: Fetch) -> Any:
         return held

@@ -5,8 +5,9 @@ from typing import Any
 
 from ..arguments import option
 from ..errors import InputError, RunError
+from ..inputs.plain import spans_of, why_not_plain
 from ..inputs.proofs import CHUNKS, CHUNKS_OF_ROWS, Proof
-from ..inputs.roles import MASK, SETTING
+from ..inputs.roles import SETTING
 from .divisions import Divisions, single_axes
 from .engine import Engine
 from .joins import joined
@@ -49,12 +50,12 @@ class Prompts:
     def _check_plain(self, step: Step) -> None:
         """A proof is made on plain steps, and holds for no other."""
         if odd := step.not_plain:
-            has = "has padding, or is not that of" if odd.kind == MASK else "does not count"
-            raise _RunsWhole(f"{odd.name!r} {has} the sequence's tokens, each looking back")
-        if threshold := self._roles.threshold_in(step.size.past, step.size.total):
-            raise _RunsWhole(
-                f"it reaches {threshold} tokens, from which the model computes otherwise"
-            )
+            raise _RunsWhole(why_not_plain(odd))
+        for span in spans_of(self._roles, step.feeds, step.size):
+            if threshold := self._roles.threshold_in(*span):
+                raise _RunsWhole(
+                    f"it reaches {threshold} tokens, from which the model computes otherwise"
+                )
         for role in self._roles.fed:
             if role.kind == SETTING and role.name in step.feeds:
                 raise _RunsWhole(
@@ -68,7 +69,7 @@ class Prompts:
         stepper, tolerance = self._stepper, self._divisions.tolerance
         proof = self._divisions.proof(
             CHUNKS if step.size.rows == 1 else CHUNKS_OF_ROWS,
-            single_axes(self._roles, step.feeds),
+            (*single_axes(self._roles, step.feeds), *self._roles.special_in(step.feeds)),
             lambda: try_chunks(stepper, text_like(stepper, step.feeds, step.held), tolerance),
         )
         if cause := proof.unproven(wanted):

@@ -1,5 +1,6 @@
 """Small runs that show whether a division gives the same outputs. Verification uses them too."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError, RunError
-from ..inputs.made_up import MadeUpText, take_rows, varied
+from ..inputs.made_up import MadeUpText, may_be_lengths, take_rows, varied
 from ..inputs.plain import defined_part
 from ..inputs.proofs import Proof
-from ..inputs.roles import CARRIED, COUNTS, FIXED, MASK, Roles
+from ..inputs.roles import CARRIED, COUNTS, FIXED, FIXED_LENGTH_CACHE, MASK, WINDOWED_CACHE, Roles
 from ..ort.difference import difference, says_something
 from ..ort.values import Values
 from .joins import UNLIKE_SHAPES, judge
@@ -25,7 +26,8 @@ _CHUNKS = (3, 5, 1)
 """Unlike each other and the tokens before each. A last chunk of one token shows the most."""
 _COINCIDING_CHUNKS = (2, 2, 1)
 """With two rows, the batch, the past and the new tokens are then all of one size."""
-_KEPT, _DROPPED = 4, 2
+_KEPT, _DROPPED = 3, 2
+"""An odd number is kept, so that the rewind ends within any block of tokens."""
 
 # What the graph shows, and a small trial can miss.
 _BOUNDED = "has a row for each token only up to some length"
@@ -108,8 +110,8 @@ def try_rewind(stepper: Stepper, text: MadeUpText, tolerance: float, within: boo
         )
     except (RunError, InputError) as error:
         raise NoTrial(f"the model refuses a made-up step: {error}") from error
-    presents = {role.output for role in stepper.roles.carried}  # which may keep stale rows
-    results = {name: expected[name] for name in outputs if name not in presents} or expected
+    stale = {role.output for role in stepper.roles.of_kind(FIXED_LENGTH_CACHE, WINDOWED_CACHE)}
+    results = {name: expected[name] for name in outputs if name not in stale} or expected
     if not says_something(results):
         raise NoTrial("a trial's outputs were all NaN or empty, which proves nothing")
     for name, value in results.items():
@@ -167,8 +169,9 @@ def row_lengths(roles: Roles, feeds: Mapping[str, Any]) -> Any:
     """Return a number for each row, which differs between rows that are padded differently."""
     rows = roles.rows_in(feeds)
     lengths = np.zeros(rows)
-    for role in roles.of_kind(MASK, *COUNTS):
-        if role.batch is not None and role.size_in(feeds, role.batch) == rows:
+    for role in roles.fed:
+        tells = role.kind in (MASK, *COUNTS) or may_be_lengths(role, feeds.get(role.name))
+        if tells and role.batch is not None and role.size_in(feeds, role.batch) == rows:
             value = (
                 feeds[role.name] if role.kind != MASK else (feeds[role.name] == 0) == role.additive
             )
@@ -206,7 +209,7 @@ def _content(array: Any) -> object:
 
 def _reason(error: Exception) -> str:
     """Keep onnxruntime's own words, without the part and the node."""
-    return str(error).rpartition(": ")[2].rstrip(".")
+    return re.split(r" failed: |Status Message: ", str(error))[-1].rstrip(".")
 
 
 def _start(text: MadeUpText) -> Held:

@@ -142,7 +142,7 @@ class StepsCheck:
         whole = {name: value for name, value in made.items() if name not in presents}
         pieces = {name: [outputs[name] for outputs in loop.outputs] for name in whole}
         if faults := judge(whole, pieces, roles.tolerance, "that of its single pass").faults:
-            return f", whose own {next(iter(faults))!r} {next(iter(faults.values()))}"
+            return f", though the model's own {next(iter(faults))!r} is another in a single pass"
         return ", and equal to its single pass" if whole else ""
 
     def _follow(self, engine: Engine, loop: _Loop, tolerance: float) -> float:
@@ -168,7 +168,7 @@ class StepsCheck:
             return
         trials = {CHUNKS if text.rows == 1 else CHUNKS_OF_ROWS: partial(try_chunks, stepper, text)}
         if states := self._roles.of_kind(STATE):
-            fault = f"the state {states[0].name!r} sums up all its tokens"
+            fault = f"the state {states[0].name!r} keeps no row for each token"
             self.divisions |= dict.fromkeys([REWIND, REWIND_WITHIN_A_STEP], Proof(False, fault))
         else:
             trials[REWIND_WITHIN_A_STEP] = partial(try_rewind, stepper, text, within=True)
@@ -179,7 +179,7 @@ class StepsCheck:
                 self.divisions[division] = harder if harder and harder.held else trial(tolerance)
 
     def try_rows(self, run: Run, reference: Reference) -> None:
-        """The parts equal the model, so its rows are as far apart as theirs."""
+        """This is tried on the model, which the parts are shown to equal."""
         roles = self._roles
         if not any(role.batch is not None for role in roles.inputs):
             return

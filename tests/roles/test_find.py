@@ -105,6 +105,8 @@ def test_the_caller_corrects_a_role_and_inspect_shows_it(cli, tmp_path):
         ({"idz": "tokens"}, "no input 'idz'. Did you mean 'ids'"),
         ({"ids": "token"}, "is no role. Did you mean 'tokens'"),
         ({"ids": "tokens:tokens=5"}, "has no axis 5"),
+        ({"ids": "mask:past=5"}, "has no axis 5"),
+        ({"ids": "tokens:window=4"}, "has no window"),
         ({"ids": "tokens:batch=1,tokens=1"}, "one axis for two things"),
         ({"ids": "tokens:time=1"}, "cannot read 'time=1'"),
         ({"held": "cache:output=nothing"}, "'nothing', which is no output"),

@@ -45,7 +45,8 @@ def test_inputs_and_outputs_carry_the_batch_on_any_axis_or_on_none(batch, tmp_pa
                 "bias": normal(8),
             }
             assert_same(session(model).run(None, feeds), pipe.run(None, feeds), 1e-5)
-    assert seen[:3] == [3, 2, 1] and sorted(seen[3:]) == [1, 1, 2, 2, 2, 2, 2, 2]  # after a trial
+    trial, once_whole = [3, 2, 1], [5, 7]  # only its place marks the axis as the batch
+    assert seen[:3] == trial and sorted(seen[3:]) == [1, 1, 2, 2, 2, 2, 2, 2, *once_whole]
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,7 @@ def test_static_caches_give_what_growing_ones_do(pipeline, layout):
 def test_a_state_is_carried_through_chunks_and_never_rewound(pipeline, model, x, axis, start):
     with pipeline(model) as pipe, pipe.sequence(chunk=3) as sequence:
         outputs = [sequence.run(["y"], {"x": piece})[0] for piece in np.split(x, [7], axis)]
-        with pytest.raises(InputError, match="sums up all its tokens"):
+        with pytest.raises(InputError, match="keeps no row for each token"):
             sequence.rewind(7)
     assert_same(session(model).run(["y"], {"x": x} | start), [np.concatenate(outputs, axis)], 1e-5)
 

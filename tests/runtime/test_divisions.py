@@ -19,6 +19,9 @@ LENGTHS = """count = Squeeze(new)  places = Range(zero, count, one)  tall = Unsq
     x = Mul(e, ones)"""
 KEEP = "first = Neg(n)  y = Slice(z, first, end, at1)"
 LONG_ROPE = "all = Add(seen, new)  long = Greater(all, most)  far = Neg(e)  x = Where(long, far, e)"
+GROWING_SCALE = "all = Add(seen, new)  top = Max(all, most)  f = Cast<to=1>(top)  x = Div(e, f)"
+COUNTS_AN_ID = """found = Equal(ids, special)  ones = Cast<to=1>(found)  so_far = CumSum(ones, one)
+    tall = Unsqueeze(so_far, at2)  x = Add(e, tall)"""
 
 DIVIDED = {
     "a source as long as the prompt": (stateful.summing(*MEMORY), {"memory": normal(1, 22, 8)}),
@@ -55,6 +58,16 @@ WHOLE = {
         ),
         {},
         "one scale",
+    ),
+    "a special id that later tokens count": (
+        stateful.summing(COUNTS_AN_ID, special=IDS[0, 2]),
+        {},
+        "'y' differs",
+    ),
+    "a scale that grows with long prompts": (
+        stateful.summing(GROWING_SCALE, most=np.int64(20)),
+        {},
+        "reaches 20 tokens",
     ),
     "long prompts computed otherwise": (
         stateful.summing(LONG_ROPE, most=np.int64(20)),
@@ -167,3 +180,31 @@ def test_a_last_micro_batch_that_loses_its_axis_is_refused(pipeline):
         assert_same(session(model).run(None, feeds), pipe.run(None, feeds), 1e-5)
         with pytest.raises(InputError, match="one row cannot give 'y'"):
             pipe.run(None, {"x": normal(5, 8)})
+
+
+ROWS_THAT_MEET = {
+    "the first five rows": (
+        "g (float[batch,8] x) => (float[?,8] y) { h = MatMul(x, w)  y = Slice(h, at0, five, at0) }",
+        {},
+    ),
+    "frames that a convolution reaches across": (
+        """g (float[t,8] x) => (float[t,8] y) { h = MatMul(x, w)  u = Unsqueeze(h, at0)
+            v = Transpose<perm=[0,2,1]>(u)  c = Conv<dilations=[4], pads=[4,0]>(v, kernel)
+            d = Transpose<perm=[0,2,1]>(c)  y = Squeeze(d, at0) }""",
+        {},
+    ),
+    "a cut to the longest row": (
+        """g (float[batch,8] x, int64[batch] n) => (float[batch,1] y) { h = MatMul(x, w)
+            most = ReduceMax(n)  cut = Slice(h, at0, most, at1)  y = ReduceMean(cut, at1) }""",
+        {"n": np.int64([8, 3, 5, 2, 2, 2, 1, 4, 4])},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ROWS_THAT_MEET)
+def test_rows_that_meet_only_in_the_callers_batch_are_refused(pipeline, case):
+    text, side = ROWS_THAT_MEET[case]
+    numbers = {"at0": np.int64([0]), "at1": np.int64([1]), "five": np.int64([5])}
+    model = parse(text, w=(8, 8), kernel=(8, 8, 2), **numbers)
+    with pipeline(model, micro_batch=2) as pipe, pytest.raises(InputError, match="'y' differs"):
+        pipe.run(None, {"x": normal(9, 8)} | side)
