@@ -63,8 +63,13 @@ def plain_like(role: Role, roles: Roles, like: NDArray[Any], step: StepSize) -> 
         shape[role.past] = mask_width(role, roles, step, shape[role.past])
     value = plain_value(role, roles, shape, step)
     if role.additive:
-        value = np.where(value == 0, 0, like.min(initial=_HIDDEN))
+        value = np.where(value == 0, 0, hidden_in(role, like))
     return np.array(value, like.dtype, order="C")
+
+
+def hidden_in(mask: Role, like: NDArray[Any]) -> Any:
+    """Return what a mask hides a token with."""
+    return like.min(initial=_HIDDEN) if mask.additive else 0
 
 
 def mask_width(mask: Role, roles: Roles, step: StepSize, usual: int = 0) -> int:

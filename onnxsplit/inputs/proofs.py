@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 
 ROWS, CHUNKS, CHUNKS_OF_ROWS = "rows", "chunks", "chunks_of_rows"
 REWIND, REWIND_WITHIN_A_STEP = "rewind", "rewind_within_a_step"
+JOINED_STEPS = "joined_steps"
+LEFT, RIGHT = "left", "right"
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Proof:
     faults: dict[str, str] = field(default_factory=dict)
     need_two_rows: list[str] = field(default_factory=list)
     """The outputs that have another shape in a micro-batch of one row."""
+    side: str = ""
+    """Where the shorter rows of joined steps are padded."""
 
     def refuting(self, outputs: Iterable[str], fault: str) -> "Proof":
         """Return a proof that no longer holds for some outputs."""

@@ -2,9 +2,11 @@
 
 from typing import Any, NamedTuple
 
+_SHORTEST = 64  # tokens
+
 
 class Buffer(NamedTuple):
-    """A cache in the first `length` places of a tensor."""
+    """A cache in the first `length` places of a tensor, whose first axis is the batch."""
 
     tensor: Any
     axis: int
@@ -29,6 +31,17 @@ class Extension(NamedTuple):
     """After this run."""
     room: int
     """After the whole step, of which this may be a chunk."""
+    rows: range | None = None
+    """Those of the buffer that the run is for, if not all."""
+
+
+def capacity_for(tokens: int) -> int:
+    """Buffers grow by doubling."""
+    return power_of_two(max(tokens, _SHORTEST))
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def first(length: int, axis: int) -> tuple[slice, ...]:

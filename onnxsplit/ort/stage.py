@@ -2,21 +2,20 @@
 
 import copy
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ..errors import DeviceError, RunError
-from .buffers import Buffer, Extension, first
+from .buffers import Buffer, Extension, capacity_for, first
 from .devices import Device
 from .library import brief, import_ort
 from .ports import Port, element_of, is_host_only, is_native, numpy_lacks, numpy_type
 from .sessions import InMemoryModel, Settings, open_session, uses_device
+from .stacks import DeviceStacker, Piece, Stack, place_of, stack_on_the_host
 from .values import Values, from_ml_dtypes, shape_of, to_host
-
-_SHORTEST_BUFFER = 64  # tokens
 
 
 class Blank(NamedTuple):
@@ -42,8 +41,14 @@ PLAIN = Call()
 class AnyStage(Protocol):
     """What a chain needs of a stage, in this process or another."""
 
+    extends_in_place: bool
+    """Whether it heeds a call's `extend`."""
+
     def run(self, inputs: Mapping[str, Any], call: Call = PLAIN) -> Values:
         """Return all outputs."""
+
+    def stack(self, stacks: Sequence[Stack]) -> list[Any]:
+        """Make caches of pieces of others. Then, also with none to make, free what it can."""
 
     def fetch(self, value: Any) -> Any:
         """Return an output as `InferenceSession.run` would."""
@@ -86,6 +91,9 @@ class Stage:
         self._types = {port.name: port.type for port in (*inputs, *self._session.get_outputs())}
         self._outputs = list({port.name: None for port in self._session.get_outputs()})
         self._host_only = {name for name, text in self._types.items() if is_host_only(text)}
+        # WebGPU lets no kernel read and write one buffer.
+        self.extends_in_place = device.memory != "webgpu" and not self._host_only
+        self._stacker = None if device.memory == "cpu" else DeviceStacker(device)
 
     @property
     def outputs(self) -> list[Port]:
@@ -107,23 +115,33 @@ class Stage:
             )
         try:
             with self._lock:
-                buffers = self._buffers(inputs, call.extend) if bindable else {}
+                buffers = self._buffers(inputs, call.extend) if self.extends_in_place else {}
                 feeds = {
-                    name: buffers[name].tensor if name in buffers else self._feed(name, value)
+                    name: self._feed(name, value)
                     for name, value in inputs.items()
+                    if name not in buffers
                     if value is not None  # an empty optional is given by leaving it out
                 }
                 if not names:
                     return outputs
                 if bindable:
-                    into = {call.extend[past].present: each for past, each in buffers.items()}
-                    results = self._run_bound(names, feeds, call, into)
+                    results = self._run_bound(names, feeds, call, buffers)
                 else:
                     # A sequence may hold the very arrays that were fed, which will be dropped.
                     results = copy.deepcopy(self._session.run(names, feeds, call.options))
         except Exception as error:
             raise RunError(f"{self._label} failed: {brief(error)}") from error
         return outputs | dict(zip(names, results, strict=True))
+
+    def stack(self, stacks: Sequence[Stack]) -> list[Any]:
+        try:
+            with self._lock:
+                made = [self._stack(each) for each in stacks]
+                if self._stacker:
+                    self._stacker.give_back()
+        except Exception as error:
+            raise RunError(f"{self._label} cannot copy a cache: {brief(error)}") from error
+        return made
 
     def run_to_host(self, inputs: Mapping[str, Any]) -> Values:
         """Return copies of all outputs. The outputs themselves would keep the session's arena."""
@@ -159,29 +177,32 @@ class Stage:
 
     def close(self) -> None:
         with self.device.lock:
-            self._session = None
+            self._session = self._stacker = None
+
+    def _stack(self, stack: Stack) -> Any:
+        stack = stack.with_values(lambda each: each.tensor if isinstance(each, Buffer) else each)
+        stacker = self._stacker if stack.stays or stack.is_buffer else None
+        made = stacker.stack(stack) if stacker else stack_on_the_host(stack)
+        length = max(piece.offset + len(piece.tokens) for piece in stack.pieces)
+        return Buffer(made, stack.past or 0, stack.width, length) if stack.is_buffer else made
 
     def _buffers(
         self, inputs: Mapping[str, Any], extend: Mapping[str, Extension]
     ) -> dict[str, Buffer]:
-        """Return a buffer for each cache to extend, with its new length. They grow by doubling."""
+        """Return a buffer for each cache to extend, with its new length."""
         buffers = {}
-        for name in extend.keys() & inputs.keys() if self.device.memory != "webgpu" else ():
-            held, (_, axis, length, room) = inputs[name], extend[name]
+        for name in extend.keys() & inputs.keys():
+            held, (_, axis, length, room, _) = inputs[name], extend[name]
             if not isinstance(held, Buffer) or held.capacity < room:
-                past = np.asarray(self.fetch(held), numpy_type(element_of(self._types[name]) or ""))
-                dims = list(past.shape)
-                dims[axis] = 1 << max(room - 1, _SHORTEST_BUFFER - 1).bit_length()
-                grown = np.zeros(dims, past.dtype)
-                grown[first(past.shape[axis], axis)] = past
-                place = self.device.memory, self.device.index
-                tensor = import_ort().OrtValue.ortvalue_from_numpy(grown, *place)
-                held = Buffer(tensor, axis, dims[axis], length)
+                shape, element = shape_of(held), element_of(self._types[name]) or ""
+                whole = [Piece(held, range(shape[0]), range(shape[axis]))]
+                larger = Stack(element, 0, axis, shape[0], capacity_for(room), whole, True)
+                held = self._stack(larger)
             buffers[name] = held.with_length(length)
         return buffers
 
     def _run_bound(
-        self, names: list[str], feeds: Values, call: Call, into: Mapping[str, Buffer]
+        self, names: list[str], feeds: Values, call: Call, buffers: Mapping[str, Buffer]
     ) -> list[Any]:
         binding = self._session.io_binding()  # a reused one would overwrite its last outputs
         for name, value in feeds.items():
@@ -190,17 +211,23 @@ class Stage:
                     np.require(value, requirements="C")
                 )
             binding.bind_ortvalue_input(name, value)
+        pasts = {call.extend[past].present: past for past in buffers}
         for name in names:
-            if name in into:
-                binding.bind_ortvalue_output(name, into[name].tensor)
-            elif name in call.stay:
-                binding.bind_output(name, self.device.memory, self.device.index)
+            if (past := pasts.get(name)) is None:
+                stays = name in call.stay
+                place = (self.device.memory, self.device.index) if stays else ("cpu", 0)
+                binding.bind_output(name, *place)
+            elif rows := call.extend[past].rows:
+                some = place_of(buffers[past].tensor, rows, self.device)
+                binding.bind_input(past, *some)
+                binding.bind_output(name, *some)
             else:
-                binding.bind_output(name, "cpu", 0)
+                binding.bind_ortvalue_input(past, buffers[past].tensor)
+                binding.bind_ortvalue_output(name, buffers[past].tensor)
         self._session.run_with_iobinding(binding, call.options)
         binding.clear_binding_inputs()  # the outputs keep the binding alive
         made = zip(names, binding.get_outputs(), strict=True)
-        return [into.get(name, value) for name, value in made]
+        return [buffers[pasts[name]] if name in pasts else value for name, value in made]
 
     def _feed(self, name: str, value: Any) -> Any:
         element = element_of(self._types[name])

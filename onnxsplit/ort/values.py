@@ -45,6 +45,16 @@ def as_array(value: Any) -> Any:
     return to_host(value) if isinstance(value, import_ort().OrtValue) else np.asarray(value)
 
 
+def as_ort_value(value: Any, element: str) -> Any:
+    """Return a tensor as an OrtValue, which shares an array's memory where it can."""
+    if isinstance(value, import_ort().OrtValue):
+        return value
+    array = np.require(value, numpy_type(element), "C")
+    if is_native(element):
+        return import_ort().OrtValue.ortvalue_from_numpy(array)
+    return from_ml_dtypes(array, element)
+
+
 def shape_of(value: Any) -> tuple[int, ...]:
     shape = value.shape if hasattr(value, "shape") else np.shape(value)
     return tuple(shape() if callable(shape) else shape)

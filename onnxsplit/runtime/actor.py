@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from ..errors import OnnxSplitError
 from ..ort.devices import Device
 from ..ort.library import import_ort
 from ..ort.sessions import Settings
+from ..ort.stacks import Stack
 from ..ort.stage import Call, Stage
 from ..ort.values import shape_of
 
@@ -92,6 +93,9 @@ class StageActor:
     def fetch(self, token: Token) -> Any:
         return self._stage.fetch(self._held[token])
 
+    def extends_in_place(self) -> bool:
+        return self._stage.extends_in_place
+
     def ask(self, method: str) -> Any:
         answer = self._stage.ask(method)
         return plain_fields(answer) if method == "get_modelmeta" else answer
@@ -103,21 +107,34 @@ class StageActor:
         call: Call,
         released: Sequence[Token],
         *values: Any,
-    ) -> tuple[Any, ...]:
+    ) -> Any:
         """Return an outcome, then each output: Ray stores them apart, for their readers alone."""
-        for token in released:
-            del self._held[token]
-        inputs = {
-            name: self._held[value] if isinstance(value, Token) else value
-            for name, value in zip(names, values, strict=True)
-        }
+        inputs = dict(zip(names, self._received(values, released), strict=True))
         try:
             results = self._stage.run(inputs, call._replace(options=_run_options(call.options)))
         except OnnxSplitError as error:
             return Outcome(error), *[None] * len(outputs)
-        stay = call.stay
-        tokens = {name: Token(next(self._numbers)) for name in outputs if name in stay}
+        return self._sent({name: results[name] for name in outputs}, call.stay)
+
+    def stack(self, stacks: Sequence[Stack], released: Sequence[Token], *values: Any) -> Any:
+        """In `stacks`, each value is an index of `values`. The results are named by their order."""
+        given = self._received(values, released)
+        try:
+            made = self._stage.stack([each.with_values(given.__getitem__) for each in stacks])
+        except OnnxSplitError as error:
+            return (Outcome(error), *[None] * len(stacks)) if stacks else Outcome(error)
+        stay = {str(k) for k, each in enumerate(stacks) if each.stays or each.is_buffer}
+        return self._sent({str(k): value for k, value in enumerate(made)}, stay)
+
+    def _received(self, values: Sequence[Any], released: Sequence[Token]) -> list[Any]:
+        for token in released:
+            del self._held[token]
+        return [self._held[value] if isinstance(value, Token) else value for value in values]
+
+    def _sent(self, results: Mapping[str, Any], stay: Collection[str]) -> Any:
+        tokens = {name: Token(next(self._numbers)) for name in results if name in stay}
         self._held.update((token, results[name]) for name, token in tokens.items())
         shapes = {name: shape_of(v) for name, v in results.items() if hasattr(v, "shape")}
-        sent = [None if name in stay else self._stage.fetch(results[name]) for name in outputs]
-        return Outcome(None, shapes, tokens), *sent
+        sent = [None if name in stay else self._stage.fetch(v) for name, v in results.items()]
+        outcome = Outcome(None, shapes, tokens)
+        return (outcome, *sent) if sent else outcome  # Ray unpacks only several

@@ -16,8 +16,8 @@ from ..ort.difference import difference
 from ..ort.values import Values, owned
 from .chain import Chain
 from .divisions import Divisions, single_axes
-from .joins import UNLIKE_SHAPES, joined
 from .passage import Job, Passage, through
+from .pieces import UNLIKE_SHAPES, joined
 from .routing import Request
 from .trials import NoTrial, row_lengths, try_rows
 

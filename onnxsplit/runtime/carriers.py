@@ -1,6 +1,6 @@
 """How each kind of cache or state goes from step to step, and whether it can be rewound."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,9 @@ from ..errors import InputError
 from ..inputs import roles as kinds
 from ..inputs.roles import Role, Roles, StepSize
 from ..ort.buffers import Buffer, first
+from ..ort.stacks import Piece
 from ..ort.values import as_array, shape_of
+from .chain import Chain
 
 Fetch = Callable[[str, Any], Any]
 """Brings an output's value to the host."""
@@ -44,8 +46,14 @@ class Carrier:
     def cannot_rewind(self, held: Any, length: int) -> str | None:
         return f"the state {self.input!r} keeps no row for each token"
 
-    def rewound(self, held: Any, length: int, fetch: Fetch) -> Any:
+    def rewound(self, held: Any, length: int, chain: Chain) -> Any:
         return held
+
+    def _first_tokens(self, held: Any, length: int, chain: Chain) -> Any:
+        """Copy them where the cache is. Along one axis, tokens are chosen as rows are."""
+        rows = [Piece(held, range(length), range(0))]
+        stack = chain.stack_for(self.role, self.axis, None, length, 0, rows)
+        return chain.stages[chain.keeper(self.role)].stack([stack])[0]
 
 
 class _Fixed(Carrier):
@@ -94,10 +102,10 @@ class _Growing(Carrier):
     def cannot_rewind(self, held: Any, length: int) -> str | None:
         return None
 
-    def rewound(self, held: Any, length: int, fetch: Fetch) -> Any:
+    def rewound(self, held: Any, length: int, chain: Chain) -> Any:
         if isinstance(held, Buffer):
             return held.with_length(length)
-        return np.array(fetch(self.output, held)[first(length, self.axis)])
+        return self._first_tokens(held, length, chain)
 
 
 class _Trimmed(Carrier):
@@ -110,8 +118,8 @@ class _Trimmed(Carrier):
         lost = self.lost_tokens(held, length)
         return f"the model has dropped earlier tokens from {self.input!r}" if lost else None
 
-    def rewound(self, held: Any, length: int, fetch: Fetch) -> Any:
-        return np.array(fetch(self.output, held)[first(length, self.axis)])
+    def rewound(self, held: Any, length: int, chain: Chain) -> Any:
+        return self._first_tokens(held, length, chain)
 
 
 class _Appended(_Growing):
@@ -141,6 +149,9 @@ class _Appended(_Growing):
             rows = rows.take(range(-min(size.new, rows.shape[self.axis]), 0), self.axis)
         return np.concatenate([as_array(held).astype(rows.dtype, copy=False), rows], self.axis)
 
+    def rewound(self, held: Any, length: int, chain: Chain) -> Any:
+        return np.array(held[first(length, self.axis)])
+
     def _is_filled_from_the_front(self, feeds: Mapping[str, Any]) -> bool:
         for mask in self.roles.of_kind(kinds.MASK):
             if mask.past is not None and mask.name in feeds:
@@ -165,5 +176,5 @@ _CARRIERS: Mapping[str, type[Carrier]] = {
 }
 
 
-def carriers_of(roles: Roles) -> list[Carrier]:
-    return [_CARRIERS[role.kind](role, roles) for role in roles.carried]
+def carriers_of(roles: Roles, carried: Sequence[Role]) -> list[Carrier]:
+    return [_CARRIERS[role.kind](role, roles) for role in carried]

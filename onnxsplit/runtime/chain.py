@@ -7,7 +7,10 @@ from functools import partial
 from typing import Any
 
 from ..folder.manifest import Manifest
+from ..inputs.roles import Role
 from ..ort.feeds import Feeds
+from ..ort.ports import element_of
+from ..ort.stacks import Piece, Stack
 from ..ort.stage import AnyStage
 from .routing import Request, Router
 
@@ -28,6 +31,7 @@ class Chain:
             for port in part.inputs:
                 if not port.shape_only:
                     self.readers[port.name].append(index)
+        self._elements = {port.name: element_of(port.type) or "" for port in manifest.inputs}
         self._staying: dict[tuple[str, str], bool] = {}
         self._passed_in_place = {n for n in self.emitter if self.readers[n] and self._stays(n, n)}
 
@@ -47,6 +51,23 @@ class Chain:
 
     def fetch(self, name: str, value: Any) -> Any:
         return self.stages[self.emitter[name]].fetch(value)
+
+    def keeper(self, role: Role) -> int:
+        """Return the stage that copies a cache or a state: the first to read its data."""
+        return min(self.readers[role.name], default=self.emitter[role.output or ""])
+
+    def stack_for(
+        self,
+        role: Role,
+        batch: int,
+        past: int | None,
+        rows: int,
+        width: int,
+        pieces: Sequence[Piece],
+    ) -> Stack:
+        """Return the request for a copy of a cache or a state that all its readers can take."""
+        stays = self._stays(role.output or "", role.name)
+        return Stack(self._elements[role.name], batch, past, rows, width, pieces, stays=stays)
 
     def results(self, request: Request) -> list[Any]:
         return [self.fetch(name, request.values[name]) for name in request.wanted]

@@ -26,7 +26,7 @@ class Divisions:
         self._on_cpu = on_cpu
         self._tried: dict[Hashable, Proof] = {}
         self._corrected: dict[str, Divisions] = {}
-        self._warned: set[Hashable] = set()
+        self._warned: dict[Hashable, object] = {}
 
     @cached_property
     def roles(self) -> Roles:
@@ -55,12 +55,11 @@ class Divisions:
             return record
         key = division, peculiarity
         if key not in self._tried:
-            self._tried[key] = _with_faults_of(record, trial())
+            self._tried.setdefault(key, _with_faults_of(record, trial()))
         return self._tried[key]
 
     def warn_once(self, cause: Hashable, message: str) -> None:
-        if cause not in self._warned:
-            self._warned.add(cause)
+        if self._warned.setdefault(cause, mark := object()) is mark:  # threads may race here
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 

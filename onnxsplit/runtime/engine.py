@@ -9,17 +9,20 @@ from collections.abc import Callable
 from ..errors import RunError
 from ..ort.stage import Stage
 from .chain import Chain
+from .lobby import Lobby
 from .scheduler import Scheduler
 
 
 class Engine:
     """An open chain with its scheduler. In a forked child it starts afresh, or refuses."""
 
-    def __init__(self, open_chain: Callable[[], Chain]) -> None:
+    def __init__(self, open_chain: Callable[[], Chain], max_batch: int = 1) -> None:
+        self.max_batch = max_batch
         self._open_chain, self._opening = open_chain, threading.Lock()
         self._chain: Chain | None = open_chain()
         self.manifest = self._chain.manifest
         self.scheduler = Scheduler(len(self.manifest.parts))
+        self.lobby = Lobby(self.scheduler.workers, max_batch)
         stages = self._chain.stages
         self._on_this_cpu = all(isinstance(s, Stage) and s.device.is_cpu for s in stages)
         self._has_thread_pools = any(isinstance(s, Stage) and s.threads != 1 for s in stages)
@@ -51,6 +54,7 @@ class Engine:
             self._chain = None
         self._opening, self.scheduler = threading.Lock(), Scheduler(len(self.manifest.parts))
         self.scheduler.closed = closed
+        self.lobby = Lobby(self.scheduler.workers, self.max_batch)
 
 
 _ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()

@@ -17,6 +17,12 @@ Done = Callable[[BaseException | None], None]
 class Awaited(Protocol):
     """What a job can wait for."""
 
+    @property
+    def may_run_here(self) -> bool:
+        """Whether a job that has the stages to itself may call `run_here`, and not `start`."""
+
+    def run_here(self) -> None: ...
+
     def start(self, workers: Workers, done: Done) -> None:
         """Queue the work. A worker calls `done` when none of it is left, with any error."""
 
@@ -41,6 +47,10 @@ class Passage:
         self._lock = threading.Lock()
         self._queued: set[int] = set()
         self._error: BaseException | None = None
+
+    @property
+    def may_run_here(self) -> bool:
+        return len(self.requests) == 1
 
     def advance(self, number: int, stage: int) -> None:
         self.chain.advance(stage, self.requests[number])
@@ -87,6 +97,19 @@ class Passage:
             if self._queued:
                 return
         done(self._error)
+
+
+class Errand(Passage):
+    """Some work for each stage's worker in turn."""
+
+    may_run_here = False
+
+    def __init__(self, chain: Chain, work: Callable[[int], None]) -> None:
+        super().__init__(chain, [Request({}, [])])
+        self._at_stage = work
+
+    def advance(self, number: int, stage: int) -> None:
+        self._at_stage(stage)
 
 
 def through(chain: Chain, request: Request) -> Job[list[Any]]:

@@ -36,7 +36,8 @@ class Pipeline(SessionFacts):
     larger batch goes through the stages that many rows at a time. `session_options` is called with
     each stage's SessionOptions, and may change them. With `ray`, the address of a cluster, each
     stage is an actor there. `roles` corrects what the manifest says of some inputs, as in
-    `plan_split`. Several threads may call one pipeline.
+    `plan_split`. With `max_batch`, one-token steps of different sequences that wait together run as
+    one batch of at most that many rows. Several threads may call one pipeline.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class Pipeline(SessionFacts):
         custom_ops: Libraries | None = None,
         ray: str | None = None,
         roles: Mapping[str, str] | None = None,
+        max_batch: int | None = None,
     ) -> None:
         location, manifest = open_folder(folder)
         corrections, on_cpus = parse_roles(roles, manifest.inputs), is_on_cpus(manifest, devices)
@@ -61,7 +63,8 @@ class Pipeline(SessionFacts):
             rows = whole_number(option("micro_batch"), micro_batch)
             self._batches = MicroBatches(self._divisions, rows)
         placement = location.absolute(), devices, threads, custom_ops, ray, session_options
-        self._engine = Engine(partial(open_chain, *placement))
+        most_rows = 1 if max_batch is None else whole_number(option("max_batch"), max_batch)
+        self._engine = Engine(partial(open_chain, *placement), most_rows)
 
     def run(
         self, output_names: OutputNames, input_feed: Feeds, run_options: Any = None

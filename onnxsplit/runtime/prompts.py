@@ -10,8 +10,8 @@ from ..inputs.proofs import CHUNKS, CHUNKS_OF_ROWS, Proof
 from ..inputs.roles import SETTING
 from .divisions import Divisions, single_axes
 from .engine import Engine
-from .joins import joined
 from .passage import Job
+from .pieces import joined
 from .steps import Held, Step, Stepper
 from .trials import NoTrial, text_like, try_chunks
 

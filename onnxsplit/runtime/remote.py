@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from ..errors import DeviceError, InputError, RunError
 from ..folder.manifest import Manifest, PartEntry, part_path
 from ..ort.devices import Device, DeviceSpec, parse_device
 from ..ort.sessions import Settings, options_for
+from ..ort.stacks import Stack
 from ..ort.stage import PLAIN, AnyStage, Blank, Call
 from ..ort.values import Values, shape_of
 from .actor import ANSWERED, Outcome, StageActor, Token, fingerprint, plain_fields
@@ -63,23 +64,25 @@ class RemoteStage:
                         self._get(self._actor.receive.remote(each.name, chunk))
         self._local_options = partial(options_for, device, settings)
         self._outcome(self._actor.load.remote(path, device, settings, self._shape_only))
+        self.extends_in_place: bool = self._get(self._actor.extends_in_place.remote())
 
     def run(self, inputs: Mapping[str, Any], call: Call = PLAIN) -> Values:
-        released = []
-        while self._released:
-            released.append(self._released.popleft())
         arguments = [self._argument(name, value) for name, value in inputs.items()]
         call = call._replace(options=call.options and plain_fields(call.options))
-        run = self._actor.run.options(num_returns=1 + len(self._outputs))
-        status, *references = run.remote(list(inputs), self._outputs, call, released, *arguments)
-        outcome, outputs = self._outcome(status), {}
-        for name, reference in zip(self._outputs, references, strict=True):
-            outputs[name] = _Elsewhere(
-                outcome.tokens.get(name, reference), outcome.shapes.get(name)
-            )
-            if name in outcome.tokens:
-                weakref.finalize(outputs[name], self._released.append, outcome.tokens[name])
-        return outputs
+        settings = list(inputs), self._outputs, call
+        return self._call(self._actor.run, self._outputs, settings, arguments)
+
+    def stack(self, stacks: Sequence[Stack]) -> list[Any]:
+        arguments: list[Any] = []
+
+        def numbered(value: Any) -> int:
+            """Ray resolves only the references that are arguments themselves."""
+            arguments.append(value.handle if isinstance(value, _Elsewhere) else value)
+            return len(arguments) - 1
+
+        settings = ([each.with_values(numbered) for each in stacks],)
+        names = [str(k) for k in range(len(stacks))]
+        return list(self._call(self._actor.stack, names, settings, arguments).values())
 
     def fetch(self, value: Any) -> Any:
         if not isinstance(value, _Elsewhere):
@@ -105,6 +108,26 @@ class RemoteStage:
         if self._actor is not None and ray.is_initialized():
             ray.kill(self._actor)
         self._actor = None
+
+    def _call(
+        self, method: Any, names: Sequence[str], settings: Sequence[Any], arguments: Sequence[Any]
+    ) -> Values:
+        released = []
+        with suppress(IndexError):  # another thread may take the last
+            while True:
+                released.append(self._released.popleft())
+        returned = method.options(num_returns=1 + len(names)).remote(
+            *settings, released, *arguments
+        )
+        status, *references = returned if names else [returned]
+        outcome, results = self._outcome(status), {}
+        for name, reference in zip(names, references, strict=True):
+            results[name] = _Elsewhere(
+                outcome.tokens.get(name, reference), outcome.shapes.get(name)
+            )
+            if name in outcome.tokens:
+                weakref.finalize(results[name], self._released.append, outcome.tokens[name])
+        return results
 
     def _argument(self, name: str, value: Any) -> Any:
         if name in self._shape_only and getattr(value, "shape", None) is not None:

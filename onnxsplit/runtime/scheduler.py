@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from ..errors import RunError
 from .futures import Answer
-from .passage import Awaited, Job, Passage
+from .passage import Awaited, Job
 from .workers import Workers
 
 T = TypeVar("T")
@@ -181,7 +181,7 @@ class Scheduler:
                 task.awaited = awaited = task.context.run(resume)
                 if task.stopped:
                     error = CancelledError()
-                elif here and isinstance(awaited, Passage) and len(awaited.requests) == 1:
+                elif here and awaited.may_run_here:
                     error = _error_of(awaited)
                 else:
                     self.workers.start()
@@ -212,9 +212,9 @@ class Scheduler:
         task.answer.call_back()
 
 
-def _error_of(passage: Passage) -> Exception | None:
+def _error_of(awaited: Awaited) -> Exception | None:
     try:
-        passage.run_here()
+        awaited.run_here()
     except Exception as error:
         return error
     return None

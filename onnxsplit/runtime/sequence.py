@@ -14,6 +14,7 @@ from ..ort.values import Values, owned
 from .divisions import Divisions
 from .engine import Engine
 from .futures import Answer, LoopAnswer, refused
+from .joining import Joining
 from .passage import Job
 from .prompts import Prompts
 from .scheduler import Line
@@ -42,10 +43,14 @@ class CachedSequence:
             parse_states({} if states is None else states, *ports)
         )
         self._stepper = Stepper(engine, self._divisions.roles)
-        self._prompts = None
+        self._run_step = self._stepper.run
         if chunk is not None:
             size = whole_number(option("chunk"), chunk)
-            self._prompts = Prompts(engine, self._divisions, self._stepper, size)
+            self._run_step = Prompts(engine, self._divisions, self._stepper, size).run
+        self._joining = None
+        if engine.max_batch > 1:
+            self._joining = Joining(engine, self._divisions, self._stepper, self._run_step)
+            self._run_step = self._joining.run
         self._held = Held()
         self._last_feeds: Values = {}
         """A rewind's trial takes from these what it cannot make up."""
@@ -111,13 +116,15 @@ class CachedSequence:
 
     def _step(self, names: OutputNames, given: Feeds, options: Any) -> Job[list[Any]]:
         step = self._stepper.begin(self._held, given)
-        results, self._held = yield from (self._prompts or self._stepper).run(step, names, options)
+        results, self._held = yield from self._run_step(step, names, options)
         self._last_feeds = step.feeds
         return results
 
     def _rewind(self, length: int) -> Job[None]:
-        yield from ()
         if length != self._held.length or not self._divisions.roles.has_tokens:
+            if self._joining:
+                self._held = yield from self._joining.on_its_own(self._held)
+                self._joining.give_up_seat()
             self._check_rewind(length)
             self._held = self._stepper.rewound(self._held, length)
 
@@ -127,6 +134,8 @@ class CachedSequence:
 
     def _drop(self) -> None:
         self._held, self._last_feeds = Held(), {}
+        if self._joining:
+            self._joining.give_up_seat()
 
     def _check_rewind(self, length: int) -> None:
         held, stepper = self._held, self._stepper

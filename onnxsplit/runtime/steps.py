@@ -10,11 +10,14 @@ import numpy as np
 
 from ..inputs.initial import empty_shape, initial_values
 from ..inputs.plain import first_not_plain, follows_from_size, plain_like
+from ..inputs.proofs import LEFT, RIGHT
 from ..inputs.roles import CACHE, FIXED, MASK, NEW_COUNT, Role, Roles, StepSize
 from ..ort.buffers import Buffer, Extension
 from ..ort.feeds import Feeds
 from ..ort.values import Values, owned
+from .blocks import Shelf, shelves_of
 from .carriers import Carrier, carriers_of
+from .chain import Chain
 from .chunks import Chunks
 from .engine import Engine
 from .passage import Job, through
@@ -51,7 +54,8 @@ class Stepper:
     """Runs steps on an engine, by the roles of its inputs."""
 
     def __init__(self, engine: Engine, roles: Roles) -> None:
-        self._engine, self.roles, self.carriers = engine, roles, carriers_of(roles)
+        self._engine, self.roles = engine, roles
+        self.carriers = carriers_of(roles, roles.carried)
         self._ports = engine.manifest.inputs
         self._kept = {each.output: each.input for each in self.carriers}
         self._carried = {each.input for each in self.carriers}
@@ -121,12 +125,25 @@ class Stepper:
         return pieces, self._after(step, chunks.held_before_the_last(), requests[-1], sizes[-1])
 
     def rewound(self, held: Held, length: int) -> Held:
-        fetch, values = self._engine.chain.fetch, held.values
+        chain, values = self._engine.chain, held.values
         shorter = {
-            c.input: c.rewound(values[c.input], length, fetch) for c in self._holding(values)
+            c.input: c.rewound(values[c.input], length, chain) for c in self._holding(values)
         }
         steps = (range(each.start, min(each.stop, length)) for each in held.long_steps)
         return Held(values | shorter, length, tuple(each for each in steps if len(each) > 1))
+
+    @property
+    def chain(self) -> Chain:
+        return self._engine.chain
+
+    @property
+    def sides(self) -> tuple[str, str]:
+        """Where rows might be padded, the likelier first."""
+        return (RIGHT, LEFT) if self._in_place else (LEFT, RIGHT)
+
+    def shelves(self, side: str) -> list[Shelf]:
+        in_place = [each.role for each in self._in_place if side == RIGHT]
+        return shelves_of(self.chain, self.roles.carried, in_place)
 
     def as_arrays(self, feeds: Feeds) -> Values:
         others = {name: each for name, each in feeds.items() if not isinstance(each, np.ndarray)}

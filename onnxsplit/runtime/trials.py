@@ -13,12 +13,26 @@ from ..errors import InputError, RunError
 from ..inputs.made_up import MadeUpText, may_be_lengths, take_rows, varied
 from ..inputs.plain import defined_part
 from ..inputs.proofs import Proof
-from ..inputs.roles import CARRIED, COUNTS, FIXED, FIXED_LENGTH_CACHE, MASK, WINDOWED_CACHE, Roles
+from ..inputs.roles import (
+    APPENDED_CACHE,
+    CARRIED,
+    COUNTS,
+    FIXED,
+    FIXED_LENGTH_CACHE,
+    MASK,
+    POSITIONS,
+    TOKENS,
+    TRIMMED_CACHE,
+    WINDOWED_CACHE,
+    Roles,
+)
 from ..ort.difference import difference, says_something
 from ..ort.values import Values
-from .joins import UNLIKE_SHAPES, judge
+from .blocks import own_places
+from .joint_step import JointStep, Row, Seating
 from .passage import run_here
-from .steps import Held, Stepper
+from .pieces import UNLIKE_SHAPES, judge
+from .steps import Held, Step, Stepper
 
 Run = Callable[[Values], Values]
 
@@ -28,6 +42,9 @@ _COINCIDING_CHUNKS = (2, 2, 1)
 """With two rows, the batch, the past and the new tokens are then all of one size."""
 _KEPT, _DROPPED = 3, 2
 """An odd number is kept, so that the rewind ends within any block of tokens."""
+
+_JOINED_PASTS = (1, 5)
+"""The first row is then mostly padding, which shows even under a wide tolerance."""
 
 # What the graph shows, and a small trial can miss.
 _BOUNDED = "has a row for each token only up to some length"
@@ -119,6 +136,92 @@ def try_rewind(stepper: Stepper, text: MadeUpText, tolerance: float, within: boo
             amount = f" by {apart:.2g} of its range" if apart < np.inf else ""
             return Proof(False, f"in a trial {name!r} then differed{amount}")
     return Proof(True)
+
+
+def try_joining(stepper: Stepper, text: MadeUpText, tolerance: float) -> Proof:
+    """Compare a step of a short and of a long sequence, joined, with each alone."""
+    if fault := _why_never_joined(stepper.roles, text):
+        return Proof(False, fault)
+    outputs, rows, alone = [role.name for role in stepper.roles.outputs], [], []
+    try:
+        for each, past in zip((text, text.unlike_from(0)), _JOINED_PASTS, strict=True):
+            held = _after_tokens(stepper, each, past)
+            rows.append(stepper.begin(held, each.step(past, past + 1)))
+            alone.append(_step(stepper, held, rows[-1].feeds, outputs)[0])
+    except (RunError, InputError) as error:
+        raise NoTrial(f"the model refuses a made-up step: {error}") from error
+    other = [rows[0], stepper.begin(held, text.step(past, past + 1))]
+    proofs = []
+    for side in stepper.sides:
+        proofs.append(_try_side(stepper, side, rows, other, alone, tolerance))
+        if proofs[-1].held and not proofs[-1].faults:
+            break
+    return max(proofs, key=lambda proof: len(proof.joins))
+
+
+def _why_never_joined(roles: Roles, text: MadeUpText) -> str:
+    if text.fixed_length not in (None, 1):
+        return f"the model takes {text.fixed_length} tokens at a time"
+    for role in roles.inputs:
+        if role.batch is None and (role.output or role.kind in (TOKENS, POSITIONS)):
+            return f"{role.name!r} has no free axis for the batch"
+        if role.kind in (TRIMMED_CACHE, APPENDED_CACHE):
+            return f"the rows of the {role.kind.replace('_', ' ')} {role.name!r} cannot be padded"
+    return ""
+
+
+def _after_tokens(stepper: Stepper, text: MadeUpText, length: int) -> Held:
+    names, held = [stepper.roles.outputs[0].name], _start(text)
+    with suppress(RunError):  # some models take one token at a time
+        return _step(stepper, held, text.step(0, length), names)[1]
+    for start in range(length):
+        _, held = _step(stepper, held, text.step(start, start + 1), names)
+    return held
+
+
+def _try_side(
+    stepper: Stepper,
+    side: str,
+    steps: Sequence[Step],
+    other_steps: Sequence[Step],
+    alone: Sequence[Values],
+    tolerance: float,
+) -> Proof:
+    """`other_steps` has another token in its second row."""
+    roles = stepper.roles
+    presents = {role.output or "": role for role in roles.of_kind(*CARRIED)}
+
+    def joined(steps: Sequence[Step], wanted: Sequence[str]) -> JointStep:
+        shelves = stepper.shelves(side)
+        rows = [
+            Row(s.feeds, s.size.past, own_places(shelves, s.held.values, s.size.past), wanted)
+            for s in steps
+        ]
+        joint = JointStep(stepper.chain, roles, side, rows, Seating({}, 0, len(rows)))
+        joint.run_here()
+        return joint
+
+    try:
+        joint = joined(steps, list(alone[0]))
+        pieces = {name: [each[name] for each in alone] for name in joint.outputs}
+        altered = partial(joined, other_steps, list(pieces))
+        proof = judge(joint.outputs, pieces, tolerance, "its own", lambda: altered().outputs)
+    except (RunError, InputError) as error:
+        return Proof(False, f"the model refuses rows of unequal length ({_reason(error)})")
+    proof = replace(proof, joins=proof.joins | {n: role.batch for n, role in presents.items()})
+    for number, (step, expected) in enumerate(zip(steps, alone, strict=True)):
+        made = defined_part(roles, step.feeds, joint.presents_of(number))
+        differing = [name for name in made if difference(expected[name], made[name]) > tolerance]
+        proof = proof.refuting(differing, "differs from its own")
+    shared = [name for name, axis in proof.joins.items() if axis is None]
+    proof = proof.refuting(shared, "has no place for each row")
+    proof = proof.refuting(roles.dynamically_quantised, _SHARED_SCALE)
+    faults = {name: f"{fault}, in a trial of joined rows" for name, fault in proof.faults.items()}
+    proof = replace(proof, faults=faults, side=side)
+    # Later steps read the caches, whether or not the caller asks for them.
+    if proof.fault_for(presents):
+        return Proof(False, proof.fault_for(alone[0]) or "")
+    return proof
 
 
 def try_rows(run: Run, roles: Roles, feeds: Values, tolerance: float) -> Proof:

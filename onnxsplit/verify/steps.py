@@ -15,7 +15,15 @@ from ..folder.manifest import Manifest
 from ..inputs.initial import initial_values
 from ..inputs.made_up import MadeUpText
 from ..inputs.plain import defined_part
-from ..inputs.proofs import CHUNKS, CHUNKS_OF_ROWS, REWIND, REWIND_WITHIN_A_STEP, ROWS, Proof
+from ..inputs.proofs import (
+    CHUNKS,
+    CHUNKS_OF_ROWS,
+    JOINED_STEPS,
+    REWIND,
+    REWIND_WITHIN_A_STEP,
+    ROWS,
+    Proof,
+)
 from ..inputs.roles import APPENDED_CACHE, FIXED, STATE, Roles
 from ..ort.devices import CPU
 from ..ort.difference import arrays_in, says_something
@@ -25,10 +33,10 @@ from ..ort.values import Values
 from ..progress import in_background, phase
 from ..runtime.divisions import Divisions, single_axes
 from ..runtime.engine import Engine
-from ..runtime.joins import judge
+from ..runtime.pieces import judge
 from ..runtime.sequence import CachedSequence
 from ..runtime.steps import Stepper
-from ..runtime.trials import NoTrial, Run, try_chunks, try_rewind, try_rows
+from ..runtime.trials import NoTrial, Run, try_chunks, try_joining, try_rewind, try_rows
 from .compare import Inconclusive, Mismatch, largest_error
 from .runs import Reference, Runs
 
@@ -40,6 +48,7 @@ _WORDS = {
     CHUNKS_OF_ROWS: "chunks of several rows",
     REWIND: "rewinding",
     REWIND_WITHIN_A_STEP: "rewinding within a step",
+    JOINED_STEPS: "joined steps",
     ROWS: "micro-batches",
 }
 
@@ -92,7 +101,9 @@ class StepsCheck:
             recorded = self._manifest.divisions.get(division, Proof(False))
             moved = (n for n, axis in recorded.joins.items() if proof.joins.get(n, axis) != axis)
             other_axis = next((f"{name!r} joins on another axis" for name in moved), None)
-            if recorded.held and (fault := proof.fault_for(recorded.joins) or other_axis):
+            other_side = recorded.side != proof.side and f"rows are padded on the {proof.side}"
+            fault = proof.fault_for(recorded.joins) or other_axis or other_side
+            if recorded.held and fault:
                 return f"the manifest allows {_WORDS[division]}, but {fault}"
         return None
 
@@ -173,6 +184,8 @@ class StepsCheck:
         else:
             trials[REWIND_WITHIN_A_STEP] = partial(try_rewind, stepper, text, within=True)
             trials[REWIND] = partial(try_rewind, stepper, text, within=False)
+        if text.rows == 1 and any(role.batch is not None for role in self._roles.fed):
+            trials[JOINED_STEPS] = partial(try_joining, stepper, text)
         for division, trial in trials.items():
             harder = self.divisions.get(REWIND_WITHIN_A_STEP) if division == REWIND else None
             with suppress(NoTrial):

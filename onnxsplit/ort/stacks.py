@@ -1,0 +1,184 @@
+"""Making one cache of pieces of others, on the host or on the device that holds them."""
+
+import math
+import mmap
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .devices import CUDA_PROVIDER, Device
+from .library import import_ort
+from .ports import numpy_type
+from .sessions import InMemoryModel, Session, Settings, open_session
+from .values import as_array, as_ort_value, shape_of
+
+_CUT = """cut ({type}[] x, int32[n] rows, int32 start, int32 stop, int32 low, int32 high)
+    => ({type}[] y) {{
+    one = Constant<value = int32 {{1}}>()
+    counted = Range(start, stop, one)
+    places = Clip(counted, low, high)
+    chosen = Gather<axis={batch}>(x, rows)
+    y = Gather<axis={past}>(chosen, places) }}"""
+_ROWS = "rows ({type}[] x, int32[n] rows) => ({type}[] y) {{ y = Gather<axis={batch}>(x, rows) }}"
+_JOIN = "join ({type}[] a, {type}[] b) => ({type}[] y) {{ y = Concat<axis={batch}>(a, b) }}"
+_DATA = {"x", "a", "b"}
+
+
+class Piece(NamedTuple):
+    """Some rows and tokens of a value, and the row and the token at which they go in a stack."""
+
+    value: Any
+    rows: range
+    tokens: range
+    row: int = 0
+    offset: int = 0
+
+
+class Stack(NamedTuple):
+    """Asks for a tensor of `rows` by `width` tokens. What no piece covers holds finite numbers."""
+
+    element: str
+    batch: int
+    past: int | None
+    """Without an axis for the past, the tokens of a piece and the width mean nothing."""
+    rows: int
+    width: int
+    pieces: Sequence[Piece]
+    """In order, and covering all rows, unless this is a buffer."""
+    is_buffer: bool = False
+    into: Any = None
+    """A buffer of that size to write the pieces into, in place of a new one."""
+    stays: bool = True
+    """Whether it is to be in the stage's memory, rather than on the host."""
+
+    @property
+    def shape(self) -> list[int]:
+        return self.resized(shape_of(self.pieces[0].value), self.rows, self.width)
+
+    def with_values(self, change: Callable[[Any], Any]) -> "Stack":
+        pieces = [piece._replace(value=change(piece.value)) for piece in self.pieces]
+        return self._replace(pieces=pieces, into=None if self.into is None else change(self.into))
+
+    def resized(self, shape: Sequence[int], rows: int, tokens: int) -> list[int]:
+        sizes = {self.batch: rows, self.past: tokens}
+        return [sizes.get(axis, size) for axis, size in enumerate(shape)]
+
+
+def stack_on_the_host(stack: Stack) -> Any:
+    """Return an array, or an OrtValue for a buffer."""
+    if stack.into is not None:
+        target = stack.into.numpy()
+    else:
+        target = (_own_pages if stack.is_buffer else np.zeros)(
+            stack.shape, numpy_type(stack.element)
+        )
+
+    def part(array: Any, row: int, rows: int, token: int, tokens: int) -> Any:
+        slices = {stack.batch: slice(row, row + rows), stack.past: slice(token, token + tokens)}
+        return array[tuple(slices.get(axis, slice(None)) for axis in range(array.ndim))]
+
+    for value, rows, tokens, row, offset in stack.pieces:
+        source = part(as_array(value), rows.start, len(rows), tokens.start, len(tokens))
+        part(target, row, len(rows), offset, len(tokens))[...] = source
+    if stack.into is not None:
+        return stack.into
+    return as_ort_value(target, stack.element) if stack.is_buffer else target
+
+
+def _own_pages(shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
+    """Return zeros that take memory only where they are written, and give all of it back."""
+    pages = mmap.mmap(-1, max(math.prod(shape), 1) * dtype.itemsize, access=mmap.ACCESS_COPY)
+    return np.frombuffer(pages, dtype, math.prod(shape)).reshape(shape)
+
+
+def place_of(tensor: Any, rows: range, device: Device) -> tuple[Any, ...]:
+    """Return the arguments with which IOBinding binds some of a tensor's first axis, uncopied."""
+    count, *rest = tensor.shape()
+    address = tensor.data_ptr() + rows.start * (tensor.tensor_size_in_bytes() // count)
+    return device.memory, device.index, tensor.element_type(), [len(rows), *rest], address
+
+
+class DeviceStacker:
+    """Python cannot copy within a device, so tiny models do. Their arenas can be given back."""
+
+    def __init__(self, device: Device) -> None:
+        exact_sizes = {"device_id": str(device.index), "arena_extend_strategy": "kSameAsRequested"}
+        is_cuda = device.memory == "cuda"
+        self._device = Device(device.name, CUDA_PROVIDER, exact_sizes) if is_cuda else device
+        self._sessions: dict[str, Session] = {}
+        self._tiny_feeds: dict[str, dict[str, Any]] = {}
+
+    def stack(self, stack: Stack) -> Any:
+        if not stack.is_buffer:
+            return self._joined(stack, [self._cut(stack, piece) for piece in stack.pieces])
+        target = stack.into
+        if target is None:
+            zero = np.zeros(stack.resized(stack.shape, 1, 1), numpy_type(stack.element))
+            target = self._cut(stack, Piece(zero, range(1), range(1)), repeats=stack.rows)
+        for piece in (each for each in stack.pieces if each.tokens):
+            rows = range(piece.row, piece.row + len(piece.rows))
+            self._cut(stack, piece, into=place_of(target, rows, self._device))
+        return target
+
+    def give_back(self) -> None:
+        """Free the memory of the stacks that are gone. onnxruntime does so only after a run."""
+        if self._device.memory == "cuda":
+            options = import_ort().RunOptions()
+            arena = f"gpu:{self._device.index}"
+            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arena)
+            for graph, feeds in self._tiny_feeds.items():
+                self._run(graph, feeds, options=options)
+
+    def _cut(self, stack: Stack, piece: Piece, repeats: int = 1, into: Any = None) -> Any:
+        """Return a piece as wide as the stack. Its first and last tokens fill the rest."""
+        feeds = {"x": piece.value, "rows": np.array([*piece.rows] * repeats, np.int32)}
+        if stack.past is None:
+            return self._apply(_ROWS, stack, feeds, into)
+        start, tokens = piece.tokens.start - piece.offset, piece.tokens
+        numbers = {
+            "start": start,
+            "stop": start + stack.width,
+            "low": tokens[0],
+            "high": tokens[-1],
+        }
+        feeds |= {name: np.array(number, np.int32) for name, number in numbers.items()}
+        return self._apply(_CUT, stack, feeds, into)
+
+    def _joined(self, stack: Stack, values: Sequence[Any]) -> Any:
+        if len(values) == 1:
+            return values[0]
+        halves = values[: len(values) // 2], values[len(values) // 2 :]
+        first, second = (self._joined(stack, half) for half in halves)
+        return self._apply(_JOIN, stack, {"a": first, "b": second})
+
+    def _apply(self, template: str, stack: Stack, feeds: dict[str, Any], into: Any = None) -> Any:
+        graph = template.format(type=stack.element, batch=stack.batch, past=stack.past)
+        if graph not in self._sessions:
+            self._sessions[graph] = self._open(graph)
+            self._tiny_feeds[graph] = _tiny_feeds(stack, feeds)
+        values = {name: as_ort_value(feeds[name], stack.element) for name in _DATA & feeds.keys()}
+        return self._run(graph, feeds | values, into)
+
+    def _open(self, graph: str) -> Session:
+        from onnx import parser  # slow to import, and needed only on a device
+
+        model = parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}')
+        encoded = InMemoryModel(model.SerializeToString(), None)
+        return open_session(encoded, self._device, Settings(exact=True, threads=1))
+
+    def _run(self, graph: str, feeds: dict[str, Any], into: Any = None, options: Any = None) -> Any:
+        binding = self._sessions[graph].io_binding()
+        for name, value in feeds.items():
+            binding.bind_ortvalue_input(name, as_ort_value(value, "int32"))
+        binding.bind_output("y", *(into or (self._device.memory, self._device.index)))
+        self._sessions[graph].run_with_iobinding(binding, options)
+        binding.clear_binding_inputs()  # the output keeps the binding alive
+        return binding.get_outputs()[0]
+
+
+def _tiny_feeds(stack: Stack, names: Iterable[str]) -> dict[str, Any]:
+    """Return feeds for the least that one of the tiny models can do."""
+    one = as_ort_value(np.zeros([1] * len(stack.shape), numpy_type(stack.element)), stack.element)
+    numbers = {"rows": [0], "start": 0, "stop": 1, "low": 0, "high": 0}
+    return {name: one if name in _DATA else np.array(numbers[name], np.int32) for name in names}

@@ -1,0 +1,172 @@
+"""Blocks, which hold the caches and states of several sequences in a row each.
+
+A place says where a sequence's row is now, and is changed only once a copy has succeeded. So a step
+that fails halfway leaves every row where it can be found. Only its stage's worker moves a place.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
+
+from ..inputs.roles import CACHE, Role
+from ..ort.buffers import capacity_for, power_of_two
+from ..ort.stacks import Piece
+from ..ort.values import Values
+from .chain import Chain
+
+_WASTE = 4
+"""A block is given up once it is this many times as large as its rows need."""
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """The caches and states of one stage that are extended in place, or all of its others."""
+
+    stage: int
+    in_place: bool
+    roles: Sequence[Role] = field(compare=False)
+
+
+@dataclass(eq=False)
+class Block:
+    """A tensor for each role of a shelf. It lives for as long as a place is in it."""
+
+    shelf: Shelf
+    values: Values
+    rows: int
+    width: int
+    """The tokens that each row of a cache has room for."""
+    places: WeakValueDictionary[int, "Place"] = field(default_factory=WeakValueDictionary)
+
+    def is_wasted_on(self, places: Sequence["Place"], rows: int = 0, width: int = 0) -> bool:
+        """Tell whether a much smaller block would hold some places, and have some least size."""
+        rows = power_of_two(max(rows, len(places)))
+        width = capacity_for(max([width, *(len(place.tokens) for place in places)]))
+        return self.rows * capacity_for(self.width) >= _WASTE * rows * width
+
+
+class Place:
+    """Where one sequence's part of a shelf is."""
+
+    def __init__(self, block: Block, row: int, tokens: range) -> None:
+        self.block, self.row, self.tokens = block, row, tokens
+        block.places[row] = self
+
+    def move_to(self, block: Block, row: int) -> None:
+        self.block.places.pop(self.row, None)
+        self.block, self.row, self.tokens = block, row, range(len(self.tokens))
+        block.places[row] = self
+
+
+Places = Mapping[Shelf, Place]
+
+
+def shelves_of(chain: Chain, roles: Sequence[Role], in_place: Sequence[Role]) -> list[Shelf]:
+    sorted_out: dict[tuple[int, bool], list[Role]] = {}
+    for role in roles:
+        stage = chain.keeper(role)
+        is_in_place = role in in_place and chain.stages[stage].extends_in_place
+        sorted_out.setdefault((stage, is_in_place), []).append(role)
+    return [Shelf(*key, each) for key, each in sorted_out.items()]
+
+
+def own_places(shelves: Iterable[Shelf], values: Values, length: int) -> Places:
+    """Return the places of a sequence that holds its caches and states by itself."""
+    return {shelf: Place(Block(shelf, values, 1, length), 0, range(length)) for shelf in shelves}
+
+
+def copy_of(chain: Chain, place: Place, length: int) -> Values:
+    """Return a place's first tokens, as a sequence holds them by itself."""
+    shelf = place.block.shelf
+    width = capacity_for(length + 1) if shelf.in_place else length
+    piece = Piece(place.block, range(place.row, place.row + 1), place.tokens[:length])
+    return _stacked(chain, shelf, [piece], 1, width)
+
+
+def padded(chain: Chain, places: Sequence[Place], width: int, on_the_left: bool) -> Values:
+    """Return some places as the rows of one batch. They are copied unless they are that already."""
+    block = places[0].block
+    pieces = [
+        _piece(place, row, width - len(place.tokens) if on_the_left else 0)
+        for row, place in enumerate(places)
+    ]
+    is_whole = (block.rows, block.width) == (len(places), width)
+    if is_whole and all(
+        (piece.value, piece.rows.start, piece.tokens.start) == (block, piece.row, piece.offset)
+        for piece in pieces
+    ):
+        return block.values
+    values = _stacked(chain, block.shelf, pieces, len(places), width)
+    for source in {place.block for place in places}:
+        thin_out(chain, source, leaving=places)
+    return values
+
+
+def gather(
+    chain: Chain, places: Mapping[int, Place], block: Block | None, width: int, most_rows: int
+) -> Block:
+    """Move places to the given rows of a block, or of a new one if that is too small or large."""
+    shelf, rows = next(iter(places.values())).block.shelf, max(places) + 1
+    sources = {place.block for place in places.values()} | ({block} if block else set())
+    if block and (block.rows < rows or block.width < width):
+        block = None
+    if block and block.is_wasted_on(list(block.places.values()), rows, width):
+        block = None
+    moving = {row: each for row, each in places.items() if (each.block, each.row) != (block, row)}
+    for row in moving:
+        if block and (other := block.places.get(row)):
+            _move_out(chain, other)
+    pieces = [_piece(place, row) for row, place in moving.items()]
+    if block is None:
+        size = min(power_of_two(rows), most_rows), capacity_for(width)
+        block = Block(shelf, _stacked(chain, shelf, pieces, *size), *size)
+    elif pieces:
+        _stacked(chain, shelf, pieces, block.rows, block.width, into=block.values)
+    for row, place in moving.items():
+        place.move_to(block, row)
+    for source in sources - {block}:
+        thin_out(chain, source)
+    return block
+
+
+def thin_out(chain: Chain, block: Block, leaving: Sequence[Place] = ()) -> None:
+    """Free a block that is mostly unused, by giving each sequence in it a copy of its row."""
+    staying = [place for place in block.places.values() if place not in leaving]
+    if block.rows > 1 and block.is_wasted_on(staying):
+        for place in staying:
+            _move_out(chain, place)
+
+
+def _move_out(chain: Chain, place: Place) -> None:
+    shelf, length = place.block.shelf, len(place.tokens)
+    width = capacity_for(length + 1) if shelf.in_place else length
+    place.move_to(Block(shelf, copy_of(chain, place, length), 1, width), 0)
+
+
+def _piece(place: Place, row: int, offset: int = 0) -> Piece:
+    return Piece(place.block, range(place.row, place.row + 1), place.tokens, row, offset)
+
+
+def _stacked(
+    chain: Chain,
+    shelf: Shelf,
+    pieces: Sequence[Piece],
+    rows: int,
+    width: int,
+    into: Values | None = None,
+) -> Values:
+    """Each piece's value is a block, and stands for that block's tensors."""
+    stacks = []
+    for role in shelf.roles:
+        each = role.per_row
+        own = [
+            Piece(
+                block.values[role.name], range(at[0] * each, at.stop * each), tokens, row * each, k
+            )
+            for block, at, tokens, row, k in pieces
+        ]
+        past = role.past if role.kind == CACHE else None
+        stack = chain.stack_for(role, role.batch or 0, past, rows * each, width, own)
+        stacks.append(stack._replace(is_buffer=shelf.in_place, into=into and into[role.name]))
+    made = chain.stages[shelf.stage].stack(stacks)
+    return {role.name: value for role, value in zip(shelf.roles, made, strict=True)}

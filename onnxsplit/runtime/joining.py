@@ -1,0 +1,193 @@
+"""Running a sequence's one-token steps with those of others, where that is proven."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError, RunError
+from ..inputs.plain import follows_from_size, spans_of, why_not_plain
+from ..inputs.proofs import JOINED_STEPS, Proof
+from ..inputs.roles import CACHE, SETTING
+from ..ort.stage import Blank
+from ..ort.values import Values, shape_of
+from .blocks import Block, copy_of, own_places, thin_out
+from .divisions import Divisions, single_axes
+from .engine import Engine
+from .joint_step import JointStep, Row, Seating, absent_row
+from .lobby import Seat, Ticket
+from .passage import Errand, Job
+from .scheduler import Line
+from .steps import Held, Step, Stepper
+from .trials import NoTrial, text_like, try_joining
+
+Outcome = tuple[list[Any], Held]
+Singly = Callable[[Step, Sequence[str] | None, Any], Job[Outcome]]
+
+
+class Joining:
+    """One sequence among others. While it has a seat, what it holds of a cache is a `Blank`."""
+
+    def __init__(
+        self, engine: Engine, divisions: Divisions, stepper: Stepper, singly: Singly
+    ) -> None:
+        self._engine, self._divisions, self._stepper = engine, divisions, stepper
+        self._roles, self._singly = divisions.roles, singly
+        self._seat = Seat()
+        self._proof: Proof | None = None
+
+    def run(self, step: Step, names: Sequence[str] | None, options: Any) -> Job[Outcome]:
+        wanted = self._engine.chain.request(names, step.held.values | step.feeds).wanted
+        is_fed_caches = any(role.name in step.given for role in self._roles.carried)
+        is_decoding = step.size.new == 1 and step.size.past and not is_fed_caches
+        cause, proof = "", self._proof
+        if not (self._roles.has_tokens and self._roles.carried):
+            cause = "the model has no caches or states, or no axis for its tokens"
+        elif is_decoding:
+            step = step._replace(feeds=self._stepper.as_arrays(step.feeds))
+            if not (cause := self._peculiarity(step)):
+                proof = proof or self._proven(step)
+                cause = proof.unproven(wanted) or ""
+                if not cause:
+                    self._proof = proof
+                    return (yield from self._joined(step, wanted, options, proof))
+        step = step._replace(held=(yield from self.on_its_own(step.held)))
+        outcome = yield from self._singly(step, names, options)  # first: the feeds may be at fault
+        if cause:
+            self._divisions.warn_once(cause, f"steps run singly, not joined, since {cause}.")
+        self._proof = proof
+        self.give_up_seat()
+        return outcome
+
+    def on_its_own(self, held: Held) -> Job[Held]:
+        """Return what the sequence holds, with a copy of each cache and state that it shares."""
+        if not (places := self._seat.places):
+            return held
+        self._engine.lobby.forget(self._seat)
+        chain, copies = self._engine.chain, dict[str, Any]()
+
+        def copy(stage: int) -> None:
+            for place in (place for shelf, place in places.items() if shelf.stage == stage):
+                copies.update(copy_of(chain, place, held.length or 0))
+
+        yield Errand(chain, copy)
+        own = {name: copies[name] for name in copies if isinstance(held.values[name], Blank)}
+        return replace(held, values=held.values | own)
+
+    def give_up_seat(self) -> None:
+        """Free the sequence's rows, and soon after any block that is then mostly unused."""
+        seat, self._seat = self._seat, Seat()
+        self._engine.lobby.forget(seat)
+        blocks = [place.block for place in seat.places.values()]
+        seat.places = {}
+        if blocks:
+            with suppress(RunError):  # a closed pipeline has given everything back
+                self._engine.scheduler.submit(self._tidy(blocks), Line())
+
+    def _tidy(self, blocks: list[Block]) -> Job[None]:
+        chain = self._engine.chain
+
+        def tidy(stage: int) -> None:
+            while own := next((block for block in blocks if block.shelf.stage == stage), None):
+                blocks.remove(own)
+                thin_out(chain, own)
+            chain.stages[stage].stack([])
+
+        yield Errand(chain, tidy)
+
+    def _peculiarity(self, step: Step) -> str:
+        """Say how a step is unlike those that a trial joins."""
+        roles, feeds = self._roles, step.feeds
+        if step.size.rows > 1:
+            return "a sequence has several rows"
+        if step.not_plain:
+            return why_not_plain(step.not_plain)
+        if special := roles.special_in(feeds):
+            return f"{special[0][0]!r} holds a value that the model looks for"
+        # The row of an absent sequence takes one token more.
+        furthest = max(stop for _, stop in spans_of(roles, feeds, step.size)) + 1
+        if threshold := roles.threshold_in(0, furthest):
+            return f"a sequence has {threshold} tokens, from which the model computes otherwise"
+        for name, value in feeds.items():
+            role = roles.by_name[name]
+            is_one_row = role.batch is None or role.size_in(feeds, role.batch) == role.per_row
+            if not (isinstance(value, np.ndarray) and value.dtype != object and is_one_row):
+                return f"{name!r} is no tensor of numbers for one row"
+            if role.kind == SETTING and role.batch is not None:
+                return f"nothing says what {name!r} should be in a padded row"
+        return ""
+
+    def _proven(self, step: Step) -> Proof:
+        stepper, roles = self._stepper, self._roles
+        single = single_axes(roles, step.feeds)
+        try:
+            return self._divisions.proof(
+                JOINED_STEPS,
+                tuple((name, axis) for name, axis in single if axis != roles.by_name[name].tokens),
+                lambda: try_joining(
+                    stepper, text_like(stepper, step.feeds, step.held), self._divisions.tolerance
+                ),
+            )
+        except NoTrial as cause:
+            return Proof(False, str(cause))
+
+    def _joined(
+        self, step: Step, wanted: Sequence[str], options: Any, proof: Proof
+    ) -> Job[Outcome]:
+        seat, lobby, past = self._seat, self._engine.lobby, step.size.past
+        places = seat.places or own_places(
+            self._stepper.shelves(proof.side), step.held.values, past
+        )
+        row, join = Row(step.feeds, past, places, wanted), partial(self._join, proof, options)
+        ticket = Ticket(lobby, seat, row, self._kind(step, options), join)
+        try:
+            joint, number = yield from self._turn(ticket)
+            if joint is None:
+                return (yield from self._stepper.run(step, wanted, options))
+            outputs = joint.outputs_of(number, proof.joins)
+            values = step.held.values | joint.shapes_of(number)
+            seat.places = joint.places_of(number)
+            held = replace(step.held, values=values, length=past + 1)
+            return [outputs[name] for name in wanted], held
+        finally:
+            lobby.leave(ticket)
+
+    def _turn(self, ticket: Ticket) -> Job[tuple[JointStep | None, int]]:
+        """Return the step that has run, and the ticket's row in it; or None, to run it alone."""
+        with suppress(RunError, InputError, MemoryError):
+            yield ticket
+            return ticket.joint, ticket.number
+        # Any row may be at fault, so each tries by itself, where its caches are.
+        ticket.joint = ticket.join([ticket], Seating({}, 0, 1)) if ticket.seat.places else None
+        if ticket.joint:
+            yield ticket.joint
+        return ticket.joint, 0
+
+    def _join(
+        self, proof: Proof, options: Any, seated: Sequence[Ticket | Seat], seating: Seating
+    ) -> JointStep:
+        like = next(each.row for each in seated if isinstance(each, Ticket))
+        rows = [
+            each.row
+            if isinstance(each, Ticket)
+            else absent_row(self._roles, like, each.length, each.places)
+            for each in seated
+        ]
+        return JointStep(self._engine.chain, self._roles, proof.side, rows, seating, options)
+
+    def _kind(self, step: Step, options: Any) -> Hashable:
+        """Return all that two steps must have in common to be joined."""
+        traits: list[Hashable] = [id(self._proof), id(options)]
+        values: Values = step.held.values | step.feeds
+        for role in (role for role in self._roles.inputs if role.name in values):
+            value, shape = values[role.name], list(shape_of(values[role.name]))
+            if role.past is not None and (role.kind == CACHE or follows_from_size(role)):
+                shape[role.past] = 0
+            traits += role.name, *shape
+            if role.output is None:
+                is_shared = role.batch is None and not follows_from_size(role)
+                traits += value.dtype, value.tobytes() if is_shared else None
+        return tuple(traits)

@@ -1,0 +1,217 @@
+"""Where one-token steps wait for the first stage, and are sorted into groups that run together."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from weakref import WeakSet, WeakValueDictionary
+
+from .blocks import Block, Places, Shelf
+from .joint_step import JointStep, Row, Seating
+from .passage import Done
+from .workers import Workers
+
+_PATIENCE, _MOST_PATIENCE = 0.1, 0.01
+"""Callers that were answered together come back one by one. A step waits for them for this share
+of the time that a step takes, and for this many seconds at most."""
+_ROUNDS_MISSED = 2
+"""After these, a sequence is no longer expected back."""
+
+
+@dataclass(eq=False)
+class Group:
+    """Sequences that keep their rows from one joint step to the next, so that no cache moves."""
+
+    seats: WeakValueDictionary[int, "Seat"] = field(default_factory=WeakValueDictionary)
+    blocks: WeakValueDictionary[Shelf, Block] = field(default_factory=WeakValueDictionary)
+
+
+@dataclass(eq=False)
+class Seat:
+    """What the lobby knows of one sequence."""
+
+    places: Places = field(default_factory=dict)
+    """Empty while the sequence holds its caches and states by itself."""
+    group: Group | None = None
+    kind: Hashable = None
+    """That of its last step."""
+    length: int = 0
+    """No token of it lies further in its row."""
+    answered: int = 0
+    """The number of steps that had been started when it was last answered."""
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A waiting step. Once its turn has come, it has been run in `joint`, or is to run alone."""
+
+    lobby: "Lobby"
+    seat: Seat
+    row: Row
+    kind: Hashable
+    """Only steps of one kind are joined."""
+    join: Callable[[Sequence["Ticket | Seat"], Seating], JointStep]
+    joint: JointStep | None = None
+    number: int = 0
+    """Its row in `joint`."""
+    since: float = 0.0
+    """When it began to wait, and later to run."""
+    stopped: bool = False
+
+    @property
+    def may_run_here(self) -> bool:
+        return not self.seat.places
+
+    def run_here(self) -> None:
+        """With nobody else at work, its turn has come."""
+
+    def start(self, workers: Workers, done: Done) -> None:
+        self._done = done
+        self.lobby.enter(self)
+
+    def stop(self) -> None:
+        self.stopped = True
+
+    def resume(self, error: BaseException | None) -> None:
+        self._done(CancelledError() if self.stopped else error)
+
+
+class Lobby:
+    """Keeps one step under way for each stage, of at most `most_rows` sequences."""
+
+    def __init__(self, workers: Workers, most_rows: int) -> None:
+        self._workers, self._stages, self._most_rows = workers, len(workers.queues), most_rows
+        self._lock = threading.RLock()
+        self._waiting: list[Ticket] = []
+        self._running: dict[Ticket, Group] = {}
+        self._expected: WeakSet[Seat] = WeakSet()
+        self._started = 0
+        self._last_answer = self._patience = 0.0
+
+    def enter(self, ticket: Ticket) -> None:
+        with self._lock:
+            ticket.since, ticket.seat.kind = time.perf_counter(), ticket.kind
+            self._expected.discard(ticket.seat)
+            self._waiting.append(ticket)
+        self._workers.post(0, self._start_next)
+
+    def leave(self, ticket: Ticket) -> None:
+        """Say that a ticket's step has ended, well or not."""
+        with self._lock:
+            if (group := self._running.pop(ticket, None)) is None:
+                return
+            ticket.seat.answered, self._last_answer = self._started, time.perf_counter()
+            self._patience = min(_PATIENCE * (self._last_answer - ticket.since), _MOST_PATIENCE)
+            self._expected.add(ticket.seat)
+            if self._waiting and group not in self._running.values():
+                self._workers.post(0, self._start_next)
+
+    def forget(self, seat: Seat) -> None:
+        """Expect no step of a sequence, and give its row to the next that needs one."""
+        with self._lock:
+            self._expected.discard(seat)
+            _unseat(seat)
+
+    def _start_next(self) -> None:
+        with self._lock:
+            if not self._waiting or len(set(self._running.values())) >= self._stages:
+                return
+            tickets, group, size, may_grow = self._choose()
+            moment = max(self._last_answer, min(each.since for each in tickets)) + self._patience
+            if may_grow and time.perf_counter() < moment:
+                self._workers.set_alarm(self._start_next, moment)
+                return
+            self._waiting = [ticket for ticket in self._waiting if ticket not in tickets]
+            self._running |= dict.fromkeys(tickets, group)
+            self._started += 1
+            is_alone = len(tickets) == 1 and not tickets[0].seat.places
+            joint = None if is_alone else self._joint_step(tickets, group, size)
+            for ticket in tickets:
+                ticket.since, ticket.joint = time.perf_counter(), joint
+            if self._waiting:
+                self._workers.post(0, self._start_next)
+        if joint:
+            joint.enter(self._workers, partial(_resume_all, tickets))
+        else:
+            tickets[0].resume(None)
+
+    def _choose(self) -> tuple[list[Ticket], Group, int, bool]:
+        """Return the next steps, their group, its due size, and whether more are expected."""
+        busy = set(self._running.values())
+        oldest = next((t for t in self._waiting if t.seat.group not in busy), self._waiting[0])
+        alike = [ticket for ticket in self._waiting if ticket.kind == oldest.kind]
+        expected = self._still_expected(oldest.kind)
+        running = (ticket.seat for ticket in self._running if ticket.kind == oldest.kind)
+        active = [*(ticket.seat for ticket in alike), *expected, *running]
+        due_groups = self._groups_for(len(active))
+        size = math.ceil(len(active) / due_groups)
+        surplus = len({seat.group for seat in active} - {None}) - due_groups
+        ready = (t.seat.group for t in alike if t.seat.group and t.seat.group not in busy)
+        home = next(ready, None) if surplus >= 0 or oldest.seat.group else None
+
+        def is_welcome(seat: Seat) -> bool:
+            is_late = home is None and seat.group in busy
+            return seat.group in (home, None) or is_late or surplus > 0
+
+        welcome = [ticket for ticket in alike if is_welcome(ticket.seat)]
+        own = [ticket for ticket in welcome if ticket.seat.group is home]
+        others = sorted((t for t in welcome if t not in own), key=lambda t: bool(t.seat.group))
+        tickets = [*own, *others][:size]
+        lacks_its_own = len(own) < size and any(seat.group is home for seat in expected)
+        has_room = len(tickets) < size and any(not home or is_welcome(seat) for seat in expected)
+        return tickets, home or Group(), size, lacks_its_own or has_room
+
+    def _groups_for(self, sequences: int) -> int:
+        return max(min(self._stages, sequences), math.ceil(sequences / self._most_rows))
+
+    def _still_expected(self, kind: Hashable) -> list[Seat]:
+        everyone = len(self._expected) + len(self._waiting) + len(self._running)
+        rounds = _ROUNDS_MISSED * max(self._stages, self._groups_for(everyone))
+        for seat in list(self._expected):
+            if self._started - seat.answered > rounds:
+                self.forget(seat)
+        return [seat for seat in self._expected if seat.kind == kind]
+
+    def _joint_step(self, tickets: Sequence[Ticket], group: Group, size: int) -> JointStep:
+        """Give each ticket a row. An absent sequence keeps its own, if a move would be a copy."""
+        present, first = {ticket.seat: ticket for ticket in tickets}, tickets[0]
+        is_in_place = any(shelf.in_place for shelf in first.row.places)
+        absent = [seat for _, seat in sorted(group.seats.items()) if seat not in present]
+        keeping = [s for s in absent if s in self._expected and s.places and s.kind == first.kind]
+        for seat in set(absent) - {*keeping[: size - len(tickets) if is_in_place else 0]}:
+            _unseat(seat)
+        for seat in (seat for seat in present if seat.group is not group):
+            _seat(seat, group)
+        rows = {seat: row for row, seat in group.seats.items() if seat in present}
+        for seat in sorted(rows, key=rows.__getitem__, reverse=True):
+            _seat(seat, group)  # which closes the gaps
+        rows = {seat: row for row, seat in group.seats.items() if seat in present}
+        start, stop = min(rows.values()), max(rows.values()) + 1
+        for seat, ticket in present.items():
+            seat.length, ticket.number = ticket.row.past + 1, rows[seat] - start
+        seats = [group.seats[row] for row in range(start, stop)]
+        seating = Seating(group.blocks, start, self._most_rows)
+        return first.join([present.get(seat, seat) for seat in seats], seating)
+
+
+def _seat(seat: Seat, group: Group) -> None:
+    """Give a sequence the first free row of a group, be that its own."""
+    _unseat(seat)
+    group.seats[next(row for row in count() if row not in group.seats)] = seat
+    seat.group = group
+
+
+def _unseat(seat: Seat) -> None:
+    for row, other in list(seat.group.seats.items()) if seat.group else ():
+        if other is seat and seat.group:
+            del seat.group.seats[row]
+    seat.group = None
+
+
+def _resume_all(tickets: Sequence[Ticket], error: BaseException | None) -> None:
+    for ticket in tickets:
+        ticket.resume(error)
