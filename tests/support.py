@@ -78,6 +78,13 @@ def held_up(pipe):
         free.set()
 
 
+def wait_until_idle(pipe):
+    scheduler = pipe._engine.scheduler
+    with scheduler._lock:
+        assert scheduler._changed.wait_for(lambda: scheduler.idle, 60)
+    scheduler.workers.dismiss(None)
+
+
 def count_runs(pipe):
     """Return a list that grows with each run of a pipeline's last stage."""
     runs, stage = [], pipe._engine.chain.stages[-1]

@@ -16,7 +16,7 @@ Values = dict[str, Any]
 
 def owned(feeds: Mapping[str, Any], ports: Sequence[Port]) -> Values:
     """Return copies that the caller cannot change, whatever holds the values."""
-    elements = {port.name: element_of(port.type) for port in ports}
+    elements = {port.name: element_of(port.type) for port in ports if port.name in feeds}
     copies = {}
     for name, value in feeds.items():
         if isinstance(value, import_ort().OrtValue):

@@ -4,7 +4,7 @@ A place says where a sequence's row is now, and is changed only once a copy has 
 that fails halfway leaves every row where it can be found. Only its stage's worker moves a place.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
@@ -61,11 +61,11 @@ class Place:
 Places = Mapping[Shelf, Place]
 
 
-def shelves_of(chain: Chain, roles: Sequence[Role], in_place: Sequence[Role]) -> list[Shelf]:
+def shelves_of(chain: Chain, roles: Sequence[Role], in_place: Container[str]) -> list[Shelf]:
     sorted_out: dict[tuple[int, bool], list[Role]] = {}
     for role in roles:
         stage = chain.keeper(role)
-        is_in_place = role in in_place and chain.stages[stage].extends_in_place
+        is_in_place = role.name in in_place and chain.stages[stage].extends_in_place
         sorted_out.setdefault((stage, is_in_place), []).append(role)
     return [Shelf(*key, each) for key, each in sorted_out.items()]
 

@@ -11,13 +11,11 @@ import numpy as np
 from ..errors import InputError, RunError
 from ..inputs.plain import follows_from_size, spans_of, why_not_plain
 from ..inputs.proofs import JOINED_STEPS, Proof
-from ..inputs.roles import CACHE, SETTING
-from ..ort.stage import Blank
-from ..ort.values import Values, shape_of
+from ..inputs.roles import CACHE, FIXED_LENGTH_CACHE, SETTING
 from .blocks import Block, copy_of, own_places, thin_out
 from .divisions import Divisions, single_axes
 from .engine import Engine
-from .joint_step import JointStep, Row, Seating, absent_row
+from .joint_step import JointStep, Row, Seating, absent_row, row_shapes, states_of
 from .lobby import Seat, Ticket
 from .passage import Errand, Job
 from .scheduler import Line
@@ -29,7 +27,7 @@ Singly = Callable[[Step, Sequence[str] | None, Any], Job[Outcome]]
 
 
 class Joining:
-    """One sequence among others. While it has a seat, what it holds of a cache is a `Blank`."""
+    """One sequence among others."""
 
     def __init__(
         self, engine: Engine, divisions: Divisions, stepper: Stepper, singly: Singly
@@ -38,10 +36,14 @@ class Joining:
         self._roles, self._singly = divisions.roles, singly
         self._seat = Seat()
         self._proof: Proof | None = None
+        self._cache_shapes: Hashable = None
+        self._state_shapes: Hashable = None
+        self._has_fixed_lengths = bool(self._roles.of_kind(FIXED_LENGTH_CACHE))
+        self._carried = dict.fromkeys(role.name for role in self._roles.carried)
 
     def run(self, step: Step, names: Sequence[str] | None, options: Any) -> Job[Outcome]:
-        wanted = self._engine.chain.request(names, step.held.values | step.feeds).wanted
-        is_fed_caches = any(role.name in step.given for role in self._roles.carried)
+        wanted = self._engine.chain.request(names, self._carried | step.feeds).wanted
+        is_fed_caches = not self._carried.keys().isdisjoint(step.given)
         is_decoding = step.size.new == 1 and step.size.past and not is_fed_caches
         cause, proof = "", self._proof
         if not (self._roles.has_tokens and self._roles.carried):
@@ -74,8 +76,7 @@ class Joining:
                 copies.update(copy_of(chain, place, held.length or 0))
 
         yield Errand(chain, copy)
-        own = {name: copies[name] for name in copies if isinstance(held.values[name], Blank)}
-        return replace(held, values=held.values | own)
+        return replace(held, values=copies | held.values, is_seated=False)
 
     def give_up_seat(self) -> None:
         """Free the sequence's rows, and soon after any block that is then mostly unused."""
@@ -148,9 +149,9 @@ class Joining:
             if joint is None:
                 return (yield from self._stepper.run(step, wanted, options))
             outputs = joint.outputs_of(number, proof.joins)
-            values = step.held.values | joint.shapes_of(number)
-            seat.places = joint.places_of(number)
-            held = replace(step.held, values=values, length=past + 1)
+            values = {name: v for name, v in step.held.values.items() if name not in self._carried}
+            seat.places, self._state_shapes = joint.places_of(number), joint.state_shapes
+            held = Held(values, past + 1, step.held.long_steps, is_seated=True)
             return [outputs[name] for name in wanted], held
         finally:
             lobby.leave(ticket)
@@ -180,14 +181,15 @@ class Joining:
 
     def _kind(self, step: Step, options: Any) -> Hashable:
         """Return all that two steps must have in common to be joined."""
-        traits: list[Hashable] = [id(self._proof), id(options)]
-        values: Values = step.held.values | step.feeds
-        for role in (role for role in self._roles.inputs if role.name in values):
-            value, shape = values[role.name], list(shape_of(values[role.name]))
-            if role.past is not None and (role.kind == CACHE or follows_from_size(role)):
+        roles, held = self._roles, step.held
+        if not held.is_seated:
+            self._cache_shapes = row_shapes(roles.of_kind(CACHE), held.values)
+            self._state_shapes = row_shapes(states_of(roles), held.values)
+        traits = [id(self._proof), id(options), self._cache_shapes, self._state_shapes]
+        for name, value in sorted(step.feeds.items()):
+            role, shape = roles.by_name[name], list(value.shape)
+            if role.past is not None and follows_from_size(role) and not self._has_fixed_lengths:
                 shape[role.past] = 0
-            traits += role.name, *shape
-            if role.output is None:
-                is_shared = role.batch is None and not follows_from_size(role)
-                traits += value.dtype, value.tobytes() if is_shared else None
+            is_shared = role.batch is None and not follows_from_size(role)
+            traits.append((name, value.dtype, *shape, value.tobytes() if is_shared else None))
         return tuple(traits)

@@ -1,6 +1,6 @@
 """One-token steps of several sequences, run as the rows of one batch."""
 
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -59,7 +59,7 @@ class JointStep(Passage):
         self._request = Request({}, list(wanted), kept, Call(options=options))
         super().__init__(chain, [self._request])
         self._fed: Values = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._made: Values = {}
         self._places = [dict(row.places) for row in rows]
         self._copies: list[Values] = [{} for _ in rows]
         """The presents that each row wants."""
@@ -96,11 +96,9 @@ class JointStep(Passage):
     def places_of(self, row: int) -> Places:
         return self._places[row]
 
-    def shapes_of(self, row: int) -> Values:
-        """Return what stands for a row's caches and states after the step."""
-        total = self._rows[row].past + 1
-        carried = self._roles.carried
-        return {role.name: _blank(role, self._shapes[role.name], 1, total) for role in carried}
+    @cached_property
+    def state_shapes(self) -> Hashable:
+        return row_shapes(states_of(self._roles), self._made)
 
     def _joined_feeds(self) -> Values:
         feeds = {}
@@ -147,14 +145,15 @@ class JointStep(Passage):
             gather(self.chain, {0: places[0]}, None, total, most_rows)
         for row, place in zip(self._rows, places, strict=True):
             place.tokens = range(row.past + 1) if row.wanted else place.tokens
-        rows = range(places[0].row, places[-1].row + 1)
+        block = places[0].block
+        rows = range(places[0].row, places[-1].row + 1) if len(places) < block.rows else None
         call = self._request.call
         extend = {
             role.name: Extension(role.output or "", role.past or 0, total, total, rows)
             for role in shelf.roles
         }
         self._request.call = call._replace(extend={**call.extend, **extend})
-        return places[0].block.values
+        return block.values
 
     def _is_wasted(self, block: Block) -> bool:
         return block.is_wasted_on(list(block.places.values()), width=self._size.total)
@@ -169,7 +168,7 @@ class JointStep(Passage):
                 c.input: c.keep(self._fed.pop(c.input), made[c.output], size, self.chain.fetch)
                 for c in carriers_of(self._roles, shelf.roles)
             }
-        self._shapes |= {name: shape_of(value) for name, value in values.items()}
+        self._made |= values
         block = None if shelf.in_place else Block(shelf, values, size.rows, size.total)
         for number, row in enumerate(self._rows):
             if block and row.wanted:
@@ -194,6 +193,16 @@ def absent_row(roles: Roles, like: Row, past: int, places: Places) -> Row:
         if follows_from_size(role) and role.name in feeds:
             feeds[role.name] = plain_like(role, roles, feeds[role.name], size)
     return Row(feeds, past, places)
+
+
+def row_shapes(roles: Sequence[Role], held: Values) -> Hashable:
+    """Return what of their shapes the caches or states of two sequences must have in common."""
+    return tuple(_blank(role, shape_of(held[role.name]), 1, 0) for role in roles)
+
+
+def states_of(roles: Roles) -> list[Role]:
+    """Return what is carried whole, whatever its shape. Only a growing cache is padded."""
+    return [role for role in roles.carried if role.kind != CACHE]
 
 
 def _blank(role: Role, shape: Sequence[int], rows: int, tokens: int) -> Blank:

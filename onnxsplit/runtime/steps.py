@@ -34,6 +34,8 @@ class Held:
     """Its tokens; None once it was fed caches that do not show how many they hold."""
     long_steps: tuple[range, ...] = ()
     """The tokens of each step that had several."""
+    is_seated: bool = False
+    """Whether its caches and states are not among `values`, but in blocks with those of others."""
 
 
 class Step(NamedTuple):
@@ -77,7 +79,7 @@ class Stepper:
         feeds |= owned({name: given[name] for name in self._stay_fed & given.keys()}, self._ports)
         fed = {name: given[name] for name in self._carried & given.keys()}
         values = held.values | fed | {name: feeds[name] for name in self._stay_fed & feeds.keys()}
-        if not values.keys() >= self._carried:
+        if not (held.is_seated or values.keys() >= self._carried):
             zeros = initial_values(self.roles, self._ports, feeds | values)
             values |= {c.input: c.start(zeros[c.input]) for c in self.carriers if c.input in zeros}
         lengths = (c.length(values[c.input]) for c in self.carriers if c.input in values)
@@ -85,7 +87,8 @@ class Stepper:
         replaced = any(self.roles.by_name[name].kind != FIXED for name in fed)
         if length is None and not replaced:
             length = held.length
-        held = Held(values, length, (range(length or 0),) if replaced else held.long_steps)
+        long_steps = (range(length or 0),) if replaced else held.long_steps
+        held = Held(values, length, long_steps, held.is_seated)
         size = StepSize(self.roles.rows_in(feeds), length or 0, self.roles.tokens_in(feeds) or 0)
         return Step(feeds, held, size, first_not_plain(self.roles, feeds, size), given)
 
@@ -142,7 +145,7 @@ class Stepper:
         return (RIGHT, LEFT) if self._in_place else (LEFT, RIGHT)
 
     def shelves(self, side: str) -> list[Shelf]:
-        in_place = [each.role for each in self._in_place if side == RIGHT]
+        in_place = {each.input for each in self._in_place if side == RIGHT}
         return shelves_of(self.chain, self.roles.carried, in_place)
 
     def as_arrays(self, feeds: Feeds) -> Values:

@@ -15,7 +15,8 @@ from onnxsplit import InputError, Pipeline, split_to_folder
 
 from ..models.decoder import step_feeds
 from ..models.families import FAMILIES, WINDOW, WORDS
-from ..support import ROOT, assert_same, session
+from ..runtime.crowd import joint_steps
+from ..support import ROOT, assert_same, held_up, session
 
 if "ONNXSPLIT_FAMILIES" not in os.environ:
     pytest.skip("runs under `.ci/run decoders`", allow_module_level=True)
@@ -77,6 +78,29 @@ def test_a_rewind_is_right_unless_a_state_or_a_full_window_forbids_it(family, le
             sequence.rewind(9)
             (logits,) = sequence.run(["logits"], step_feeds(pipe, TEXT[9:], 9))
             assert_same(single_pass(path, TEXT)[:, 9:], logits, 1e-3)
+
+
+@pytest.mark.filterwarnings("error")
+def test_joined_steps_equal_the_single_pass(family, monkeypatch):
+    path, folder, _ = family
+    lengths, seen = [1, 7, WINDOW - 2, 40, 62, 100], joint_steps(monkeypatch)
+    texts = [np.roll(TEXT, k) for k in range(len(lengths))]
+    expected = [single_pass(path, text) for text in texts]
+    with Pipeline(folder, max_batch=3) as pipe:
+        sequences = [pipe.sequence() for _ in texts]
+        for sequence, text, length in zip(sequences, texts, lengths, strict=True):
+            sequence.run(["logits"], step_feeds(pipe, text[:length], 0))
+        for absent in [None] * 3 + [*range(6)] * 2:
+            with held_up(pipe):
+                steps = {
+                    k: sequences[k].submit(["logits"], step_feeds(pipe, texts[k][past], past))
+                    for k, past in enumerate(lengths)
+                    if k != absent
+                }
+            for k, step in steps.items():
+                assert_same(expected[k][:, [lengths[k]]], step.result()[0], 1e-3)
+                lengths[k] += 1
+    assert seen[:3] == [(2, 2)] * 3
 
 
 def test_the_command_needs_no_cache(family, cli, tmp_path):

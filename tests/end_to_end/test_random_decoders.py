@@ -15,7 +15,7 @@ import pytest
 from onnxsplit import InputError, Pipeline, split_to_folder
 
 from ..models.random_decoder import WORDS, RandomDecoder
-from ..support import assert_same, count_runs
+from ..support import assert_same, count_runs, held_up
 
 EXAMPLES = int(os.environ.get("ONNXSPLIT_EXAMPLES", 40))
 
@@ -74,6 +74,27 @@ def try_micro_batches(decoder, folder, draw, padding, tally):
         tally["micro-batches"] += len(runs) > 1
 
 
+def try_joining(decoder, folder, draw, tally):
+    """Each of four users has a text of its own, and the lengths of its steps so far."""
+    users = [
+        (np.random.default_rng(k).integers(0, WORDS, (1, 12)), [draw.randint(1, 7)])
+        for k in range(4)
+    ]
+    with Pipeline(folder, threads=1, max_batch=4) as pipe, warnings.catch_warnings(record=True):
+        warnings.simplefilter("always")
+        sequences = [pipe.sequence(decoder.states) for _ in users]
+        for step in range(4):
+            some = [k for k in range(4) if step != 2 or draw.random() < 0.7]
+            loops = {k: in_a_loop(decoder, *users[k], 0) for k in some}
+            runs = count_runs(pipe)
+            with held_up(pipe):
+                answers = {k: sequences[k].submit(["y"], loops[k][0]) for k in some}
+            for k in some:
+                assert_same([loops[k][2]], answers[k].result(), 1e-3)
+                users[k][1].append(1)
+        tally["joined steps"] += len(runs) < 4
+
+
 def try_a_decoder(seed, folder, tally):
     decoder, draw = RandomDecoder(seed), random.Random(-seed)
     result = split_to_folder(decoder.model, folder, 2, verify=seed % 3 == 0)
@@ -89,6 +110,7 @@ def try_a_decoder(seed, folder, tally):
         try_micro_batches(decoder, folder, draw, padding, tally)
     except InputError:
         tally["refusals"] += 1
+    try_joining(decoder, folder, draw, tally)
     shutil.rmtree(folder)
 
 
@@ -103,3 +125,4 @@ def test_each_answer_is_right_or_refused_and_many_are_divided(tmp_path):
     print(shares)
     assert shares["steps"] > 0.85 and shares["micro-batches"] > 0.6
     assert shares["chunks"] > 0.3 and shares["rewinds"] > 0.4
+    assert shares["joined steps"] > 0.15

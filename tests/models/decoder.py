@@ -1,6 +1,7 @@
 """A tiny decoder with key-value caches, and greedy generation from any whole decoder."""
 
 import numpy as np
+from onnx import TensorProto, numpy_helper
 
 from ..support import parse, session
 
@@ -136,3 +137,15 @@ def step_feeds(pipe, ids, past):
     }
     ports = [port for port in pipe.get_inputs() if port.name in feeds]
     return {port.name: np.tile(feeds[port.name], [*port.shape[:-2], 1, 1]) for port in ports}
+
+
+def in_float16(model):
+    """CUDA has no GroupQueryAttention in float32."""
+    for weight in model.graph.initializer:
+        if weight.data_type == TensorProto.FLOAT:
+            halved = numpy_helper.to_array(weight).astype(np.float16)
+            weight.CopyFrom(numpy_helper.from_array(halved, weight.name))
+    for port in (*model.graph.input, *model.graph.output):
+        if port.type.tensor_type.elem_type == TensorProto.FLOAT:
+            port.type.tensor_type.elem_type = TensorProto.FLOAT16
+    return model

@@ -12,7 +12,8 @@ from onnxsplit.ort import devices
 from onnxsplit.ort.stage import Stage
 from onnxsplit.runtime.placement import open_chain
 
-from ..models.decoder import greedy_steps, tiny_decoder
+from ..models.decoder import causal_decoder, fused_decoder, greedy_steps, tiny_decoder
+from ..runtime.crowd import joint_steps, mill_about
 from ..support import assert_same, feeds_of, normal, parse, run_model, session
 
 
@@ -79,6 +80,19 @@ def test_a_stage_on_the_device_measures_a_cache_held_on_the_cpu(tmp_path, device
     with Pipeline(tmp_path / "out", ["cpu", device]) as pipe, pipe.sequence() as sequence:
         for ids, logits in greedy_steps(tiny_decoder(), [5, 6], 3):
             assert_same([logits], sequence.run(["logits"], {"input_ids": ids}), 2e-2)
+
+
+@pytest.mark.parametrize("make", [causal_decoder, fused_decoder])
+@pytest.mark.parametrize("first", ["cpu", None])
+@pytest.mark.filterwarnings("error")
+def test_a_crowd_on_the_device_gets_what_each_gets_alone(
+    tmp_path, device, make, first, monkeypatch
+):
+    split_to_folder(make(2), tmp_path / "out", 2, verify=False)
+    seen = joint_steps(monkeypatch)
+    with Pipeline(tmp_path / "out", [first or device, device], max_batch=4) as pipe:
+        mill_about(pipe, make(2), seed=0, threads=4, moves=20, tolerance=2e-2)
+    assert max(users for users, _ in seen) > 1
 
 
 def test_a_provider_that_ran_no_node_does_not_count(tmp_path, device):

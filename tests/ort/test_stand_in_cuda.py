@@ -24,10 +24,19 @@ from onnxsplit import (
 from onnxsplit.ort import sessions
 from onnxsplit.ort.devices import CPU_PROVIDER, parse_device
 
-from ..models.decoder import tiny_decoder
+from ..models.decoder import (
+    HEAD_SIZE,
+    HEADS,
+    causal_decoder,
+    fused_decoder,
+    in_float16,
+    step_feeds,
+    tiny_decoder,
+)
+from ..runtime.crowd import joint_steps
 from ..runtime.soak import WIDTH, copying_parts, feeds_for, soak
 from ..runtime.test_under_load import FORK, PAST
-from ..support import normal, parse, python, saved
+from ..support import held_up, normal, parse, python, saved, wait_until_idle
 
 if "STAND_IN_SYNC_US" not in os.environ:
     pytest.skip("runs under `.ci/run cuda`", allow_module_level=True)
@@ -95,6 +104,55 @@ def test_chunks_move_no_cache(cuda, tmp_path):
         return sum(moved(cuda).values())
 
     assert moved_by_a_prompt(100) <= 1.01 * moved_by_a_prompt(None)
+
+
+def step_together(pipe, sequences, lengths):
+    with held_up(pipe):
+        steps = [
+            sequence.submit(["logits"], step_feeds(pipe, [1], lengths[sequence]))
+            for sequence in sequences
+        ]
+    for sequence, step in zip(sequences, steps, strict=True):
+        lengths[sequence] += step.result()[0].shape[1]
+
+
+def prompted(pipe, lengths):
+    sequences = {pipe.sequence(): length for length in lengths}
+    for sequence, length in sequences.items():
+        sequence.run(["logits"], step_feeds(pipe, [1] * length, 0))
+    return sequences
+
+
+@pytest.mark.parametrize("make", [lambda: in_float16(fused_decoder()), causal_decoder])
+@pytest.mark.filterwarnings("error")
+def test_no_cache_visits_the_host_as_sequences_join_grow_rewind_and_leave(
+    cuda, tmp_path, make, monkeypatch
+):
+    split_to_folder(make(), tmp_path / "out", 2)
+    seen = joint_steps(monkeypatch)
+    with Pipeline(tmp_path / "out", GPUS[:2], max_batch=4) as pipe:
+        lengths = prompted(pipe, [126, 100, 90, 80, 70, 110, 120, 95])
+        everyone = list(lengths)
+        cuda.reset()
+        for some in (everyone, everyone[1:], everyone, everyone[::2], everyone):
+            step_together(pipe, some, lengths)
+            everyone[3].rewind(75)
+            lengths[everyone[3]] = 75
+        to_the_host = sum(count for (_, to), count in moved(cuda).items() if to == HOST)
+    rows, smallest_cache = sum(rows for _, rows in seen), 70 * HEADS * HEAD_SIZE * 2
+    assert rows > 30 and to_the_host - rows * 20 * 4 < smallest_cache  # beside the logits
+
+
+def test_the_blocks_of_closed_sequences_are_given_back(cuda, tmp_path):
+    split_to_folder(in_float16(fused_decoder()), tmp_path / "out", 1)
+    with Pipeline(tmp_path / "out", GPUS[:1], max_batch=8) as pipe:
+        lengths = prompted(pipe, [4000, *range(1, 8)])
+        step_together(pipe, list(lengths), lengths)
+        before, blocks = cuda.stand_in_used(0), 6 * 8 * 4096 * HEADS * HEAD_SIZE * 2
+        for sequence in lengths:
+            sequence.reset()
+        wait_until_idle(pipe)
+        assert cuda.stand_in_used(0) <= before - 0.99 * blocks
 
 
 def test_threads_get_their_own_answers(tmp_path):

@@ -13,6 +13,7 @@ from onnxsplit import DeviceError, Pipeline, RunError, split_to_folder
 
 from ..models.decoder import causal_decoder, fused_decoder, greedy_steps, step_feeds, tiny_decoder
 from ..support import assert_same, feeds_of, normal, python, session
+from .crowd import joint_steps, mill_about, together, users_of
 
 if not os.environ.get("RAY_USAGE_STATS_REPORT_URL") or len(socket.if_nameindex()) > 1:
     pytest.skip("Ray is started only under scripts/loopback-ray", allow_module_level=True)
@@ -88,6 +89,25 @@ def test_caches_stay_in_their_actors(address, tmp_path):
         assert {type(cache.handle).__name__ for cache in sequence._held.values.values()} == {
             "Token"
         }
+
+
+@pytest.mark.parametrize("make", [causal_decoder, fused_decoder])
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_joined_steps_leave_the_caches_in_their_actors(address, tmp_path, make, monkeypatch):
+    def spy(stage, value, fetch=RemoteStage.fetch):
+        fetched.append(fetch(stage, value))
+        return fetched[-1]
+
+    split_to_folder(make(), tmp_path / "out", 2)
+    seen, fetched = joint_steps(monkeypatch), []
+    with Pipeline(tmp_path / "out", BOTH_NODES, ray=address, max_batch=4) as pipe:
+        monkeypatch.setattr(RemoteStage, "fetch", spy)
+        users = users_of(pipe, make(), [3, 62, 9, 1, 20, 7])
+        for some in (users, users, users[1:], users):
+            together(some)
+            users[2].rewind(5)
+        assert seen[:2] == [(3, 3)] * 2 and {value.ndim for value in fetched} == {3}  # logits
+        mill_about(pipe, make(), seed=0, threads=4, moves=25)
 
 
 @pytest.mark.parametrize("make", [causal_decoder, fused_decoder])

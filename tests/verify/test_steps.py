@@ -38,7 +38,9 @@ def split(tmp_path):
 def test_it_says_what_matched_and_what_may_be_divided(split):
     detail = check_named(split(stateful.grouped()), "steps").detail
     assert "5+1+1 tokens bit-identical to the model in a loop, and equal to its single" in detail
-    assert "proven: chunks, rewinding, rewinding within a step, joined steps, micro-batches" in detail
+    assert (
+        "proven: chunks, rewinding, rewinding within a step, joined steps, micro-batches" in detail
+    )
 
 
 def test_a_model_with_no_cache_has_no_such_check_but_its_rows_are_tried(split, tmp_path):

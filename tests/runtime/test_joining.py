@@ -1,0 +1,342 @@
+"""`max_batch`: one-token steps of several sequences run as one batch, and each gets its own row."""
+
+import asyncio
+import gc
+import json
+import threading
+from contextlib import suppress
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from onnxsplit import InputError, OnnxSplitError, Pipeline, RunError, split_to_folder, verify_folder
+from onnxsplit.ort import stacks
+from onnxsplit.ort.stage import Stage
+from onnxsplit.runtime.blocks import Block
+
+from ..models import stateful
+from ..models.decoder import causal_decoder, fused_decoder, step_feeds, tiny_decoder
+from ..support import assert_same, count_runs, held_up, normal, python, wait_until_idle
+from .crowd import NO_WORD, joint_steps, mill_about, together, users_of
+
+pytestmark = pytest.mark.filterwarnings("error")
+both_kinds = pytest.mark.parametrize("make", [causal_decoder, fused_decoder])
+UNEQUAL = [1, 9, 4, 30, 2, 61, 17, 5]
+
+
+@pytest.fixture
+def pipeline(tmp_path):
+    def opened(model, max_batch=8, parts=2, verify=False, **options):
+        split_to_folder(model, tmp_path / "out", parts, verify=verify, force=True, **options)
+        return Pipeline(tmp_path / "out", threads=1, max_batch=max_batch)
+
+    return opened
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    return joint_steps(monkeypatch)
+
+
+@pytest.fixture
+def copies(monkeypatch):
+    """A list that grows with each cache that is copied."""
+    made, stack = [], Stage._stack
+    monkeypatch.setattr(Stage, "_stack", lambda *arguments: made.append(None) or stack(*arguments))
+    return made
+
+
+def room_in_blocks(pipe):
+    """Return the tokens that all blocks have room for, once the workers have nothing to do."""
+    wait_until_idle(pipe)
+    return sum(each.rows * each.width for each in gc.get_objects() if type(each) is Block)
+
+
+@both_kinds
+@pytest.mark.parametrize("relay", [False, True])
+def test_unequal_sequences_are_joined_and_each_gets_its_own_row(pipeline, seen, make, relay):
+    with pipeline(make(), max_batch=4, relay=relay) as pipe:
+        users = users_of(pipe, make(), UNEQUAL)
+        for names in [["logits"]] * 4 + [None] * 2:  # past a buffer's 64 places
+            together(users, names)
+    assert seen == [(4, 4)] * 12
+
+
+@pytest.mark.parametrize(
+    ("parts", "max_batch", "count", "sizes"),
+    [(2, 8, 8, [4, 4]), (3, 8, 8, [3, 3, 2]), (2, 3, 8, [3, 3, 2]), (1, 8, 8, [8]), (2, 8, 2, [])],
+)
+def test_there_is_a_group_for_each_stage(pipeline, seen, parts, max_batch, count, sizes):
+    with pipeline(fused_decoder(), max_batch, parts) as pipe:
+        together(users_of(pipe, fused_decoder(), UNEQUAL[:count]))
+    assert [rows for _, rows in seen] == sizes
+
+
+def test_it_is_off_by_default(pipeline, seen):
+    with pipeline(fused_decoder(), max_batch=None) as pipe:
+        together(users_of(pipe, fused_decoder(), UNEQUAL))
+    assert not seen
+
+
+@pytest.mark.parametrize("bad", [0, -1, 2.5, "8", True])
+def test_a_bad_size_is_refused(pipeline, bad):
+    with pytest.raises(OnnxSplitError, match="max_batch"):
+        pipeline(fused_decoder(), bad)
+
+
+@both_kinds
+def test_while_the_same_sequences_step_no_cache_is_copied(pipeline, copies, make):
+    with pipeline(make(), parts=1) as pipe:
+        together(users := users_of(pipe, make(), [3, 20, 7, 11]))
+        copies.clear()
+        for _ in range(5):
+            together(users)
+    assert not copies
+
+
+def test_an_absent_sequence_keeps_its_row_and_nobody_waits_for_it(pipeline, seen, copies):
+    with pipeline(fused_decoder(), parts=1) as pipe:
+        together(users := users_of(pipe, fused_decoder(), [3, 20, 7, 11]))
+        copies.clear()
+        for some in ([0, 2, 3], [1, 2], [0, 1, 2, 3], [2]):
+            together([users[k] for k in some])
+        assert seen[1:] == [(3, 4), (2, 2), (4, 4), (1, 1)] and not copies
+        for _ in range(5):
+            together([users[0], users[3]])
+        assert seen[-1] == (2, 2)
+        together(users)
+
+
+def test_a_sequence_by_itself_runs_in_the_calling_thread(pipeline, monkeypatch):
+    threads, run = set(), Stage.run
+
+    def spy(*arguments, **options):
+        threads.add(threading.current_thread())
+        return run(*arguments, **options)
+
+    with pipeline(fused_decoder()) as pipe:
+        monkeypatch.setattr(Stage, "run", spy)
+        (user,) = users_of(pipe, fused_decoder(), [5])
+        for token in range(3):
+            user.run([token])
+    assert threads == {threading.current_thread()}
+
+
+@both_kinds
+def test_a_bad_step_fails_alone_and_changes_nothing(pipeline, make):
+    with pipeline(make(), parts=1) as pipe:
+        users = users_of(pipe, make(), UNEQUAL[:4])
+        for _ in range(2):  # before they have rows, and after
+            with held_up(pipe):
+                answers = [user.submit([NO_WORD if user is users[1] else 3]) for user in users]
+            with pytest.raises(RunError, match="part-00"):
+                answers.pop(1).result()
+            for user, answer in zip([users[0], *users[2:]], answers, strict=True):
+                user.check([3], answer.result())
+            together(users)
+
+
+def test_a_step_that_does_not_fit_fails_alone(pipeline, monkeypatch):
+    def pages_for_64_tokens(shape, dtype, own_pages=stacks._own_pages):
+        if shape[2] > 64:
+            raise MemoryError("no room")
+        return own_pages(shape, dtype)
+
+    with pipeline(fused_decoder(), parts=1) as pipe:
+        together(users := users_of(pipe, fused_decoder(), [5, 63, 9]))
+        with monkeypatch.context() as scarce:
+            scarce.setattr(stacks, "_own_pages", pages_for_64_tokens)
+            with held_up(pipe):
+                first, longest, last = [user.submit([3]) for user in users]
+            with pytest.raises(RunError, match="no room"):
+                longest.result()
+            users[0].check([3], first.result())
+            users[2].check([3], last.result())
+            together(users[::2])
+        together(users)
+
+
+@both_kinds
+def test_a_failure_in_a_later_stage_loses_no_row(pipeline, make, monkeypatch):
+    def refuse(*arguments, **options):
+        raise RunError("not now")
+
+    with pipeline(make(), parts=3) as pipe:
+        users = users_of(pipe, make(), [*UNEQUAL, 3, 8, 63, 12])
+        together(users[:6])
+        for method in ("stack", "run"):
+            with monkeypatch.context() as broken:
+                broken.setattr(pipe._engine.chain.stages[1], method, refuse)
+                with held_up(pipe):
+                    answers = [user.submit([3]) for user in reversed(users)]
+                for user, answer in zip(reversed(users), answers, strict=True):
+                    with suppress(RunError):
+                        user.check([3], answer.result())
+            together(users)
+
+
+@both_kinds
+def test_memory_follows_the_open_sequences(pipeline, make):
+    gc.collect()
+    with pipeline(make(), parts=1) as pipe:
+        together(users := users_of(pipe, make(), [150, 3, 4, 5, 6, 7, 8, 9]))
+        assert room_in_blocks(pipe) >= 8 * 151
+        for user in users[:6]:
+            user.close()
+        assert room_in_blocks(pipe) <= 2 * 64
+        together(users[6:])
+        users[6].sequence.reset()
+        del users, user
+        assert room_in_blocks(pipe) == 0
+
+
+def test_a_long_prompt_delays_joined_steps_by_one_chunk(pipeline, seen):
+    with pipeline(fused_decoder(), parts=1) as pipe:
+        together(users := users_of(pipe, fused_decoder(), [3, 4, 5]))
+        (late,) = users_of(pipe, fused_decoder(), [9], chunk=4)
+        order, stage = [], pipe._engine.chain.stages[0]
+        run = stage.run
+        stage.run = lambda fed, call: order.append(fed["input_ids"].shape) or run(fed, call)
+        with held_up(pipe):
+            prompt = late.submit([1] * 40)
+            answers = [user.submit([2]) for user in users]
+        late.check([1] * 40, prompt.result())
+        assert all(answer.result() for answer in answers)
+    assert order.index((3, 1)) <= 1 and order.count((1, 4)) == 10
+
+
+def test_an_event_loop_and_run_options(pipeline, seen):
+    async def step(users):
+        with held_up(pipe):
+            steps = [
+                asyncio.ensure_future(user.sequence.arun(["logits"], user.feeds([1]), options))
+                for user, options in zip(users, [None, None, stopped, stopped], strict=True)
+            ]
+            await asyncio.sleep(0)
+        return await asyncio.gather(*steps, return_exceptions=True)
+
+    stopped = onnxruntime.RunOptions()
+    stopped.terminate = True
+    with pipeline(causal_decoder(), parts=1) as pipe:
+        users = users_of(pipe, causal_decoder(), UNEQUAL[:4])
+        answers = asyncio.run(step(users))
+    users[0].check([1], answers[0])
+    users[1].check([1], answers[1])
+    assert [type(each) for each in answers[2:]] == [RunError] * 2 and seen == [(2, 2)] * 2
+
+
+@both_kinds
+@pytest.mark.parametrize("seed", range(3))
+def test_a_crowd_gets_what_each_gets_alone(pipeline, seen, make, seed):
+    with pipeline(make(), max_batch=3 + 2 * seed, parts=1 + seed) as pipe:
+        mill_about(pipe, make(), seed)
+    assert max(users for users, _ in seen) > 1
+
+
+@pytest.mark.parametrize(
+    "make",
+    [stateful.grouped, lambda: stateful.grouped(counted=False), lambda: stateful.windowed(4)],
+)
+def test_lengths_from_counts_and_windowed_caches(pipeline, seen, make):
+    def feeds(user, past, new):
+        counts = {"last": np.int32([past + new - 1]), "total": np.array(past + new, np.int32)}
+        lengths = counts if "last" in names else {"valid": np.ones((1, past + new), np.int64)}
+        return lengths | {"x0": normal(1, new, 32, seed=100 * user + past)}
+
+    lengths = [1, 3, 6, 11]
+    with pipeline(make(), parts=1) as pipe, Pipeline(pipe._divisions._folder) as single:
+        names = [port.name for port in pipe.get_inputs()]
+        pairs = [(pipe.sequence(), single.sequence()) for _ in lengths]
+        for user, pair in enumerate(pairs):
+            for sequence in pair:
+                sequence.run(["y"], feeds(user, 0, lengths[user]))
+        for some in [range(4)] * 3 + [[0, 1, 3]] + [range(4)] * 3:
+            with held_up(pipe):
+                answers = {k: pairs[k][0].submit(["y"], feeds(k, lengths[k], 1)) for k in some}
+            for k, answer in answers.items():
+                assert_same(pairs[k][1].run(["y"], feeds(k, lengths[k], 1)), answer.result(), 1e-4)
+                lengths[k] += 1
+    assert [users for users, _ in seen] == [4, 4, 4, 3, 4, 4, 4]
+
+
+def masks_of_padding(pipe, ids, past):
+    feeds = step_feeds(pipe, ids, past)
+    feeds["attention_mask"][0, 1] = 0
+    return feeds
+
+
+def in_two_rows(pipe, ids, past):
+    return step_feeds(pipe, [ids, ids], past)
+
+
+@pytest.mark.parametrize("verify", [False, True])
+@pytest.mark.parametrize(
+    ("make", "feeds", "cause"),
+    [
+        (tiny_decoder, step_feeds, "'logits' differs from its own"),
+        (causal_decoder, masks_of_padding, "'attention_mask' has padding"),
+        (fused_decoder, in_two_rows, "several rows"),
+    ],
+)
+def test_what_is_not_proven_runs_singly_with_one_warning(pipeline, make, feeds, cause, verify):
+    def answers(pipe):
+        sequences, lengths = [pipe.sequence() for _ in range(4)], [2, 5, 3, 8]
+        for sequence, length in zip(sequences, lengths, strict=True):
+            sequence.run(["logits"], feeds(pipe, range(length), 0))
+        for step in range(3):
+            with held_up(pipe):
+                futures = [
+                    sequence.submit(["logits"], feeds(pipe, [4], length + step))
+                    for sequence, length in zip(sequences, lengths, strict=True)
+                ]
+            yield [future.result() for future in futures]
+
+    with pipeline(make(), verify=verify) as pipe, pytest.warns(RuntimeWarning) as caught:
+        found = list(answers(pipe))
+    with Pipeline(pipe._divisions._folder, threads=1) as single:
+        assert_same(list(answers(single)), found)
+    assert len(caught) == 1 and "steps run singly" in str(caught[0].message)
+    assert cause in str(caught[0].message)
+
+
+@pytest.mark.parametrize(("make", "side"), [(causal_decoder, "left"), (fused_decoder, "right")])
+def test_verification_records_the_side_and_catches_a_false_one(pipeline, tmp_path, make, side):
+    with pipeline(make(), parts=1, verify=True) as pipe:
+        users, runs = users_of(pipe, make(), [2, 5]), count_runs(pipe)
+        together(users)
+    assert len(runs) == 1  # and so no trial
+    path = tmp_path / "out/manifest.json"
+    manifest = json.loads(path.read_text())
+    assert manifest["divisions"]["joined_steps"]["side"] == side
+    manifest["divisions"]["joined_steps"]["side"] = "right" if side == "left" else "left"
+    path.write_text(json.dumps(manifest))
+    assert f"padded on the {side}" in str(verify_folder(tmp_path / "out", make()))
+
+
+def test_bad_feeds_do_not_spoil_the_trial(pipeline, seen):
+    with pipeline(fused_decoder(), parts=1) as pipe:
+        users = users_of(pipe, fused_decoder(), [2, 5])
+        feeds = users[0].feeds([1])
+        with pytest.raises(RunError):
+            users[0].sequence.run(["logits"], feeds | {"input_ids": np.float32([[1]])})
+        with pytest.raises(InputError, match="no output 'logit'"):
+            users[0].sequence.run(["logit"], feeds)
+        together(users)
+    assert seen == [(2, 2)]
+
+
+def test_a_forked_child_goes_on_with_joined_sequences(pipeline, tmp_path):
+    pipeline(fused_decoder()).close()
+    program = """if True:
+        import os, sys, onnxsplit
+        from tests.models.decoder import fused_decoder
+        from tests.runtime.crowd import together, users_of
+        pipe = onnxsplit.Pipeline(sys.argv[1], threads=1, max_batch=4)
+        together(users := users_of(pipe, fused_decoder(), [2, 9, 4, 6]))
+        child = os.fork() if hasattr(os, "fork") else 0
+        for _ in range(3):
+            together(users if child else users[::-1])
+        sys.exit(child and os.waitpid(child, 0)[1] != 0)"""
+    done = python("-c", program, tmp_path / "out")
+    assert done.returncode == 0, done.stderr
