@@ -10,6 +10,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import onnxsplit
+from onnxsplit.api.export import batch_size_for
 from onnxsplit.cli.commands import split, split_arguments
 from onnxsplit.cli.main import exit_status, prepare_process, run_command
 from onnxsplit.cli.parser import export_options, parse_split
@@ -26,6 +27,7 @@ def export_shards(options: Namespace) -> int:
     if options.model.is_dir():  # an export holds no configs, so they need not limit the split
         options.model = open_model_folder(options.model).model
     Destination(options.output, "output", options.force)  # refuses now, and not after the split
+    batch_size_for(options.to, options.max_batch)
     if options.dry_run:
         return split(options)
     arguments = split_arguments(options) | {"verify": options.verify is not False}
@@ -38,7 +40,12 @@ def export_shards(options: Namespace) -> int:
         if status := verification_status(result.verification, options, bool(options.verify)):
             return status
         folders = onnxsplit.export_folder(
-            parts, options.output, options.gpus, force=options.force, to=options.to
+            parts,
+            options.output,
+            options.gpus,
+            force=options.force,
+            to=options.to,
+            max_batch=options.max_batch,
         )
     if not options.json:
         show_export(options, folders)

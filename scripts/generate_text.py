@@ -2,13 +2,15 @@
 """Generate text greedily from a split decoder, with each cache kept on its stage's device.
 
     onnxsplit decoder -n 4
-    python scripts/generate_text.py decoder.parts "The capital of France is"
+    python scripts/generate_text.py decoder.parts "The capital of France is" "Once upon a time"
 
-It needs the `tokenizers` package.
+Several prompts are generated together. It needs the `tokenizers` package.
 """
 
 import argparse
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from os.path import isfile
 from pathlib import Path
 
 import numpy as np
@@ -39,24 +41,38 @@ def generate(
 def main() -> None:
     from tokenizers import Tokenizer
 
-    parser = argparse.ArgumentParser(description=__doc__)
+    usage = "%(prog)s PARTS [TOKENIZER.json] PROMPT [PROMPT ...] [options]"
+    parser = argparse.ArgumentParser(usage=usage, description=__doc__)
     parser.add_argument("parts", help="a parts folder")
-    parser.add_argument("tokenizer", nargs="?", help="a tokenizer.json (default: the folder's)")
-    parser.add_argument("prompt")
+    parser.add_argument("prompts", nargs="+", help="after a tokenizer.json, if the folder has none")
     parser.add_argument("--tokens", type=int, default=24)
     parser.add_argument("--devices", type=lambda text: text.split(","), metavar="cuda:0,cuda:1")
     parser.add_argument("--chunk", type=int, default=128, help="the prompt's tokens at a time")
+    parser.add_argument("--max-batch", type=int, default=8, help="the prompts to join in a step")
     options = parser.parse_intermixed_args()
-    path = Path(options.tokenizer or Path(options.parts, "tokenizer.json"))
+    first, *others = texts = options.prompts
+    path = Path(options.parts, "tokenizer.json")
+    if others and (first.endswith(".json") or isfile(first)):
+        path, texts = Path(first), others
     if not path.is_file():
         parser.error(f"there is no {str(path)!r}. Split the model's folder, or name its tokenizer")
     tokenizer = Tokenizer.from_file(str(path))
     if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on, only a compiled one encodes
         tokenizer = tokenizer.compile()
-    prompt = list(tokenizer.encode(options.prompt).ids)
-    with Pipeline(options.parts, options.devices) as pipe:
-        tokens = list(generate(pipe, prompt, options.tokens, options.chunk))
-    print(tokenizer.decode([*prompt, *tokens]))
+    prompts = [list(tokenizer.encode(text).ids) for text in texts]
+    if not all(prompts):
+        parser.error("a prompt has no tokens")
+    max_batch = min(options.max_batch, len(prompts))
+
+    def continued(prompt: list[int]) -> list[int]:
+        return [*prompt, *generate(pipe, prompt, options.tokens, options.chunk)]
+
+    # Each prompt has a thread and a sequence. The pipeline joins their steps.
+    with (
+        ThreadPoolExecutor(len(prompts)) as users,
+        Pipeline(options.parts, options.devices, max_batch=max_batch) as pipe,
+    ):
+        print("\n\n".join(tokenizer.decode(ids) for ids in users.map(continued, prompts)))
 
 
 if __name__ == "__main__":

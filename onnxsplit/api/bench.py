@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
-from ..arguments import option
+from ..arguments import option, whole_number
 from ..errors import InputError, RunError
 from ..folder.manifest import FolderPath, open_folder, source_of
 from ..graph.flow import Flow
+from ..limits import MAX_THREADS
 from ..model.read import ModelSource, read_model
 from ..model.write import encode_mapped
 from ..ort.devices import parse_device
@@ -16,6 +18,7 @@ from ..ort.sessions import Libraries, Settings
 from ..ort.stage import Stage
 from ..probe.workload import Workload
 from ..progress import note, phase
+from ..runtime.generation import time_generation
 from ..runtime.pipeline import Pipeline
 from ..runtime.placement import Devices, Threads, one_for_each_part, threads_for_each_part
 from ..runtime.timing import Benchmark, benchmark
@@ -35,13 +38,20 @@ def bench_folder(
     seconds: float = 3.0,
     micro_batch: int | None = None,
     chunk: int | None = None,
+    sequences: int | None = None,
+    max_batch: int | None = None,
 ) -> Benchmark:
     """Measure a pipeline's latency and throughput, for `seconds` each.
 
     The model, which defaults to the file that was split, runs in the same call on the first
     stage's device, with as many threads as that stage, if it fits there. `micro_batch` and `chunk`
-    divide the request whose latency is measured.
+    divide the request whose latency is measured. With `sequences`, that many users of a decoder
+    then generate at once, in a pipeline that has `max_batch`.
     """
+    if sequences is not None:
+        whole_number(option("sequences"), sequences, most=MAX_THREADS)
+    elif max_batch is not None:
+        raise InputError(f"{option('max_batch')} joins sequences. Pass {option('sequences')} too.")
     folder, manifest = open_folder(folder)
     workload = Workload.of(manifest.inputs, inputs, dims, None, custom_ops)
     model = source_of(folder, manifest) if model is None else model
@@ -52,10 +62,21 @@ def bench_folder(
         )
     flow = None if model is None else Flow(read_model(model))
     pipe = Pipeline(
-        folder, devices, threads, micro_batch=micro_batch, custom_ops=custom_ops, ray=ray
+        folder,
+        devices,
+        threads,
+        micro_batch=micro_batch,
+        custom_ops=custom_ops,
+        ray=ray,
+        max_batch=max_batch,
     )
     with pipe, ExitStack() as stack, phase("benchmark"):
         roles = pipe._divisions.roles
+        if sequences and not (roles.carried and roles.has_tokens):
+            raise InputError(
+                "only a model with caches or states, and an axis for its tokens, generates. "
+                f"Leave out {option('sequences')}."
+            )
         feeds, whole = workload.feeds(roles) or {}, None
         if flow:
             fixed, workload = as_it_was_split(flow, manifest, workload)
@@ -77,4 +98,8 @@ def bench_folder(
                 whole = partial(stage.run, feeds)
             except RunError as error:
                 note(str(error))
-        return benchmark(pipe, feeds, whole, seconds, chunk)
+        found = benchmark(pipe, feeds, whole, seconds, chunk)
+        if sequences:
+            generation = time_generation(pipe, dict(feeds), sequences, chunk, seconds)
+            found = replace(found, **generation._asdict())
+        return found

@@ -14,11 +14,19 @@ from ..folder.publish import check_writable, whole_file
 from ..inputs.initial import load_step
 from ..model.folder import model_name, open_model_folder
 from ..model.read import read_model
-from ..report.text import columns, printable
+from ..report.text import printable
 from ..runtime.divisions import roles_of
-from ..units import format_seconds, plural
+from ..units import plural
 from .console import warn
-from .results import show, show_export, show_split, verdict_json, verification_status, write_report
+from .results import (
+    bench_tables,
+    show,
+    show_export,
+    show_split,
+    verdict_json,
+    verification_status,
+    write_report,
+)
 from .status import DONE
 
 
@@ -83,7 +91,12 @@ def verify(options: Namespace) -> int:
 
 def export(options: Namespace) -> int:
     folders = onnxsplit.export_folder(
-        options.folder, options.output, options.gpus, force=options.force, to=options.to
+        options.folder,
+        options.output,
+        options.gpus,
+        force=options.force,
+        to=options.to,
+        max_batch=options.max_batch,
     )
     show_export(options, folders)
     return DONE
@@ -113,21 +126,12 @@ def bench(options: Namespace) -> int:
         options.folder,
         options.model,
         chunk=options.chunk,
+        sequences=options.sequences,
+        max_batch=options.max_batch,
         **_placement(options),
         **_workload(options),
     )
-    rows = [["", "latency", "throughput"]]
-    rows.append(["pipeline", format_seconds(found.latency), f"{found.throughput:.1f}/s"])
-    if found.model_latency and found.model_throughput:
-        rows.append(
-            ["model", format_seconds(found.model_latency), f"{found.model_throughput:.1f}/s"]
-        )
-        ratios = found.latency / found.model_latency, found.throughput / found.model_throughput
-        rows.append(["ratio", *(f"{ratio:.2f}x" for ratio in ratios)])
-    else:
-        rows.append(["model", "not run", "not run"])
-    busy = [["stage", "busy"], *([str(k), f"{time:.0%}"] for k, time in enumerate(found.busy))]
-    show(options, "\n".join([*columns(rows, "<>>"), "", *columns(busy, ">>")]), asdict(found))
+    show(options, bench_tables(found), asdict(found))
     return DONE
 
 

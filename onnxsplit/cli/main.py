@@ -7,6 +7,7 @@ import io
 import os
 import sys
 import traceback
+import warnings
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -29,7 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def run_command(command: Callable[[Namespace], int], options: Namespace) -> int:
     """Run a command, with its progress on the console."""
     console = Console(options.quiet, options.verbose, options.timings)
-    with observing(console):
+    with observing(console), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: warn(f"warning: {message}")
         status = exit_status(partial(command, options), options.verbose)
     if options.timings:
         warn(console.timings())

@@ -141,6 +141,7 @@ def export_options(add: Add) -> None:
     add("--to", choices=["gpus", "triton"], default="gpus", help="what is to run the parts")
     meaning = "default: the GPUs of this machine; for Triton, the CPU"
     add("--gpus", metavar="0,1,2,3", type=_gpu_numbers, help=meaning)
+    add("--max-batch", metavar="ROWS", type=int, help="have Triton join requests into batches")
 
 
 def _run(parser: ArgumentParser) -> None:
@@ -157,6 +158,8 @@ def _bench(parser: ArgumentParser) -> None:
     _json(add)
     _devices(add)
     add("--chunk", metavar="TOKENS", type=int, help="divide a prompt, to keep all stages busy")
+    add("--sequences", metavar="N", type=int, help="also time this many users of a decoder")
+    add("--max-batch", metavar="ROWS", type=int, help="join their steps into batches")
     _workload(add)
 
 

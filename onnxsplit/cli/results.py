@@ -4,15 +4,19 @@ import json
 from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..folder.publish import whole_file
 from ..report.plan import Plan
 from ..report.table import plan_table
-from ..report.text import printable, printable_lines
+from ..report.text import columns, printable, printable_lines
+from ..units import format_seconds
 from ..verify.verdict import STEPS, Verification
 from .console import warn
 from .status import DIFFERENT, DONE, NOT_CHECKED
+
+if TYPE_CHECKING:
+    from ..runtime.timing import Benchmark
 
 
 def show(options: Namespace, text: str, content: object = None) -> None:
@@ -72,3 +76,28 @@ def verification_status(
         warn(f"error: the {skipped[0].name} check could not run: {skipped[0].detail}")
         return NOT_CHECKED
     return DONE
+
+
+def bench_tables(found: "Benchmark") -> str:
+    rows = [["", "latency", "throughput"]]
+    rows.append(["pipeline", format_seconds(found.latency), f"{found.throughput:.1f}/s"])
+    if found.model_latency and found.model_throughput:
+        rows.append(
+            ["model", format_seconds(found.model_latency), f"{found.model_throughput:.1f}/s"]
+        )
+        ratios = found.latency / found.model_latency, found.throughput / found.model_throughput
+        rows.append(["ratio", *(f"{ratio:.2f}x" for ratio in ratios)])
+    else:
+        rows.append(["model", "not run", "not run"])
+    busy = [["stage", "busy"], *([str(k), f"{time:.0%}"] for k, time in enumerate(found.busy))]
+    tables = [columns(rows, "<>>"), columns(busy, ">>")]
+    if found.tokens_per_second is not None:
+        waits = {
+            "time to the first token": found.time_to_first_token,
+            "between tokens, median": found.median_between_tokens,
+            "between tokens, 99th percentile": found.p99_between_tokens,
+        }
+        rows = [["tokens per second", f"{found.tokens_per_second:.1f}"]]
+        rows += [[name, format_seconds(seconds or 0)] for name, seconds in waits.items()]
+        tables.append(columns(rows, "<>"))
+    return "\n\n".join("\n".join(lines) for lines in tables)

@@ -13,6 +13,7 @@ from ..ort.devices import CPU
 from ..ort.ports import Port, element_of
 from ..ort.sessions import Settings
 from ..ort.stage import Stage
+from .batching import check_batching
 from .copy import Export
 
 ENSEMBLE, _CONFIG = "ensemble", "config.pbtxt"
@@ -28,20 +29,26 @@ _DATA_TYPES = {
 _ANY_SIZE = -1
 
 
-def export_to_triton(export: Export, gpus: Sequence[int | None]) -> list[Path]:
-    """`gpus` has one for each part, or None for the CPU. Return the models' folders."""
+def export_to_triton(export: Export, gpus: Sequence[int | None], max_batch: int) -> list[Path]:
+    """`gpus` has one for each part, or None for the CPU. Return the models' folders.
+
+    As in Triton's configs, a `max_batch` of 0 turns batching off.
+    """
     manifest = export.manifest
     names = [PurePosixPath(name).stem for name in part_names(len(gpus))]
-    parts, configs, steps = [], {}, []
+    parts, configs, steps, ports = [], {}, [], []
     made: dict[str, Port] = {}
     for name, part, gpu in zip(names, manifest.parts, gpus, strict=True):
-        inputs, outputs = _ports(export.folder, manifest, name, part)
+        inputs, outputs = _ports(export.folder, manifest, name, part, max_batch)
         made |= {port.name: port for port in outputs}
-        configs[f"{name}/{_CONFIG}"] = _stage_config(name, inputs, outputs, gpu)
+        ports += inputs + outputs
+        configs[f"{name}/{_CONFIG}"] = _stage_config(name, inputs, outputs, gpu, max_batch)
         steps += _step(name, inputs, outputs)
         device = None if gpu is None else f"cuda:{gpu}"
         parts.append(replace(part, files=_files(name, part), device=device))
-    configs[f"{ENSEMBLE}/{_CONFIG}"] = _ensemble_config(manifest, made, steps)
+    if max_batch:
+        check_batching(export.folder, manifest, ports, max_batch)
+    configs[f"{ENSEMBLE}/{_CONFIG}"] = _ensemble_config(manifest, made, steps, max_batch)
     configs[f"{ENSEMBLE}/1/README"] = [
         "Triton needs this folder, and Git or S3 would drop it empty."
     ]
@@ -58,13 +65,13 @@ def _files(name: str, part: PartEntry) -> list[str]:
 
 
 def _ports(
-    folder: Path, manifest: Manifest, name: str, part: PartEntry
+    folder: Path, manifest: Manifest, name: str, part: PartEntry, max_batch: int
 ) -> tuple[list[Port], list[Port]]:
     """Return what a part's config lists.
 
     A tensor of an ensemble is written once, and any step may read it, so none is relayed.
     """
-    inputs = _offered(part.inputs, manifest)
+    inputs = _offered(part.inputs, manifest, max_batch)
     fed = {port.name for port in inputs}
     outputs = _as_loaded(folder, part)
     for port in (*inputs, *outputs):
@@ -78,11 +85,13 @@ def _ports(
     return inputs, outputs
 
 
-def _offered(inputs: Iterable[Port], manifest: Manifest) -> list[Port]:
+def _offered(inputs: Iterable[Port], manifest: Manifest, max_batch: int) -> list[Port]:
     """A weight that a feed may override is optional, unless Triton cannot have it as an input."""
     emitted = {port.name for part in manifest.parts for port in part.outputs}
     return [
-        port for port in inputs if not (port.is_a_weight and (port.name in emitted or _fault(port)))
+        port
+        for port in inputs
+        if not (port.is_a_weight and (max_batch or port.name in emitted or _fault(port)))
     ]
 
 
@@ -119,42 +128,50 @@ def _check(port: Port, manifest: Manifest) -> None:
     )
 
 
-def _stage_config(name: str, inputs: list[Port], outputs: list[Port], gpu: int | None) -> list[str]:
+def _stage_config(
+    name: str, inputs: list[Port], outputs: list[Port], gpu: int | None, max_batch: int
+) -> list[str]:
     place = "kind: KIND_CPU" if gpu is None else f"kind: KIND_GPU gpus: [{gpu}]"
     return [
         f'name: "{name}"',
         'backend: "onnxruntime"',
-        *_interface(inputs, outputs),
+        *_interface(inputs, outputs, max_batch),
         f"instance_group {{ count: 1 {place} }}",
+        *(["dynamic_batching { }"] if max_batch else []),
     ]
 
 
-def _ensemble_config(manifest: Manifest, made: dict[str, Port], steps: list[str]) -> list[str]:
-    inputs = {port.name: port for port in _offered(manifest.inputs, manifest)}
+def _ensemble_config(
+    manifest: Manifest, made: dict[str, Port], steps: list[str], max_batch: int
+) -> list[str]:
+    inputs = {port.name: port for port in _offered(manifest.inputs, manifest, max_batch)}
     outputs = {port.name: (inputs | made)[port.name] for port in manifest.outputs}
     return [
         f'name: "{ENSEMBLE}"',
         'platform: "ensemble"',
-        *_interface(inputs.values(), outputs.values()),
+        *_interface(inputs.values(), outputs.values(), max_batch, reshapes=False),
         *_block("ensemble_scheduling", steps),
     ]
 
 
-def _interface(inputs: Iterable[Port], outputs: Iterable[Port]) -> list[str]:
-    """With no batching by Triton, dims are the whole shape, whatever its first axis means."""
+def _interface(
+    inputs: Iterable[Port], outputs: Iterable[Port], max_batch: int, reshapes: bool = True
+) -> list[str]:
     return [
-        "max_batch_size: 0",
-        *(f"input {{ {_tensor(port)} }}" for port in inputs),
-        *(f"output {{ {_tensor(port)} }}" for port in outputs),
+        f"max_batch_size: {max_batch}",
+        *(f"input {{ {_tensor(port, max_batch, reshapes)} }}" for port in inputs),
+        *(f"output {{ {_tensor(port, max_batch, reshapes)} }}" for port in outputs),
     ]
 
 
-def _tensor(port: Port) -> str:
-    """Triton has no scalars; the backend passes one as a vector of one element."""
-    dims = [dim if isinstance(dim, int) else _ANY_SIZE for dim in port.shape or [1]]
+def _tensor(port: Port, max_batch: int, reshapes: bool) -> str:
+    """With batching, dims leave out the first axis. Triton has no scalars, in a row or alone."""
+    shape = (port.shape or [])[1 if max_batch else 0 :]
+    dims = [dim if isinstance(dim, int) else _ANY_SIZE for dim in shape or [1]]
     data_type = _DATA_TYPES[element_of(port.type) or ""]
+    reshape = " reshape { shape: [] }" if max_batch and reshapes and not shape else ""
     optional = " optional: true" if port.optional else ""
-    return f"name: {_quoted(port.name)} data_type: TYPE_{data_type} dims: {dims}{optional}"
+    return f"name: {_quoted(port.name)} data_type: TYPE_{data_type} dims: {dims}{reshape}{optional}"
 
 
 def _step(name: str, inputs: list[Port], outputs: list[Port]) -> list[str]:

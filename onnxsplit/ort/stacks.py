@@ -13,14 +13,14 @@ from .ports import numpy_type
 from .sessions import InMemoryModel, Session, Settings, open_session
 from .values import as_array, as_ort_value, shape_of
 
-_CUT = """cut ({type}[] x, int32[n] rows, int32 start, int32 stop, int32 low, int32 high)
+_CUT = """cut ({type}[] x, int64[n] rows, int64 start, int64 stop, int64 low, int64 high)
     => ({type}[] y) {{
-    one = Constant<value = int32 {{1}}>()
+    one = Constant<value = int64 {{1}}>()
     counted = Range(start, stop, one)
     places = Clip(counted, low, high)
     chosen = Gather<axis={batch}>(x, rows)
     y = Gather<axis={past}>(chosen, places) }}"""
-_ROWS = "rows ({type}[] x, int32[n] rows) => ({type}[] y) {{ y = Gather<axis={batch}>(x, rows) }}"
+_ROWS = "rows ({type}[] x, int64[n] rows) => ({type}[] y) {{ y = Gather<axis={batch}>(x, rows) }}"
 _JOIN = "join ({type}[] a, {type}[] b) => ({type}[] y) {{ y = Concat<axis={batch}>(a, b) }}"
 _DATA = {"x", "a", "b"}
 
@@ -132,7 +132,7 @@ class DeviceStacker:
 
     def _cut(self, stack: Stack, piece: Piece, repeats: int = 1, into: Any = None) -> Any:
         """Return a piece as wide as the stack. Its first and last tokens fill the rest."""
-        feeds = {"x": piece.value, "rows": np.array([*piece.rows] * repeats, np.int32)}
+        feeds = {"x": piece.value, "rows": np.array([*piece.rows] * repeats, np.int64)}
         if stack.past is None:
             return self._apply(_ROWS, stack, feeds, into)
         start, tokens = piece.tokens.start - piece.offset, piece.tokens
@@ -142,7 +142,7 @@ class DeviceStacker:
             "low": tokens[0],
             "high": tokens[-1],
         }
-        feeds |= {name: np.array(number, np.int32) for name, number in numbers.items()}
+        feeds |= {name: np.array(number, np.int64) for name, number in numbers.items()}
         return self._apply(_CUT, stack, feeds, into)
 
     def _joined(self, stack: Stack, values: Sequence[Any]) -> Any:
@@ -170,7 +170,7 @@ class DeviceStacker:
     def _run(self, graph: str, feeds: dict[str, Any], into: Any = None, options: Any = None) -> Any:
         binding = self._sessions[graph].io_binding()
         for name, value in feeds.items():
-            binding.bind_ortvalue_input(name, as_ort_value(value, "int32"))
+            binding.bind_ortvalue_input(name, as_ort_value(value, "int64"))
         binding.bind_output("y", *(into or (self._device.memory, self._device.index)))
         self._sessions[graph].run_with_iobinding(binding, options)
         binding.clear_binding_inputs()  # the output keeps the binding alive
@@ -181,4 +181,4 @@ def _tiny_feeds(stack: Stack, names: Iterable[str]) -> dict[str, Any]:
     """Return feeds for the least that one of the tiny models can do."""
     one = as_ort_value(np.zeros([1] * len(stack.shape), numpy_type(stack.element)), stack.element)
     numbers = {"rows": [0], "start": 0, "stop": 1, "low": 0, "high": 0}
-    return {name: one if name in _DATA else np.array(numbers[name], np.int32) for name in names}
+    return {name: one if name in _DATA else np.array(numbers[name], np.int64) for name in names}

@@ -19,12 +19,13 @@ from ..roles.find import find_roles
 
 
 def roles_from_parts(folder: Path, manifest: Manifest, corrections: Corrections) -> Roles:
-    model = _graph_of([read_file(part_path(folder, entry)) for entry in manifest.parts], manifest)
+    model = graph_of_parts(folder, manifest)
     return find_roles(Flow(model), Inference(model, partial(ort_types, ())), corrections)
 
 
-def _graph_of(parts: list[Model], manifest: Manifest) -> Model:
+def graph_of_parts(folder: Path, manifest: Manifest) -> Model:
     """Join the parts by their values' names. Unlike a merge, this also takes edited parts."""
+    parts = [read_file(part_path(folder, entry)) for entry in manifest.parts]
     graphs, store = [part.header.graph for part in parts], Store()
     for part in parts:
         store.update(part.store)

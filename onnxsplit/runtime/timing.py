@@ -27,6 +27,11 @@ class Benchmark:
     """The fraction of the time that each stage works, while requests overlap."""
     model_latency: float | None
     model_throughput: float | None
+    tokens_per_second: float | None = None
+    """Of all sequences together, prompts included. It and the rest are None without `sequences`."""
+    time_to_first_token: float | None = None
+    median_between_tokens: float | None = None
+    p99_between_tokens: float | None = None
 
 
 def time_in_turn(calls: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:

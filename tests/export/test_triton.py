@@ -97,6 +97,88 @@ def test_the_server_reads_names_as_text(tmp_path):
     assert_triton_equals(model, feeds, tmp_path, cut_points=[[odd]])
 
 
+def with_rows_apart(middle="b = Tanh(a)", weights=""):
+    """One input and one output have nothing but the batch."""
+    return parse(
+        f"""g (float[batch,s,4] x, float[batch] k {weights})
+            => (float[batch,s,4] y, float[batch] top) {{
+            a = MatMul(x, v)  {middle}  c = MatMul(b, w)  tall = Unsqueeze(k, axes)
+            y = Mul(c, tall)  top = ReduceMax<keepdims=0>(y, axes) }}""",
+        axes=np.int64([1, 2]),
+        **WEIGHTS,
+    )
+
+
+def test_the_server_joins_concurrent_requests_and_each_is_right(cli, tmp_path):
+    model = with_rows_apart(weights=", float[4,4] w")
+    split_to_folder(model, tmp_path / "parts", cut_points=[["a"], ["c"]])
+    assert cli("export", "parts", "--to", "triton", "--max-batch", 8, "-o", "models")[0] == 0
+    sizes = [(1 + k % 3, 2 + k // 60) for k in range(120)]
+    many = [
+        {"x": normal(b, s, 4, seed=k), "k": normal(b, seed=k)} for k, (b, s) in enumerate(sizes)
+    ]
+    sent = [{"x": feeds["x"].tolist(), "k": feeds["k"][:, None].tolist()} for feeds in many]
+    (tmp_path / "requests.json").write_text(json.dumps(sent))
+    found = json.loads(with_triton("models", TOOLS / "crowd.py", "requests.json"))
+    for feeds, answer in zip(many, found["answers"], strict=True):
+        expected = run_model(model, feeds)
+        assert_same({"y": expected["y"], "top": expected["top"][:, None]}, answer, 1e-4)
+    assert all(30 <= found["runs"][f"part-0{k}"] < len(many) for k in range(3)), found["runs"]
+
+
+def test_batching_is_set_on_each_stage_and_dims_leave_out_the_batch(tmp_path):
+    split_to_folder(with_rows_apart(), tmp_path / "parts", 2, verify=False)
+    export_folder(tmp_path / "parts", models := tmp_path / "models", to="triton", max_batch=8)
+    for name in ("part-00", "part-01", "ensemble"):
+        assert "max_batch_size: 8" in config(models, name)
+        assert ("dynamic_batching" in config(models, name)) == (name != "ensemble")
+    assert '"x" data_type: TYPE_FP32 dims: [-1, 4]' in config(models, "ensemble")
+    assert "dims: [1] reshape { shape: [] }" in config(models, "part-01")
+
+
+FLIP = "Slice({}, last, first, zero, last)"
+NUMBERS = "last = Constant<value_ints=[-1]>()  first = Constant<value_ints=[-99]>()"
+
+
+@pytest.mark.parametrize("verify", [False, True])
+@pytest.mark.parametrize(
+    ("middle", "cut", "cause"),
+    [
+        ("m = ReduceMean(a, zero)  b = Sub(a, m)", ["a"], "'y' differs"),
+        ("t = Transpose<perm=[1,0,2]>(a)  b = Transpose<perm=[1,0,2]>(t)", ["t"], "'t', which"),
+        ("t = Flatten<axis=2>(a)  size = Shape(x)  b = Reshape(t, size)", ["t"], "'t', which"),
+        (f"{NUMBERS}  t = {FLIP.format('a')}  b = {FLIP.format('t')}", ["t"], "'t' differs"),
+        ("q, r, z = DynamicQuantizeLinear(a)  b = DequantizeLinear(q, r, z)", ["a"], "'y'"),
+    ],
+)
+def test_batching_is_refused_with_the_cause(refused, tmp_path, middle, cut, cause, verify):
+    model = with_rows_apart(f"zero = Constant<value_ints=[0]>()  {middle}")
+    split_to_folder(model, tmp_path / "parts", cut_points=[cut], verify=verify)
+    assert cause in refused("export", "parts", "--to", "triton", "--max-batch", 8, "-o", "models")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "cause"),
+    [
+        ("float[1,4] x", "y = MatMul(a, w)", "'x' does not have the batch"),
+        ("float[b,4] x, float[4] k", "b = Add(a, k)  y = MatMul(b, w)", "'k' does not have the"),
+        ("float[n,4] x", "t = Pad(a, later)  u = Slice(t, zero, back)  y = Add(a, u)", "differs"),
+    ],
+)
+def test_a_first_axis_that_is_no_batch_is_refused(refused, tmp_path, inputs, body, cause):
+    numbers = {"later": np.int64([5, 0, 0, 0]), "zero": np.int64([0]), "back": np.int64([-5])}
+    model = parse(
+        f"g ({inputs}) => (float[?,4] y) {{ a = MatMul(x, v)  {body} }}", **WEIGHTS, **numbers
+    )
+    split_to_folder(model, tmp_path / "parts", cut_points=["a"])
+    assert cause in refused("export", "parts", "--to", "triton", "--max-batch", 8, "-o", "models")
+
+
+def test_only_triton_takes_a_batch_size(refused, parts):
+    assert "--to triton" in refused("export", parts, "--gpus", 0, "--max-batch", 8, "-o", "gpus")
+    assert "at least 1" in refused("export", parts, "--to", "triton", "--max-batch", 0, "-o", "m")
+
+
 def test_each_part_is_a_model_on_its_gpu(cli, parts):
     status, out, _ = cli("export", parts, "--to", "triton", "--gpus", "2,0", "-o", "models")
     assert status == 0 and "tritonserver --model-repository models" in out

@@ -35,8 +35,8 @@ def device(request):
 def test_parts_verify_and_run_on_the_device(cli, awkward, device, name):
     path = awkward(name)
     status, out, _ = cli(path, "-n", 3, "-o", "out", "--providers", f"cpu,{device}", "--json")
-    checks = json.loads(out)["verification"]["checks"]
-    assert (status, checks[-1]["name"], checks[-1]["status"]) == (0, device, "passed"), checks
+    checks = {each["name"]: each for each in json.loads(out)["verification"]["checks"]}
+    assert (status, checks[device]["status"]) == (0, "passed"), checks
     expected = session(path).run(None, feeds_of(path))
     for placed in ([device], [device, "cpu", device]):
         with Pipeline("out", placed) as pipe:

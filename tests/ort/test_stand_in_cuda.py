@@ -94,16 +94,18 @@ def test_caches_stay_where_they_are(cuda, tmp_path):
     assert moved_by_a_token(500) == moved_by_a_token(2) and 0 < sum(moved(cuda).values()) < 2000
 
 
+@pytest.mark.filterwarnings("error")
 def test_chunks_move_no_cache(cuda, tmp_path):
-    split_to_folder(tiny_decoder(), tmp_path / "out", 4, verify=False)
+    split_to_folder(in_float16(fused_decoder()), tmp_path / "out", 3)
 
     def moved_by_a_prompt(chunk):
-        with Pipeline(tmp_path / "out", GPUS) as pipe, pipe.sequence(chunk=chunk) as sequence:
+        with Pipeline(tmp_path / "out", GPUS[:3]) as pipe, pipe.sequence(chunk=chunk) as sequence:
             cuda.reset()
-            sequence.run(["logits"], {"input_ids": np.ones((1, 400), np.int64)})
+            sequence.run(["logits"], step_feeds(pipe, [1] * 400, 0))
         return sum(moved(cuda).values())
 
-    assert moved_by_a_prompt(100) <= 1.01 * moved_by_a_prompt(None)
+    earlier_masks = (100 + 200 + 300) * 8
+    assert moved_by_a_prompt(100) <= 1.01 * moved_by_a_prompt(None) + earlier_masks
 
 
 def step_together(pipe, sequences, lengths):

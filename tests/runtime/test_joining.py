@@ -10,7 +10,16 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from onnxsplit import InputError, OnnxSplitError, Pipeline, RunError, split_to_folder, verify_folder
+from onnxsplit import (
+    InputError,
+    OnnxSplitError,
+    Pipeline,
+    RunError,
+    bench_folder,
+    split_to_folder,
+    verify_folder,
+)
+from onnxsplit.cli.results import bench_tables
 from onnxsplit.ort import stacks
 from onnxsplit.ort.stage import Stage
 from onnxsplit.runtime.blocks import Block
@@ -340,3 +349,17 @@ def test_a_forked_child_goes_on_with_joined_sequences(pipeline, tmp_path):
         sys.exit(child and os.waitpid(child, 0)[1] != 0)"""
     done = python("-c", program, tmp_path / "out")
     assert done.returncode == 0, done.stderr
+
+
+def test_bench_times_users_who_generate_at_once(seen, tmp_path):
+    split_to_folder(model := fused_decoder(), tmp_path / "out", 2)
+    found = bench_folder(tmp_path / "out", model, sequences=8, max_batch=4, seconds=0)
+    assert 0 < found.median_between_tokens <= found.p99_between_tokens
+    assert found.tokens_per_second > 0 < found.time_to_first_token
+    assert 1 < max(users for users, _ in seen) <= 4
+    assert "between tokens, 99th percentile" in bench_tables(found)
+
+
+def test_bench_refuses_sequences_that_mean_nothing(refused, parts):
+    assert "--sequences too" in refused("bench", parts, "--max-batch", 8)
+    assert "Leave out --sequences" in refused("bench", parts, "--sequences", 8)

@@ -206,3 +206,10 @@ def test_the_script_generates_the_models_text(tmp_path):
         f"w{logits[0, -1].argmax()}" for _, logits in greedy_steps(fused_decoder(), [3, 1, 4], 5)
     ]
     assert said.split() == ["w3", "w1", "w4", *expected]
+    (tmp_path / "tokenizer.json").rename(tmp_path / "out/tokenizer.json")
+    prompts = [[3, 1, 4], [5], [9, 2, 6, 5, 3], [5, 8], [9, 7, 9, 3]]
+    texts = [" ".join(f"w{k}" for k in prompt) for prompt in prompts]
+    said = python(*script[:2], *texts, "--tokens", 5, check=True).stdout
+    for prompt, text in zip(prompts, said.strip().split("\n\n"), strict=True):
+        made = (logits[0, -1].argmax() for _, logits in greedy_steps(fused_decoder(), prompt, 5))
+        assert text.split() == [f"w{k}" for k in (*prompt, *made)]
