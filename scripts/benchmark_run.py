@@ -213,7 +213,22 @@ def one_token(model: Path, out: Path) -> Figures:
 
         sequence.run(["logits"], feeds)
         check(session(model, 2).run(["logits"], feeds)[0], again())
-        return gain(model, lambda whole: whole.run(None, feeds), again, 31)
+        _, ours = in_turn([with_shared_buffers(session(model, 1), feeds), again], 31, repeat=1)
+        figures = gain(model, lambda whole: whole.run(None, feeds), again, 31)
+    return figures | {"over shared buffers": 1 / ours}
+
+
+def with_shared_buffers(whole: onnxruntime.InferenceSession, feeds: Feeds) -> Callable[[], object]:
+    """Bind one buffer as each cache's past and present, as onnxruntime-genai does."""
+    binding, buffers = whole.io_binding(), []
+    binding.bind_output("logits")
+    for name, value in feeds.items():
+        room = np.pad(value, [(0, 0), (0, 0), (0, 96), (0, 0)]) if "past" in name else value
+        buffers.append(onnxruntime.OrtValue.ortvalue_from_numpy(room))
+        binding.bind_ortvalue_input(name, buffers[-1])
+        if "past" in name:
+            binding.bind_ortvalue_output(name.replace("past_key_values", "present"), buffers[-1])
+    return lambda: (whole.run_with_iobinding(binding), buffers)
 
 
 def with_inputs(files: list[Path], feeds: Feeds) -> list[tuple[Path, Feeds]]:
