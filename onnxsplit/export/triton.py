@@ -27,6 +27,11 @@ _DATA_TYPES = {
     **{f"{u}int{bits}": f"{u.upper()}INT{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)},
 }
 _ANY_SIZE = -1
+_WEIGHTS_OUT_OF_THE_ARENA = (
+    'parameters { key: "session.use_device_allocator_for_initializers" '
+    'value { string_value: "1" } }'
+)
+"""The arena grows by doubling, so weights in it may take twice their size."""
 
 
 def export_to_triton(export: Export, gpus: Sequence[int | None], max_batch: int) -> list[Path]:
@@ -137,6 +142,7 @@ def _stage_config(
         'backend: "onnxruntime"',
         *_interface(inputs, outputs, max_batch),
         f"instance_group {{ count: 1 {place} }}",
+        *([] if gpu is None else [_WEIGHTS_OUT_OF_THE_ARENA]),
         *(["dynamic_batching { }"] if max_batch else []),
     ]
 

@@ -13,7 +13,8 @@ LEFT, RIGHT = "left", "right"
 class Proof:
     """The outputs that came out as they do undivided, and why the others did not.
 
-    An output that is in neither list proved nothing, being all NaN or empty.
+    An output that is in neither list proved nothing: it was all NaN or empty, or rounding flipped
+    some of its labels.
     """
 
     held: bool
@@ -42,6 +43,8 @@ class Proof:
         """Say why the outputs cannot be had in pieces, be it that nothing is known."""
         unknown = (name for name in outputs if name not in self.joins)
         idle = (
-            f"{name!r} was all NaN or empty in the trial, which proves nothing" for name in unknown
+            f"{name!r} was all NaN or empty in the trial, or rounding flipped some of its labels, "
+            "which proves nothing"
+            for name in unknown
         )
         return self.fault_for(outputs) or next(idle, None)

@@ -21,8 +21,10 @@ DeviceSpec = str | tuple[str, Mapping[str, Any]]
 
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 TENSORRT_PROVIDER, WEBGPU_PROVIDER = "TensorrtExecutionProvider", "WebGpuExecutionProvider"
+DIRECTML_PROVIDER = "DmlExecutionProvider"
 _SHORT_NAMES = {"cpu": CPU_PROVIDER, "cuda": CUDA_PROVIDER, "webgpu": WEBGPU_PROVIDER}
 _MEMORIES = {CUDA_PROVIDER: "cuda", TENSORRT_PROVIDER: "cuda", WEBGPU_PROVIDER: "webgpu"}
+_CAPTURES_A_GRAPH = re.compile("cuda_graph|hip_graph|graph_?capture", re.IGNORECASE)
 _ERRORS_ONLY = 3
 _WEBGPU_LOCK = threading.RLock()  # all WebGPU sessions share one command queue
 
@@ -52,6 +54,18 @@ class Device:
     def lock(self) -> AbstractContextManager[object]:
         return _WEBGPU_LOCK if self.memory == "webgpu" else contextlib.nullcontext()
 
+    @property
+    def runs_one_at_a_time(self) -> bool:
+        """DirectML allows one thread in a session. On CUDA, binding queues a copy on one stream,
+        and another thread's run may take that one."""
+        return self.memory == "cuda" or self.provider == DIRECTML_PROVIDER
+
+    def plain_cuda(self, **options: str) -> "Device | None":
+        """Return the same GPU without the caller's options or TensorRT, for our own tiny models."""
+        if self.memory != "cuda":
+            return None
+        return Device(self.name, CUDA_PROVIDER, {"device_id": str(self.index), **options})
+
 
 CPU = Device("cpu", CPU_PROVIDER)
 
@@ -76,6 +90,12 @@ def parse_device(spec: DeviceSpec) -> Device:
             f"{text!r} is not a device.{suggest(name, _SHORT_NAMES)} Use cpu, cuda:N, webgpu, "
             "or the name of an onnxruntime provider."
         )
+    for key, value in options.items():
+        if _CAPTURES_A_GRAPH.search(key) and value.lower() not in ("0", "false"):
+            raise DeviceError(
+                f"{key} cannot be used: a captured graph replays its first run's addresses, and "
+                "each request of a pipeline has its own. Leave that option out."
+            )
     return Device(text.strip(), provider, options)
 
 

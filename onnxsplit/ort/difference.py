@@ -1,25 +1,59 @@
 """The one measure of how far two outputs are apart, for verification and for trials."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+FINE_ROUNDING = 1e-4
+"""How far float32 moves when it is summed in another order."""
+
 _TYPICAL_RANGE = 4  # times the typical magnitude
-_MASKS_FROM, _GAP_BELOW_MASKS, _SPREAD_OF_MASKS = 1e3, 100, 4
+_BLOCK = 1 << 18
+"""Elements that are compared at a time, so that a large output needs no large scratch."""
+
+# Magnitudes are counted by the first bits of a float64, which make eight bins to an octave.
+_SHIFT, _BINS, _FINITE_BINS = 49, 1 << 14, 2047 * 8 - 1
+_BIN_TOPS = (np.arange(1, _FINITE_BINS + 1, dtype=np.uint64) << np.uint64(_SHIFT)).view(np.float64)
+
+# Masks are negative, and stand apart. Other outliers must be larger, further off, and few or alike.
+_MASKS_FROM, _GAP_BELOW_MASKS = 200, 6
+_OUTLIERS_FROM, _GAP_BELOW_OUTLIERS, _SPREAD_OF_OUTLIERS = 1e3, 100, 4
 
 
-def difference(expected: Any, actual: Any) -> float:
-    """Return the largest error of an output. Another shape, label or index makes it infinite."""
+class Difference(NamedTuple):
+    """How an output differs. Its labels are all elements that are no floats, such as indices."""
+
+    error: float = 0.0
+    """The largest among floats, as a fraction of the element's scale."""
+    flipped: int = 0
+    labels: int = 0
+    fits: bool = True
+    """Whether it has the same shape and type."""
+
+    def exceeds(self, tolerance: float, may_flip: bool | None = None) -> bool:
+        """Coarse rounding, as TF32's, may flip some labels. That proves nothing either way."""
+        may_flip = tolerance > FINE_ROUNDING if may_flip is None else may_flip
+        most_flipped = self.labels / 2 if may_flip else 0
+        return not self.fits or self.error > tolerance or self.flipped > most_flipped
+
+    @property
+    def amount(self) -> str:
+        return f" by {self.error:.2g} of its range" if 0 < self.error < np.inf else ""
+
+
+def difference(expected: Any, actual: Any) -> Difference:
     wanted, got = list(arrays_in(expected)), list(arrays_in(actual))
     if [(a.dtype, a.shape) for a in wanted] != [(a.dtype, a.shape) for a in got]:
-        return np.inf
-    errors = (
-        float_error(a, b) if is_float(a) else 0 if np.array_equal(a, b) else np.inf
-        for a, b in zip(wanted, got, strict=True)
+        return Difference(np.inf, fits=False)
+    floats = [pair for pair in zip(wanted, got, strict=True) if is_float(pair[0])]
+    labels = [pair for pair in zip(wanted, got, strict=True) if not is_float(pair[0])]
+    return Difference(
+        max((_float_error(*pair) for pair in floats), default=0.0),
+        sum(int(np.count_nonzero(theirs != ours)) for theirs, ours in labels),
+        sum(theirs.size for theirs, _ in labels),
     )
-    return max(errors, default=0)
 
 
 def is_float(array: NDArray[Any]) -> bool:
@@ -29,7 +63,7 @@ def is_float(array: NDArray[Any]) -> bool:
 def says_something(outputs: Mapping[str, Any]) -> bool:
     """Outputs that are all NaN or empty would match any chain that gives the same."""
     arrays = (array for value in outputs.values() for array in arrays_in(value))
-    return any((array == array).any() for array in arrays)
+    return any((block == block).any() for array in arrays for block in _blocks(array))
 
 
 def arrays_in(value: Any) -> Iterator[NDArray[Any]]:
@@ -41,39 +75,68 @@ def arrays_in(value: Any) -> Iterator[NDArray[Any]]:
         yield np.asarray(value)
 
 
-def float_error(wanted: NDArray[Any], got: NDArray[Any]) -> float:
+def bytes_in(values: Mapping[str, Any]) -> int:
+    return sum(array.nbytes for value in values.values() for array in arrays_in(value))
+
+
+def _blocks(array: NDArray[Any]) -> list[NDArray[Any]]:
+    flat = array.reshape(-1)
+    return [flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK)]
+
+
+def _float_error(wanted: NDArray[Any], got: NDArray[Any]) -> float:
     """An element's scale is its own magnitude, but no less than its output's typical range."""
-    if wanted.tobytes() == got.tobytes():
+    pairs = zip(_blocks(wanted), _blocks(got), strict=True)
+    unequal = [(theirs, ours) for theirs, ours in pairs if theirs.tobytes() != ours.tobytes()]
+    if not unequal:
         return 0.0
     wide = np.complex128 if wanted.dtype.kind == "c" else np.float64
-    wanted, got = wanted.astype(wide), got.astype(wide)
-    finite = np.isfinite(wanted)
-    if not np.array_equal(wanted[~finite], got[~finite], equal_nan=True):
-        return np.inf
-    magnitudes = np.abs(wanted[finite])
-    scales = np.maximum(magnitudes, _typical_range(magnitudes))
-    with np.errstate(all="ignore"):
-        error = (np.abs(wanted[finite] - got[finite]) / scales).max(initial=0)
-    return float(error) if np.isfinite(error) else np.inf
+    largest, typical = 0.0, _typical_range(wanted)
+    for theirs, ours in ((theirs.astype(wide), ours.astype(wide)) for theirs, ours in unequal):
+        finite = np.isfinite(theirs)
+        if not np.array_equal(theirs[~finite], ours[~finite], equal_nan=True):
+            return np.inf
+        with np.errstate(all="ignore"):
+            errors = np.abs(theirs - ours) / np.maximum(np.abs(theirs), typical)
+            largest = errors.max(initial=largest, where=finite)
+    return float(largest) if np.isfinite(largest) else np.inf
 
 
-def _typical_range(magnitudes: NDArray[Any]) -> float:
+def _typical_range(array: NDArray[Any]) -> float:
     """A sum that cancels to nearly zero is rounded as coarsely as its neighbours, so it is judged
     by them: by the ordinary ones, not by masked logits or by a few coordinates among scores."""
-    ordered = np.sort(magnitudes[magnitudes > 0])
-    ordinary = ordered[: _first_mask(ordered, has_zeros=len(ordered) < len(magnitudes))]
-    if not len(ordinary):
+    counted = np.zeros(2 * _BINS, np.int64)
+    for block in _blocks(array):
+        numbers = (np.abs(block) if block.dtype.kind == "c" else block).astype(np.float64)
+        bins = (numbers.view(np.uint64) >> np.uint64(_SHIFT)).astype(np.intp)
+        counted += np.bincount(bins, minlength=2 * _BINS)
+    positive, negative = counted.reshape(2, _BINS)[:, :_FINITE_BINS]
+    counts = positive + negative
+    used = np.flatnonzero(counts[1:]) + 1  # the first bin has the zeros
+    sizes = _BIN_TOPS[used]
+    stop = _first_outlier(sizes, counts[used], positive[used] == 0, has_zeros=counts[0] > 0)
+    if not stop:
         return 1.0
+    sizes, counts = sizes[:stop], counts[used[:stop]]
     with np.errstate(over="ignore"):
-        typical = max(np.median(ordinary), min(np.sqrt(np.mean(ordinary**2)), 1))
-    return float(min(_TYPICAL_RANGE * typical, ordinary[-1]))
+        spread = np.sqrt(np.average(sizes**2, weights=counts))
+        return float(min(_TYPICAL_RANGE * max(_median(sizes, counts), min(spread, 1)), sizes[-1]))
 
 
-def _first_mask(ordered: NDArray[Any], has_zeros: bool) -> int:
-    """Masks are large and far above the rest. Where they are the most, they are also alike."""
-    below = np.concatenate([[1 if has_zeros else np.inf], ordered])[:-1]
-    for first in np.flatnonzero((ordered >= _MASKS_FROM) & (ordered / _GAP_BELOW_MASKS > below)):
-        above = ordered[first:]
-        if len(above) <= first or np.median(above) / _SPREAD_OF_MASKS <= above[0]:
+def _first_outlier(
+    sizes: NDArray[Any], counts: NDArray[Any], is_negative: NDArray[Any], has_zeros: bool
+) -> int:
+    """Return the first of some rising magnitudes that is not ordinary, or else their number."""
+    below = np.concatenate([[1 if has_zeros else np.inf], sizes])[:-1]
+    for first in np.flatnonzero((sizes >= _MASKS_FROM) & (sizes / _GAP_BELOW_MASKS > below)):
+        size, above = sizes[first], counts[first:]
+        is_far = size >= _OUTLIERS_FROM and size / _GAP_BELOW_OUTLIERS > below[first]
+        are_few = above.sum() <= counts[:first].sum()
+        are_alike = _median(sizes[first:], above) / _SPREAD_OF_OUTLIERS <= size
+        if is_negative[first] or (is_far and (are_few or are_alike)):
             return int(first)
-    return len(ordered)
+    return len(sizes)
+
+
+def _median(sizes: NDArray[Any], counts: NDArray[Any]) -> Any:
+    return sizes[np.searchsorted(np.cumsum(counts), counts.sum() / 2)]

@@ -10,6 +10,7 @@ from ..errors import DeviceError, InputError, RunError
 from .devices import (
     CPU_PROVIDER,
     CUDA_PROVIDER,
+    DIRECTML_PROVIDER,
     TENSORRT_PROVIDER,
     WEBGPU_PROVIDER,
     Device,
@@ -32,6 +33,8 @@ class Settings:
 
     exact: bool = False
     """Run the nodes as written, in little memory: no fusions, prepacking, arena or TF32."""
+    tf32: bool = True
+    """Let CUDA round products to 10 bits, unless the device's options say otherwise."""
     prepack: bool = True
     """Let kernels copy their weights into a faster layout, which loads them into memory."""
     lean: bool = False
@@ -71,13 +74,13 @@ def open_session(model: Path | InMemoryModel, device: Device, settings: Settings
     require(device)
     options = _session_options(settings, device)
     providers: list[Any] | None = None
+    precise = {} if settings.tf32 and not settings.exact else {"use_tf32": "0"}
     if device.provider == WEBGPU_PROVIDER and webgpu_devices():
         options.add_provider_for_devices(webgpu_devices()[:1], dict(device.options))
     else:
-        precise = {"use_tf32": "0"} if settings.exact and device.provider == CUDA_PROVIDER else {}
-        providers = [(device.provider, {**precise, **device.options})]
+        defaults = precise if device.provider == CUDA_PROVIDER else {}
+        providers = [(device.provider, {**defaults, **device.options})]
     if providers and device.provider == TENSORRT_PROVIDER:  # or else the CPU gets the other nodes
-        precise = {"use_tf32": "0"} if settings.exact else {}
         providers.append((CUDA_PROVIDER, {**precise, "device_id": str(device.index)}))
     if device.memory == "cuda":  # the arena grows by doubling, which is no place for weights
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
@@ -132,6 +135,8 @@ def _session_options(settings: Settings, device: Device) -> Any:
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     elif settings.lean and device.is_cpu:  # the arena stays: malloc would waste more than it does
         options.graph_optimization_level = import_ort().GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.enable_mem_pattern = False
+    if device.provider == DIRECTML_PROVIDER:
         options.enable_mem_pattern = False
     if settings.exact or (device.is_cpu and not settings.prepack):
         options.add_session_config_entry("session.disable_prepacking", "1")

@@ -2,12 +2,13 @@
 
 import math
 import mmap
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .devices import CUDA_PROVIDER, Device
+from .devices import Device
 from .library import import_ort
 from .ports import numpy_type
 from .sessions import InMemoryModel, Session, Settings, open_session
@@ -38,7 +39,8 @@ class Piece(NamedTuple):
 class Stack(NamedTuple):
     """Asks for a tensor of `rows` by `width` tokens. What no piece covers holds finite numbers."""
 
-    element: str
+    port: str
+    """An input or output of the stage, whose type and place in memory it is to have."""
     batch: int
     past: int | None
     """Without an axis for the past, the tokens of a piece and the width mean nothing."""
@@ -51,6 +53,8 @@ class Stack(NamedTuple):
     """A buffer of that size to write the pieces into, in place of a new one."""
     stays: bool = True
     """Whether it is to be in the stage's memory, rather than on the host."""
+    element: str = ""
+    """The stage fills it in."""
 
     @property
     def shape(self) -> list[int]:
@@ -96,16 +100,17 @@ def place_of(tensor: Any, rows: range, device: Device) -> tuple[Any, ...]:
     """Return the arguments with which IOBinding binds some of a tensor's first axis, uncopied."""
     count, *rest = tensor.shape()
     address = tensor.data_ptr() + rows.start * (tensor.tensor_size_in_bytes() // count)
-    return device.memory, device.index, tensor.element_type(), [len(rows), *rest], address
+    memory = ("cpu", 0) if tensor.device_name() == "cpu" else (device.memory, device.index)
+    return *memory, tensor.element_type(), [len(rows), *rest], address
 
 
 class DeviceStacker:
     """Python cannot copy within a device, so tiny models do. Their arenas can be given back."""
 
     def __init__(self, device: Device) -> None:
-        exact_sizes = {"device_id": str(device.index), "arena_extend_strategy": "kSameAsRequested"}
-        is_cuda = device.memory == "cuda"
-        self._device = Device(device.name, CUDA_PROVIDER, exact_sizes) if is_cuda else device
+        self._device = device.plain_cuda(arena_extend_strategy="kSameAsRequested") or device
+        self._gone: set[str] = set()
+        """The models of which an output has been dropped since memory was last given back."""
         self._sessions: dict[str, Session] = {}
         self._tiny_feeds: dict[str, dict[str, Any]] = {}
 
@@ -123,12 +128,11 @@ class DeviceStacker:
 
     def give_back(self) -> None:
         """Free the memory of the stacks that are gone. onnxruntime does so only after a run."""
-        if self._device.memory == "cuda":
-            options = import_ort().RunOptions()
+        while self._gone and self._device.memory == "cuda":
+            graph, options = self._gone.pop(), import_ort().RunOptions()
             arena = f"gpu:{self._device.index}"
             options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arena)
-            for graph, feeds in self._tiny_feeds.items():
-                self._run(graph, feeds, options=options)
+            self._run(graph, self._tiny_feeds[graph], options=options)
 
     def _cut(self, stack: Stack, piece: Piece, repeats: int = 1, into: Any = None) -> Any:
         """Return a piece as wide as the stack. Its first and last tokens fill the rest."""
@@ -158,7 +162,9 @@ class DeviceStacker:
             self._sessions[graph] = self._open(graph)
             self._tiny_feeds[graph] = _tiny_feeds(stack, feeds)
         values = {name: as_ort_value(feeds[name], stack.element) for name in _DATA & feeds.keys()}
-        return self._run(graph, feeds | values, into)
+        made = self._run(graph, feeds | values, into)
+        weakref.finalize(made, self._gone.add, graph).atexit = False
+        return made
 
     def _open(self, graph: str) -> Session:
         from onnx import parser  # slow to import, and needed only on a device

@@ -13,7 +13,7 @@ from .buffers import Buffer, Extension, capacity_for, first
 from .devices import Device
 from .library import brief, import_ort
 from .ports import Port, element_of, is_host_only, is_native, numpy_lacks, numpy_type
-from .sessions import InMemoryModel, Settings, open_session, uses_device
+from .sessions import InMemoryModel, Session, Settings, open_session, uses_device
 from .stacks import DeviceStacker, Piece, Stack, place_of, stack_on_the_host
 from .values import Values, from_ml_dtypes, shape_of, to_host
 
@@ -80,8 +80,7 @@ class Stage:
             None if settings.customise else settings.threads,
             shape_only,
         )
-        # On CUDA, binding queues a copy on one stream, and another thread's run may take that one.
-        self._lock = threading.Lock() if device.memory == "cuda" else device.lock
+        self._lock = threading.Lock() if device.runs_one_at_a_time else device.lock
         self._label = f"{label} on {device.name}"
         try:
             self._session = open_session(model, device, settings)
@@ -91,9 +90,11 @@ class Stage:
         self._types = {port.name: port.type for port in (*inputs, *self._session.get_outputs())}
         self._outputs = list({port.name: None for port in self._session.get_outputs()})
         self._host_only = {name for name, text in self._types.items() if is_host_only(text)}
-        # WebGPU lets no kernel read and write one buffer.
-        self.extends_in_place = device.memory != "webgpu" and not self._host_only
+        # WebGPU lets no kernel read and write one buffer. On the host, numpy must hold it.
+        on_the_host = device.memory == "cpu" and not any(map(numpy_lacks, self._types.values()))
+        self.extends_in_place = (on_the_host or device.memory == "cuda") and not self._host_only
         self._stacker = None if device.memory == "cpu" else DeviceStacker(device)
+        self._on_the_host = _ports_on_the_host(self._session) if device.memory == "cuda" else set()
 
     @property
     def outputs(self) -> list[Port]:
@@ -116,6 +117,8 @@ class Stage:
         try:
             with self._lock:
                 buffers = self._buffers(inputs, call.extend) if self.extends_in_place else {}
+                if self._stacker:
+                    self._stacker.give_back()
                 feeds = {
                     name: self._feed(name, value)
                     for name, value in inputs.items()
@@ -145,7 +148,8 @@ class Stage:
 
     def run_to_host(self, inputs: Mapping[str, Any]) -> Values:
         """Return copies of all outputs. The outputs themselves would keep the session's arena."""
-        return {name: copy.copy(self.fetch(value)) for name, value in self.run(inputs).items()}
+        outputs = self.run(inputs)
+        return {name: copy.copy(self.fetch(outputs.pop(name))) for name in list(outputs)}
 
     def fetch(self, value: Any) -> Any:
         if isinstance(value, Buffer):
@@ -181,7 +185,9 @@ class Stage:
 
     def _stack(self, stack: Stack) -> Any:
         stack = stack.with_values(lambda each: each.tensor if isinstance(each, Buffer) else each)
-        stacker = self._stacker if stack.stays or stack.is_buffer else None
+        stack = stack._replace(element=element_of(self._types[stack.port]) or "")
+        is_on_the_host = stack.port in self._on_the_host or not (stack.stays or stack.is_buffer)
+        stacker = None if is_on_the_host else self._stacker
         made = stacker.stack(stack) if stacker else stack_on_the_host(stack)
         length = max(piece.offset + len(piece.tokens) for piece in stack.pieces)
         return Buffer(made, stack.past or 0, stack.width, length) if stack.is_buffer else made
@@ -194,9 +200,9 @@ class Stage:
         for name in extend.keys() & inputs.keys():
             held, (_, axis, length, room, _) = inputs[name], extend[name]
             if not isinstance(held, Buffer) or held.capacity < room:
-                shape, element = shape_of(held), element_of(self._types[name]) or ""
+                shape = shape_of(held)
                 whole = [Piece(held, range(shape[0]), range(shape[axis]))]
-                larger = Stack(element, 0, axis, shape[0], capacity_for(room), whole, True)
+                larger = Stack(name, 0, axis, shape[0], capacity_for(room), whole, True)
                 held = self._stack(larger)
             buffers[name] = held.with_length(length)
         return buffers
@@ -214,7 +220,7 @@ class Stage:
         pasts = {call.extend[past].present: past for past in buffers}
         for name in names:
             if (past := pasts.get(name)) is None:
-                stays = name in call.stay
+                stays = name in call.stay and name not in self._on_the_host
                 place = (self.device.memory, self.device.index) if stays else ("cpu", 0)
                 binding.bind_output(name, *place)
             elif rows := call.extend[past].rows:
@@ -236,7 +242,7 @@ class Stage:
         if isinstance(value, Buffer):
             value = self.fetch(value)
         if name in self._shape_only and element != "string" and not self._holds(value):
-            return self._allocate(shape_of(value), element)
+            return self._allocate(name, shape_of(value), element)
         if isinstance(value, import_ort().OrtValue):
             return value
         if not isinstance(value, np.ndarray):
@@ -249,14 +255,20 @@ class Stage:
             return self.device.memory == "webgpu" and value.device_name().lower() != "cuda"
         return self.device.memory == "cpu" and not isinstance(value, Blank)
 
-    def _allocate(self, shape: tuple[int, ...], element: str) -> Any:
+    def _allocate(self, name: str, shape: tuple[int, ...], element: str) -> Any:
         dtype, device = numpy_type(element), self.device
         if not is_native(element):
             return from_ml_dtypes(np.zeros(shape, dtype), element)
-        if device.memory == "cpu" or 0 in shape:
+        if device.memory == "cpu" or name in self._on_the_host or 0 in shape:
             return np.empty(shape, dtype)  # its pages are never touched
-        if device.memory == "webgpu":
-            return self._session.create_ortvalue_from_shape_and_type(shape, dtype, "webgpu")
-        return import_ort().OrtValue.ortvalue_from_shape_and_type(
-            shape, dtype, "cuda", device.index
-        )
+        # The process's own arena, all that older versions offer, is never given back.
+        fallback = import_ort().OrtValue.ortvalue_from_shape_and_type
+        allocate = getattr(self._session, "create_ortvalue_from_shape_and_type", fallback)
+        return allocate(shape, dtype, device.memory, device.index)
+
+
+def _ports_on_the_host(session: Session) -> set[str]:
+    """Return those of nodes that fell back to the CPU, as GroupQueryAttention does in float32."""
+    ports = [*session.get_inputs(), *session.get_outputs()]
+    places = [*session.get_input_memory_infos(), *session.get_output_memory_infos()]
+    return {port.name for port, place in zip(ports, places, strict=True) if place.name == "Cpu"}

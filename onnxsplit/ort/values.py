@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import InputError
 from .library import import_ort
-from .ports import Port, element_of, is_native, numpy_lacks, numpy_type
+from .ports import Port, element_of, is_native, numpy_type
 
 Values = dict[str, Any]
 
@@ -20,10 +20,7 @@ def owned(feeds: Mapping[str, Any], ports: Sequence[Port]) -> Values:
     copies = {}
     for name, value in feeds.items():
         if isinstance(value, import_ort().OrtValue):
-            readable = value.is_tensor() and (
-                value.device_name() == "cpu" or not numpy_lacks(value.data_type())
-            )
-            copies[name] = to_host(value).copy() if readable else value
+            copies[name] = to_host(value).copy() if value.is_tensor() else value
         elif (element := elements.get(name)) and not isinstance(value, np.ndarray | None):
             try:
                 copies[name] = np.array(value, numpy_type(element))
@@ -64,6 +61,10 @@ def _to_ml_dtypes(value: Any) -> Any:
     """Convert bfloat16, float8 and the like, which onnxruntime's own `numpy` refuses."""
     from onnx import TensorProto, numpy_helper
 
+    if value.device_name() != "cpu":  # the host cannot read a device's address
+        make = import_ort().OrtValue.ortvalue_from_shape_and_type
+        on_the_device, value = value, make(value.shape(), value.element_type())
+        value.update_inplace(on_the_device)
     data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
     tensor = TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=data)
     return numpy_helper.to_array(tensor)

@@ -90,7 +90,8 @@ def extends_in_place(flow: Flow, role: Role) -> bool:
     if step is None or flow.ops[step] != "GroupQueryAttention" or role.output in flow.readers:
         return False
     element = flow.declared_inputs[role.name].type.tensor_type.elem_type
-    usual = element in (TensorProto.FLOAT, TensorProto.FLOAT16) and role.kind == CACHE
+    is_float = element in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+    usual = is_float and role.kind == CACHE
     return (
         usual and flow.readers.get(role.name) == [step] and role.name not in flow.declared_outputs
     )

@@ -66,7 +66,7 @@ class MicroBatches:
         if doubted := self._doubted(request.wanted, proof, rows):
             whole = yield from through(chain, replace(request, values=feeds, wanted=doubted))
             for name, expected in zip(doubted, whole, strict=True):
-                if difference(expected, outputs[name]) > self._divisions.tolerance:
+                if difference(expected, outputs[name]).exceeds(self._divisions.tolerance):
                     _refuse(f"{name!r} differs from the whole batch's")
             self._most_rows_compared |= dict.fromkeys(doubted, rows)
         return [outputs[name] for name in request.wanted]
@@ -110,7 +110,8 @@ class MicroBatches:
             whole = joined(pieces, axis)
         except ValueError:
             _refuse(f"{name!r} {UNLIKE_SHAPES}")
-        if axis is None and any(difference(whole, p) > self._divisions.tolerance for p in pieces):
+        tolerance = self._divisions.tolerance
+        if axis is None and any(difference(whole, piece).exceeds(tolerance) for piece in pieces):
             _refuse(f"{name!r} differs from one micro-batch to the next")
         return whole
 

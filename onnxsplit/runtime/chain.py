@@ -3,15 +3,16 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from ..folder.manifest import Manifest
 from ..inputs.roles import Role
+from ..ort.adapters import AdapterReader
+from ..ort.devices import CPU
 from ..ort.feeds import Feeds
-from ..ort.ports import element_of
 from ..ort.stacks import Piece, Stack
-from ..ort.stage import AnyStage
+from ..ort.stage import AnyStage, Stage
 from .routing import Request, Router
 
 
@@ -31,7 +32,6 @@ class Chain:
             for port in part.inputs:
                 if not port.shape_only:
                     self.readers[port.name].append(index)
-        self._elements = {port.name: element_of(port.type) or "" for port in manifest.inputs}
         self._staying: dict[tuple[str, str], bool] = {}
         self._passed_in_place = {n for n in self.emitter if self.readers[n] and self._stays(n, n)}
 
@@ -43,6 +43,8 @@ class Chain:
     def advance(self, index: int, request: Request) -> None:
         """Run one stage."""
         began = time.perf_counter()
+        if index == 0 and request.call.options is not None:
+            request.adapter = self._adapters.weights(request.call.options)
         stay = self._passed_in_place.difference(request.kept)
         stay.update(name for name, fed in request.kept.items() if self._stays(name, fed))
         call = request.call._replace(stay=stay.difference(request.wanted))
@@ -67,7 +69,8 @@ class Chain:
     ) -> Stack:
         """Return the request for a copy of a cache or a state that all its readers can take."""
         stays = self._stays(role.output or "", role.name)
-        return Stack(self._elements[role.name], batch, past, rows, width, pieces, stays=stays)
+        port = role.name if self.readers[role.name] else role.output or ""
+        return Stack(port, batch, past, rows, width, pieces, stays=stays)
 
     def results(self, request: Request) -> list[Any]:
         return [self.fetch(name, request.values[name]) for name in request.wanted]
@@ -80,6 +83,13 @@ class Chain:
     def close(self) -> None:
         for stage in self.stages:
             stage.close()
+        vars(self).pop("_adapters", None)
+
+    @cached_property
+    def _adapters(self) -> AdapterReader:
+        first = self.stages[0]
+        device = first.device.plain_cuda() if isinstance(first, Stage) else None
+        return AdapterReader(self.manifest.inputs, device or CPU)
 
     def _stays(self, name: str, read_as: str) -> bool:
         """Tell whether all that read an output, also as another input, share its stage's memory."""

@@ -5,12 +5,15 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 
 from ..errors import RunError
 from ..ort.stage import Stage
+from .blocks import Block, thin_out
 from .chain import Chain
 from .lobby import Lobby
-from .scheduler import Scheduler
+from .passage import Errand, Job
+from .scheduler import Line, Scheduler
 
 
 class Engine:
@@ -39,6 +42,23 @@ class Engine:
                     )
                 self._chain = self._open_chain()
             return self._chain
+
+    def tidy(self, blocks: list[Block] | None = None) -> None:
+        """Have the stages give back, soon, what a sequence has dropped. It had rows in `blocks`."""
+        if blocks or not self._on_this_cpu:
+            with suppress(RunError):  # a closed pipeline has given everything back
+                self.scheduler.submit(self._tidy(blocks or []), Line())
+
+    def _tidy(self, blocks: list[Block]) -> Job[None]:
+        chain = self.chain
+
+        def at_stage(stage: int) -> None:
+            while own := next((block for block in blocks if block.shelf.stage == stage), None):
+                blocks.remove(own)
+                thin_out(chain, own)
+            chain.stages[stage].stack([])
+
+        yield Errand(chain, at_stage)
 
     def close(self, cancel: bool = False) -> None:
         self.scheduler.close(cancel)

@@ -12,13 +12,12 @@ from ..errors import InputError, RunError
 from ..inputs.plain import follows_from_size, spans_of, why_not_plain
 from ..inputs.proofs import JOINED_STEPS, Proof
 from ..inputs.roles import CACHE, FIXED_LENGTH_CACHE, SETTING
-from .blocks import Block, copy_of, own_places, thin_out
+from .blocks import copy_of, own_places
 from .divisions import Divisions, single_axes
 from .engine import Engine
 from .joint_step import JointStep, Row, Seating, absent_row, row_shapes, states_of
 from .lobby import Seat, Ticket
 from .passage import Errand, Job
-from .scheduler import Line
 from .steps import Held, Step, Stepper
 from .trials import NoTrial, text_like, try_joining
 
@@ -85,19 +84,7 @@ class Joining:
         blocks = [place.block for place in seat.places.values()]
         seat.places = {}
         if blocks:
-            with suppress(RunError):  # a closed pipeline has given everything back
-                self._engine.scheduler.submit(self._tidy(blocks), Line())
-
-    def _tidy(self, blocks: list[Block]) -> Job[None]:
-        chain = self._engine.chain
-
-        def tidy(stage: int) -> None:
-            while own := next((block for block in blocks if block.shelf.stage == stage), None):
-                blocks.remove(own)
-                thin_out(chain, own)
-            chain.stages[stage].stack([])
-
-        yield Errand(chain, tidy)
+            self._engine.tidy(blocks)
 
     def _peculiarity(self, step: Step) -> str:
         """Say how a step is unlike those that a trial joins."""

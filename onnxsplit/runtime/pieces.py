@@ -6,12 +6,9 @@ from typing import Any
 import numpy as np
 
 from ..inputs.proofs import Proof
-from ..ort.difference import difference, says_something
+from ..ort.difference import FINE_ROUNDING, difference, says_something
 
 UNLIKE_SHAPES = "has pieces that do not join to the whole"
-
-_SAME_SUMS = 1e-4
-"""Two runs of one shape add up in one order, however coarsely the model rounds."""
 
 
 def joined(pieces: Sequence[Any], axis: int | None, room: Callable[..., Any] = np.empty) -> Any:
@@ -39,36 +36,32 @@ def judge(
     A wide tolerance could hide that the first piece depends on the others. So then `altered` runs
     the whole again, with other data in all but the first piece.
     """
-    joins, faults = {}, {}
+    joins, faults, doubted = {}, {}, []
     for name, expected in whole.items():
         axis = _axis_that_adds_up(pieces[name], expected)
         try:
-            error = difference(expected, actual := joined(pieces[name], axis))
+            apart = difference(expected, actual := joined(pieces[name], axis))
         except ValueError:
             faults[name] = UNLIKE_SHAPES
             continue
-        if error > tolerance:
+        if apart.exceeds(tolerance):
             fits = _extent(actual) == _extent(expected)
-            faults[name] = _differs(undivided, error) if fits else UNLIKE_SHAPES
+            faults[name] = f"differs from {undivided}{apart.amount}" if fits else UNLIKE_SHAPES
         elif says_something({name: expected}):
             joins[name] = axis
-    if altered and tolerance > _SAME_SUMS and any(axis is not None for axis in joins.values()):
+            doubted += [name] if apart.flipped else []
+    if altered and tolerance > FINE_ROUNDING and any(axis is not None for axis in joins.values()):
         other = altered()
-        for name, axis in list(joins.items()):
-            if axis is not None and isinstance(whole[name], np.ndarray):
+        for name, axis in joins.items():
+            is_an_array = isinstance(whole[name], np.ndarray)
+            if axis is not None and is_an_array and np.shape(other[name]) == whole[name].shape:
                 first = range(pieces[name][0].shape[axis])
-                if np.shape(other[name]) != whole[name].shape:
-                    continue
-                error = difference(whole[name].take(first, axis), other[name].take(first, axis))
-                if error > _SAME_SUMS:
-                    faults[name] = _differs(undivided, error)
-                    del joins[name]
-    return Proof(bool(joins), joins=joins, faults=faults)
-
-
-def _differs(undivided: str, error: float) -> str:
-    amount = f" by {error:.2g} of its range" if error < np.inf else ""
-    return f"differs from {undivided}{amount}"
+                apart = difference(whole[name].take(first, axis), other[name].take(first, axis))
+                # Two runs of one shape add up in one order, however coarsely the model rounds.
+                if apart.exceeds(FINE_ROUNDING):
+                    faults[name] = f"differs from {undivided}{apart.amount}"
+    proven = {name: axis for name, axis in joins.items() if name not in (*faults, *doubted)}
+    return Proof(bool(proven), joins=proven, faults=faults)
 
 
 def _extent(value: Any) -> tuple[int, ...]:

@@ -20,6 +20,8 @@ class Request:
     kept: Mapping[str, str] = field(default_factory=dict)
     """A sequence's states: outputs that outlive the request, each with the input that it feeds."""
     call: Call = PLAIN
+    adapter: Values = field(default_factory=dict)
+    """The weights that its run options activate. As in onnxruntime, they win over feeds."""
 
 
 class Router:
@@ -47,7 +49,7 @@ class Router:
         return Request(dict(feeds), output_names or self._outputs, call=Call(options=options))
 
     def inputs(self, index: int, request: Request) -> Values:
-        ports, values = self._manifest.parts[index].inputs, request.values
+        ports, values = self._manifest.parts[index].inputs, request.values | request.adapter
         return {port.name: values[port.name] for port in ports if port.name in values}
 
     def advance(self, index: int, request: Request, run: Callable[[Values], Values]) -> None:

@@ -133,7 +133,10 @@ class CachedSequence:
         self._drop()
 
     def _drop(self) -> None:
+        had_its_own = bool(self._held.values) and not self._held.is_seated
         self._held, self._last_feeds = Held(), {}
+        if had_its_own:
+            self._engine.tidy()
         if self._joining:
             self._joining.give_up_seat()
 

@@ -132,9 +132,8 @@ def try_rewind(stepper: Stepper, text: MadeUpText, tolerance: float, within: boo
     if not says_something(results):
         raise NoTrial("a trial's outputs were all NaN or empty, which proves nothing")
     for name, value in results.items():
-        if (apart := difference(value, actual[name])) > tolerance:
-            amount = f" by {apart:.2g} of its range" if apart < np.inf else ""
-            return Proof(False, f"in a trial {name!r} then differed{amount}")
+        if (apart := difference(value, actual[name])).exceeds(tolerance):
+            return Proof(False, f"in a trial {name!r} then differed{apart.amount}")
     return Proof(True)
 
 
@@ -211,7 +210,7 @@ def _try_side(
     proof = replace(proof, joins=proof.joins | {n: role.batch for n, role in presents.items()})
     for number, (step, expected) in enumerate(zip(steps, alone, strict=True)):
         made = defined_part(roles, step.feeds, joint.presents_of(number))
-        differing = [name for name in made if difference(expected[name], made[name]) > tolerance]
+        differing = [n for n in made if difference(expected[n], made[n]).exceeds(tolerance)]
         proof = proof.refuting(differing, "differs from its own")
     shared = [name for name, axis in proof.joins.items() if axis is None]
     proof = proof.refuting(shared, "has no place for each row")

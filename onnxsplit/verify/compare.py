@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from ..arguments import option
-from ..ort.difference import arrays_in, float_error, is_float
+from ..ort.difference import difference
 
 
 class Mismatch(Exception):
@@ -27,22 +25,20 @@ def largest_error(
     """
     largest, flipped = 0.0, []
     for name, value in expected.items():
-        wanted, got = list(arrays_in(value)), list(arrays_in(actual[name]))
-        if [(a.dtype, a.shape) for a in wanted] != [(a.dtype, a.shape) for a in got]:
+        apart = difference(value, actual[name])
+        if not apart.fits:
             raise Mismatch(f"{name!r} has another shape or type than the model's")
-        for theirs, ours in zip(wanted, got, strict=True):
-            if is_float(theirs):
-                largest = max(largest, float_error(theirs, ours))
-            elif unequal := np.count_nonzero(theirs != ours):
-                flipped.append(
-                    f"{name!r} differs from the model's in {unequal} of {theirs.size} places"
-                )
-                if not tolerance or 2 * unequal > theirs.size:
-                    raise Mismatch(flipped[-1])
-        if largest > tolerance:
+        if apart.error > tolerance:
             limit = f"over the tolerance of {tolerance:g}" if tolerance else "not bit-identical"
-            amount = f" by {largest:.2g} of an element's scale, {limit}" if largest < np.inf else ""
-            raise Mismatch(f"{name!r} differs from the model's{amount}")
+            amount = f" by {apart.error:.2g} of an element's scale, {limit}"
+            raise Mismatch(f"{name!r} differs from the model's{amount if apart.amount else ''}")
+        if apart.flipped:
+            flipped.append(
+                f"{name!r} differs from the model's in {apart.flipped} of {apart.labels} places"
+            )
+            if apart.exceeds(tolerance, may_flip=tolerance > 0):
+                raise Mismatch(flipped[-1])
+        largest = max(largest, apart.error)
     if flipped:
         raise Inconclusive(
             f"{flipped[0]}, which rounding may explain. Try other {option('inputs')}."

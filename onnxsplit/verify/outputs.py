@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from ..model.model import Model
 from ..ort.devices import CPU, Device, require
+from ..ort.difference import bytes_in
 from ..ort.feeds import Feeds
 from ..ort.sessions import Settings
 from ..ort.values import Values
@@ -21,6 +23,7 @@ from .tolerances import ANOTHER_DEVICE, OPTIMISED, OPTIMISED_COARSELY, rounds_co
 
 _PREPACKED_UP_TO = 2**28
 """Prepacking loads the weights, so a larger model's parts are optimised without it."""
+_SMALL_OUTPUTS = 2**24
 _AS_FAR_AS_THE_MODEL = 10
 """Optimising may move the parts' outputs this many times as far as it moves the model's own."""
 
@@ -78,10 +81,13 @@ class OutputCheck:
         ]
 
     def _describe_match(self, device: Device) -> str:
-        if device.is_cpu:  # sessions load on one core, so two are loaded at a time
+        if device.is_cpu:
             reference, against = self._reference(CPU), ""
-            with in_background(partial(self._run_optimised, device, reference)) as optimised:
-                error, results = self._as_written(device, reference), optimised()
+            optimised = partial(self._run_optimised, device, reference)
+            # Sessions load on one core, so two are loaded at a time, if their outputs are small.
+            is_small = sum(map(bytes_in, reference.outputs)) <= _SMALL_OUTPUTS
+            with in_background(optimised) if is_small else nullcontext(optimised) as finish:
+                error, results = self._as_written(device, reference), finish()
         else:
             model_device, error = self._as_written_on(device)
             reference = self._reference(model_device)
@@ -94,7 +100,9 @@ class OutputCheck:
 
     @property
     def optimised(self) -> Settings:
-        return replace(self.exact, exact=False, prepack=self.model.size <= _PREPACKED_UP_TO)
+        """TF32 would move outputs by about 1e-2, and so hide a fault or be taken for one."""
+        prepack = self.model.size <= _PREPACKED_UP_TO
+        return replace(self.exact, exact=False, tf32=False, prepack=prepack)
 
     @property
     def cpu_reference(self) -> Reference:

@@ -5,12 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..ort.difference import difference
+from ..ort.difference import FINE_ROUNDING, difference
 from ..ort.values import Values
 from ..units import first_few
-
-_ROUNDING = 1e-4
-"""Threads may add in another order at each run. An output that moves no more is still compared."""
 
 
 class Unsteady:
@@ -24,9 +21,10 @@ class Unsteady:
         first, *again = runs
         for name in first[0]:
             pairs = ((a[name], b[name]) for run in again for a, b in zip(first, run, strict=True))
-            error = max((difference(*pair) for pair in pairs), default=0)
-            if error <= _ROUNDING:
-                self.rounding = max(self.rounding, error)
+            differences = [difference(*pair) for pair in pairs]
+            # Threads may add in another order at each run.
+            if not any(each.exceeds(FINE_ROUNDING) for each in differences):
+                self.rounding = max([self.rounding, *(each.error for each in differences)])
                 continue
             by_sample = zip(*([each[name] for each in run] for run in (parts, *runs)), strict=True)
             masks = [_repeated(*values) for values in by_sample]

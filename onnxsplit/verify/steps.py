@@ -1,6 +1,6 @@
 """The `steps` check: a sequence against the model in a plain loop, and the trials of divisions."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -26,7 +26,7 @@ from ..inputs.proofs import (
 )
 from ..inputs.roles import APPENDED_CACHE, FIXED, STATE, Roles
 from ..ort.devices import CPU
-from ..ort.difference import arrays_in, says_something
+from ..ort.difference import bytes_in, says_something
 from ..ort.feeds import Feeds
 from ..ort.sessions import Settings
 from ..ort.values import Values
@@ -197,7 +197,8 @@ class StepsCheck:
         if not any(role.batch is not None for role in roles.inputs):
             return
         sized = [
-            (_bytes(feeds) + _bytes(made), feeds) for feeds, made in zip(*reference, strict=True)
+            (bytes_in(feeds) + bytes_in(made), feeds)
+            for feeds, made in zip(*reference, strict=True)
         ]
         examples = [
             feeds
@@ -238,7 +239,3 @@ def _next_caches(roles: Roles, fed: Values, made: Values) -> Values:
                 value = value.take(range(-role.capacity, 0), role.past)
         caches[role.name] = fed[role.name] if role.kind == FIXED and not value.size else value
     return caches
-
-
-def _bytes(values: Mapping[str, object]) -> int:
-    return sum(array.nbytes for value in values.values() for array in arrays_in(value))

@@ -1,6 +1,7 @@
 // A stand-in for the CUDA runtime, on which the real onnxruntime-gpu sees several GPUs.
 //
 // Device memory is host memory, with a cap. Kernels do nothing, so only copies give true numbers.
+// As on a real GPU, the host crashes if it touches a device's address: the bytes lie elsewhere.
 // An asynchronous copy to a device waits until its stream is next used: legal, and the worst case.
 
 #include <cuda_runtime_api.h>
@@ -22,9 +23,14 @@ struct Copy {
   std::vector<char> staged;
 };
 
+struct CUgraph_st {
+  std::vector<Copy> copies;  // by their addresses, which every launch uses again
+};
+
 struct CUstream_st {
   int device;
   std::vector<Copy> pending;
+  cudaGraph_t capture = nullptr;
 };
 
 namespace {
@@ -32,6 +38,7 @@ namespace {
 struct Block {
   size_t size;
   int device;
+  char* bytes;
 };
 
 int setting(const char* name, int fallback) {
@@ -61,6 +68,16 @@ int device_of(const void* pointer) {
   --found;
   return pointer < found->first + found->second.size ? found->second.device : kHost;
 }
+
+// Where the bytes of a pointer, on the host or on a device, can be read and written.
+char* bytes_of(const void* pointer) {
+  auto address = static_cast<const char*>(pointer);
+  if (device_of(pointer) == kHost) return const_cast<char*>(address);
+  auto found = --blocks.upper_bound(address);
+  return found->second.bytes + (address - found->first);
+}
+
+bool is_capturing(cudaStream_t stream) { return !is_default(stream) && stream->capture; }
 
 cudaError_t flush(cudaStream_t stream) {
   Lock lock(mutex);
@@ -147,8 +164,9 @@ cudaError_t cudaMalloc(void** pointer, size_t size) {
   Lock lock(mutex);
   if (used[current] + size > capacity) return cudaErrorMemoryAllocation;
   int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  *pointer = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0);
-  blocks[static_cast<char*>(*pointer)] = {size, current};
+  *pointer = mmap(nullptr, size, PROT_NONE, flags, -1, 0);
+  void* bytes = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+  blocks[static_cast<char*>(*pointer)] = {size, current, static_cast<char*>(bytes)};
   peak[current] = std::max(peak[current], used[current] += size);
   return cudaSuccess;
 }
@@ -160,6 +178,7 @@ cudaError_t cudaFree(void* pointer) {
   for (auto stream : streams) flush(stream);
   used[found->second.device] -= found->second.size;
   munmap(pointer, found->second.size);
+  munmap(found->second.bytes, found->second.size);
   blocks.erase(found);
   return cudaSuccess;
 }
@@ -176,15 +195,17 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
                             cudaStream_t stream) {
   Lock lock(mutex);
   if (!size) return cudaSuccess;
+  if (is_capturing(stream))
+    return stream->capture->copies.push_back({to, from, size, {}}), cudaSuccess;
   flush(stream);
   moved[device_of(from) + 1][device_of(to) + 1] += size;
-  auto bytes = static_cast<const char*>(from);
+  const char* bytes = bytes_of(from);
   if (device_of(to) == kHost || is_default(stream))
-    memmove(to, from, size);
+    memmove(bytes_of(to), bytes, size);
   else if (device_of(from) == kHost)
-    stream->pending.push_back({to, nullptr, size, {bytes, bytes + size}});
+    stream->pending.push_back({bytes_of(to), nullptr, size, {bytes, bytes + size}});
   else
-    stream->pending.push_back({to, from, size, {}});
+    stream->pending.push_back({bytes_of(to), bytes, size, {}});
   return cudaSuccess;
 }
 
@@ -193,7 +214,8 @@ cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind k
 }
 
 cudaError_t cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t stream) {
-  return flush(stream), memset(to, value, size), cudaSuccess;
+  Lock lock(mutex);
+  return flush(stream), memset(bytes_of(to), value, size), cudaSuccess;
 }
 
 // Streams
@@ -223,12 +245,31 @@ cudaError_t cudaDeviceSynchronize() {
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  return *status = cudaStreamCaptureStatusNone, cudaSuccess;
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  *status = is_capturing(stream) ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
 }
 
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* data) {
   return flush(stream), function(data), cudaSuccess;
+}
+
+// Graphs
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
+  if (is_default(stream)) return cudaErrorStreamCaptureUnsupported;
+  return stream->capture = new CUgraph_st, flush(stream);
+}
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  return *graph = stream->capture, stream->capture = nullptr, cudaSuccess;
+}
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* ready, cudaGraph_t graph, unsigned long long) {
+  return *ready = reinterpret_cast<cudaGraphExec_t>(graph), cudaSuccess;
+}
+cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream) {
+  for (auto& copy : reinterpret_cast<cudaGraph_t>(ready)->copies)
+    cudaMemcpyAsync(copy.to, copy.from, copy.size, cudaMemcpyDefault, stream);
+  return cudaSuccess;
 }
 
 // Kernels
