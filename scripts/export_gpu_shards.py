@@ -17,15 +17,13 @@ from onnxsplit.cli.parser import export_options, parse_split
 from onnxsplit.cli.results import show_export, show_split, verification_status
 from onnxsplit.export.placement import choose_gpus
 from onnxsplit.folder.publish import Destination
-from onnxsplit.model.folder import open_model_folder
 
 
 def export_shards(options: Namespace) -> int:
     gpus = None if options.to == "triton" and options.gpus is None else choose_gpus(options.gpus)
     if gpus and options.n_parts is None and options.cut is None:
         options.n_parts = len(gpus)
-    if options.model.is_dir():  # an export holds no configs, so they need not limit the split
-        options.model = open_model_folder(options.model).model
+    options.bare = True  # an export holds no configs, so they need not limit the split
     Destination(options.output, "output", options.force)  # refuses now, and not after the split
     batch_size_for(options.to, options.max_batch)
     if options.dry_run:

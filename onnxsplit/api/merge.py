@@ -1,14 +1,17 @@
 """`merge_folder`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
 from ..arguments import check_choice, option
 from ..errors import InputError
 from ..folder.checksums import intact_checksums
-from ..folder.manifest import FolderPath, open_folder, real_path
+from ..folder.manifest import FolderPath, Manifest, open_folder, part_path, real_path
 from ..folder.publish import staged_files
+from ..model.contexts import context_names, context_nodes
+from ..model.payload import FileRange
 from ..model.stream import write_files
 from ..model.write import ExternalData, encode_files
 from ..parts.merge import merge_parts
@@ -32,8 +35,9 @@ def merge_folder(
     if path.is_dir():
         raise InputError(f"{str(path)!r} is a folder. Name a file with {option('output')}.")
     merged = merge_parts(manifest, [read_part(folder, entry) for entry in manifest.parts])
-    encoded = encode_files(merged, path.name, external_data)
-    targets = [path.with_name(name) for name in encoded.files]
+    contexts = _contexts(folder, manifest, context_names(context_nodes(merged)), path.parent)
+    encoded = encode_files(replace(merged, context_files=contexts), path.name, external_data)
+    targets = [path.parent / name for name in encoded.files]
     sources = {real_path(folder / name) for name in manifest.files}
     for target in targets:
         if real_path(target) in sources or target.is_dir():
@@ -51,3 +55,20 @@ def merge_folder(
     with staged_files(targets, encoded.size) as staging:
         write_files(staging, encoded.files)
     return targets
+
+
+def _contexts(
+    folder: Path, manifest: Manifest, names: list[str], home: Path
+) -> dict[str, FileRange]:
+    """Return the files that EPContext nodes name, but for those that are in `home` already."""
+    files = {
+        name: FileRange.of(part_path(folder, entry).parent / name)
+        for entry in manifest.parts
+        for name in entry.beside
+        if name in names
+    }
+    return {
+        name: file
+        for name, file in files.items()
+        if not ((home / name).is_file() and file.equals(FileRange.of(home / name)))
+    }

@@ -159,6 +159,7 @@ def split_onnx(
     bandwidth: Size | Iterable[Size] | None = ...,
     fill: bool = ...,
     fix_dims: bool = ...,
+    roles: Mapping[str, str] | None = ...,
 ) -> list[ModelProto]: ...
 @overload
 def split_onnx(
@@ -187,6 +188,7 @@ def split_onnx(
     bandwidth: Size | Iterable[Size] | None = ...,
     fill: bool = ...,
     fix_dims: bool = ...,
+    roles: Mapping[str, str] | None = ...,
 ) -> tuple[list[ModelProto], dict[str, Any]]: ...
 def split_onnx(
     onnx_model: ModelSource,
@@ -218,8 +220,9 @@ def split_onnx(
 ) -> list[ModelProto] | tuple[list[ModelProto], dict[str, Any]]:
     """Split a ModelProto or a path into `n_parts`, or at `cut_points`, and return the parts.
 
-    The options are those of `plan_split`. With `stats`, a dict that describes the split comes
-    second. The parts are held in memory and not verified: `split_to_folder` suits large models.
+    The options are those of `plan_split`, but for `bare`. With `stats`, a dict that describes the
+    split comes second. The parts are held in memory and not verified: `split_to_folder` suits large
+    models.
     """
     source, log = read_model(onnx_model), _logger(verbose, fLOG)
     goal = make_goal(

@@ -3,12 +3,16 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from ..export import genai
 from ..graph.flow import Flow
 from ..graph.interface import input_ports
+from ..model.contexts import borrows_its_code, context_nodes
+from ..model.folder import ModelFolder
 from ..model.model import Model
-from ..model.read import ModelSource, read_model
+from ..model.read import ModelSource, read_to_split
 from ..model.write import ExternalData
 from ..ort.feeds import FeedSource
 from ..ort.sessions import Libraries
@@ -19,6 +23,14 @@ from ..plan.timing_loop import save_new_profile
 from ..probe.workload import Providers, Workload
 from ..report.plan import Plan
 from ..report.summary import summarise
+
+
+class Planned(NamedTuple):
+    """A model's data flow, its plan, and the companions that go with that."""
+
+    source: Flow
+    chosen: Candidate
+    folder: ModelFolder | None
 
 
 def plan_split(
@@ -45,6 +57,7 @@ def plan_split(
     fill: bool = False,
     fix_dims: bool = False,
     roles: Mapping[str, str] | None = None,
+    bare: bool = False,
 ) -> Plan:
     """Choose cuts for a model, which is a file, a folder or a ModelProto, and write no parts.
 
@@ -71,8 +84,9 @@ def plan_split(
         fill: With `max_memory`, give each device all that fits before the next gets any.
         fix_dims: Make the parts static, at the sizes of `dims` or `inputs`.
         roles: What some inputs are, where the graph does not show it: `{"valid": "mask"}`.
+        bare: Take no tokenizer and no configs along, from the model's folder.
     """
-    source = read_model(model)
+    source = read_to_split(model, bare)
     goal = make_goal(
         n_parts,
         cut_points,
@@ -92,19 +106,29 @@ def plan_split(
         fix_dims=fix_dims,
     )
     workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops, roles)
-    _, chosen = plan_model(source, goal, workload)
+    chosen = plan_model(source, goal, workload).chosen
     save_new_profile(chosen, workload)
     return summarise(chosen)
 
 
-def plan_model(source: Model, goal: Goal, workload: Workload) -> tuple[Flow, Candidate]:
-    """Return the model's data flow, and a plan that whatever loads its folder can run."""
-    notes = list(source.folder.notes) if source.folder else []
-    if config := source.folder and source.folder.genai_config:
-        genai.check_goal(config, goal)
+def plan_model(source: Model, goal: Goal, workload: Workload) -> Planned:
+    """Return a plan that whatever loads its folder can run."""
+    folder = genai.checked(source.folder, partial(genai.check_goal, goal))
     original = workload.analyse(source)
     chosen = choose_plan(original, goal, workload)
-    if config:
-        genai.check_cuts(chosen.partition)
-        notes += genai.caveats(config)
-    return original.flow, replace(chosen, notes=(*chosen.notes, *notes))
+    folder = genai.checked(folder, partial(genai.check_cuts, chosen.partition))
+    notes = [*chosen.notes, *_notes_on_contexts(chosen), *(folder.notes if folder else ())]
+    if folder and folder.genai_config:
+        notes += genai.caveats(folder.genai_config, input_ports(source))
+    return Planned(original.flow, replace(chosen, notes=tuple(notes)), folder)
+
+
+def _notes_on_contexts(chosen: Candidate) -> list[str]:
+    flow = chosen.analysis.flow
+    parts = chosen.partition.contents if context_nodes(flow.model) else ()
+    return [
+        f"The EPContext nodes of part {index} have their code in a main node of another part, and "
+        "may not load without it. Cut elsewhere, or compile each part by itself."
+        for index, contents in enumerate(parts)
+        if borrows_its_code(flow.nodes[step] for step in contents.steps)
+    ]

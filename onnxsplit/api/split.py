@@ -7,15 +7,18 @@ from functools import partial
 from pathlib import Path
 
 from ..errors import InputError, VerificationError
-from ..export.genai import pipeline_config
-from ..folder.manifest import FolderPath, Manifest
+from ..export.genai import pipeline_files
+from ..folder.manifest import FolderPath, Manifest, real_path
 from ..folder.publish import Destination, check_writable
 from ..graph.interface import input_ports
 from ..graph.types import loosened
 from ..graph.value_type import ValueType
+from ..model.companions import own_files
+from ..model.contexts import context_names, context_nodes
 from ..model.folder import GENAI_CONFIG, ModelFolder
+from ..model.model import Model
 from ..model.payload import FileRange, InMemory, Payload
-from ..model.read import ModelSource, is_unloaded, read_model
+from ..model.read import ModelSource, is_unloaded, read_to_split
 from ..model.stream import write_files
 from ..model.write import ExternalData
 from ..ort.feeds import FeedSource
@@ -73,17 +76,23 @@ def split_to_folder(
     fill: bool = False,
     fix_dims: bool = False,
     roles: Mapping[str, str] | None = None,
+    bare: bool = False,
 ) -> SplitResult:
     """Split a model of any size into `folder`, with the options of `plan_split`.
 
-    A model that is given as a folder takes its tokenizer and configs along. The output appears
-    whole or not at all. Parts that fail verification raise VerificationError, and are not kept.
-    `force` replaces an earlier output.
+    A model that is a folder, or a file in a model's repository, takes its tokenizer and configs
+    along unless it is `bare`. The output appears whole or not at all. Parts that fail verification
+    raise VerificationError, and are not kept. `force` replaces an earlier output.
     """
-    source = read_model(model)
+    source = _with_what_has_room(read_to_split(model, bare), Path(folder))
     if unloaded := [item.proto for item in source.weights if is_unloaded(item.proto)]:
         raise InputError(
             f"{len(unloaded)} weights of the ModelProto are in external data that was not loaded. "
+            "Pass the model's path instead."
+        )
+    if not source.path and (named := context_names(context_nodes(source))):
+        raise InputError(
+            f"the ModelProto has its compiled code in {named[0]!r}, in no known folder. "
             "Pass the model's path instead."
         )
     destination = Destination(Path(folder), "folder", force, source.files)
@@ -108,12 +117,12 @@ def split_to_folder(
     workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops, roles)
     if goal.profile and not goal.profile.exists():
         check_writable(goal.profile, Path(folder))
-    original, chosen = plan_model(source, goal, workload)
-    check = partial(verify_new, source=original, workload=workload) if verify else None
+    original, chosen, origin = plan_model(source, goal, workload)
+    check = partial(verify_new, source=original, workload=workload, goal=goal) if verify else None
     types = chosen.analysis.types
     while True:
         try:
-            manifest, verification = _write(chosen, types, source.folder, destination, check)
+            manifest, verification = _write(chosen, types, origin, destination, check)
             break
         except Contradicted as found:
             chosen, types = _loosen(chosen, types, found)
@@ -136,7 +145,8 @@ def _write(
         lean = bool(chosen.goal.max_memory)
         manifest = describe(chosen.partition, parts, encoded, chosen.rewrites, lean)
     companions = _companions(origin, manifest) if origin else {}
-    manifest = replace(manifest, extra_files=list(companions), editable=list(companions))
+    editable = [name for name in companions if origin and name in origin.companions]
+    manifest = replace(manifest, extra_files=list(companions), editable=editable)
     verification = None
     files = {name: data for part in encoded for name, data in part.files.items()} | companions
     with destination.staged(manifest.files, sum(data.size for data in files.values())) as staging:
@@ -152,10 +162,25 @@ def _write(
     return manifest, verification
 
 
+def _with_what_has_room(source: Model, output: Path) -> Model:
+    """The parts of a file may go into its own folder, or any other that has such files already."""
+    folder = source.folder
+    if not (folder and folder.is_implied):
+        return source
+    present = {path.name for path in own_files(output)}
+    for name, path in folder.companions.items():
+        if name.partition("/")[0] in present and os.path.lexists(output / name):
+            is_in_place = real_path(output / name) == real_path(path) and name != GENAI_CONFIG
+            folder = folder.without(name, None if is_in_place else "their folder has one already")
+    return replace(source, folder=folder)
+
+
 def _companions(origin: ModelFolder, manifest: Manifest) -> dict[str, Payload]:
-    files: dict[str, Payload] = {name: FileRange.of(p) for name, p in origin.companions.items()}
+    others = (name for name in origin.companions if name not in manifest.part_files)
+    files: dict[str, Payload] = {name: FileRange.of(origin.companions[name]) for name in others}
     if origin.genai_config:
-        files[GENAI_CONFIG] = InMemory(pipeline_config(origin.genai_config, manifest))
+        made = pipeline_files(origin.genai_config, manifest)
+        files |= {name: InMemory(data) for name, data in made.items()}
     return files
 
 

@@ -13,7 +13,7 @@ from ..folder.manifest import NAME, open_folder, real_path, source_of
 from ..folder.publish import check_writable, whole_file
 from ..inputs.initial import load_step
 from ..model.folder import model_name, open_model_folder
-from ..model.read import read_model
+from ..model.read import read_to_split
 from ..report.text import printable
 from ..runtime.divisions import roles_of
 from ..units import plural
@@ -158,7 +158,7 @@ def split_arguments(options: Namespace) -> dict[str, Any]:
     _check_report(options, None if options.dry_run else _parts_folder(options))
     names = ["n_parts", "strategy", "balance", "speeds", "max_size", "max_memory", "profile"]
     names += ["slice", "dedupe", "strip", "relay", "external_data", "providers"]
-    names += ["bandwidth", "fill", "fix_dims"]
+    names += ["bandwidth", "fill", "fix_dims", "bare"]
     same = {name: getattr(options, name) for name in names}
     return same | {
         "cut_points": options.cut,
@@ -201,7 +201,7 @@ def _check_report(options: Namespace, parts_folder: Path | None = None) -> None:
     def sources() -> Iterator[Path | None]:
         yield from (getattr(options, name, None) for name in ("model", "inputs", "profile"))
         if options.report.exists():
-            yield from read_model(options.model).files
+            yield from read_to_split(options.model, bare=False).files
         if parts_folder and options.model.is_dir():
             yield from (parts_folder / name for name in open_model_folder(options.model).companions)
 

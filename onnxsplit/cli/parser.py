@@ -101,6 +101,7 @@ def _split(parser: ArgumentParser) -> None:
     _output(add, "DIR", "the parts folder (default: ./<model>.parts)", required=False)
     _external_data(add)
     add("--fix-dims", action="store_true", help="static parts, at the sizes of --dim or --inputs")
+    add("--bare", action="store_true", help="leave the model's tokenizer and configs behind")
     add("--dry-run", action="store_true", help="show the plan, and write no parts")
     _results(add)
     add("--timings", action="store_true", help="print time and peak memory for each phase")

@@ -2,23 +2,41 @@
 
 import copy
 import json
+from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
 from typing import Any
+
+from onnx import parser
 
 from ..arguments import option
 from ..cuts.partition import Partition
 from ..errors import InputError
 from ..folder.manifest import Manifest
-from ..model.folder import GENAI_CONFIG
+from ..model.folder import GENAI_CONFIG, ModelFolder
+from ..ort.ports import Port, element_of
 from ..plan.goal import Goal
 
 Config = dict[str, Any]
 
 _LONG_CONTEXT_FROM = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}
+_RUNS_PIPELINES = {"cpu", "cuda", "qnn"}
+_POSITIONS_STAGE, _PLAIN_POSITIONS = "positions.onnx", "position_ids_of_the_text"
 _INSTEAD = f"give the .onnx file itself, to split it without {GENAI_CONFIG}."
 
 
-def check_goal(config: Config, goal: Goal) -> None:
+def checked(folder: ModelFolder | None, check: Callable[[Config], None]) -> ModelFolder | None:
+    """A caller who named only a file did not ask for genai. Its config is then just left out."""
+    try:
+        if folder and folder.genai_config:
+            check(folder.genai_config)
+    except InputError as refusal:
+        if not (folder and folder.is_implied):
+            raise
+        return folder.without(GENAI_CONFIG, str(refusal).partition(". ")[0])
+    return folder
+
+
+def check_goal(goal: Goal, config: Config) -> None:
     """Refuse what genai cannot run, before any planning."""
     if goal.relay:
         raise InputError(
@@ -37,7 +55,7 @@ def check_goal(config: Config, goal: Goal) -> None:
         )
 
 
-def check_cuts(partition: Partition) -> None:
+def check_cuts(partition: Partition, config: Config) -> None:
     """genai keeps the caches' outputs to itself, and offers them to no later part."""
     presents = {cache.output for cache in partition.schedule.analysis.roles.carried}
     for index, contents in enumerate(partition.contents):
@@ -48,29 +66,102 @@ def check_cuts(partition: Partition) -> None:
             )
 
 
-def caveats(config: Config) -> list[str]:
-    if not (length := _LONG_CONTEXT_FROM.get(_type_of(config))):
-        return []
-    return [
-        f"After {length:,} tokens, onnxruntime-genai computes this model's caches again for its "
-        "long-context positions. It does not for parts, so a sequence that grows past that differs."
-    ]
+def caveats(config: Config, inputs: Sequence[Port]) -> list[str]:
+    """Return what genai does for the whole model, and not for its parts."""
+    notes, providers = [], _providers(config)
+    if length := _LONG_CONTEXT_FROM.get(_type_of(config)):
+        notes.append(
+            f"After {length:,} tokens, onnxruntime-genai computes this model's caches again for "
+            "its long-context positions. It does not for parts, so a sequence that grows past "
+            "that differs."
+        )
+    if others := [name for name in providers if name.lower() not in _RUNS_PIPELINES]:
+        notes.append(
+            f"onnxruntime-genai runs parts only on the CPU, CUDA and QNN, and {GENAI_CONFIG} names "
+            f"{others[0]!r}. Run them with onnxsplit's Pipeline."
+        )
+    if "adapter_filename" in config["model"]["decoder"] or any(p.is_a_weight for p in inputs):
+        notes.append(
+            "onnxruntime-genai ignores LoRA adapters in a model of parts, and gives the base "
+            "model's text. onnxsplit's Pipeline applies them."
+        )
+    if port := _positions_on_three_axes(config["model"]["decoder"], inputs):
+        notes.append(
+            f"onnxruntime-genai gives parts one position for each token, so {_POSITIONS_STAGE} "
+            f"repeats it on each axis of {port.name!r}. That is right for text, and not for images."
+        )
+    if _has_windowed_caches(config) and "cuda" in map(str.lower, providers):
+        notes.append(
+            "onnxruntime-genai cannot run parts with windowed caches on CUDA. Build the model with "
+            "`--extra_options windowed_kv_cache=false`, or run them with onnxsplit's Pipeline."
+        )
+    return notes
 
 
-def pipeline_config(config: Config, manifest: Manifest) -> bytes:
-    changed = copy.deepcopy(config)
-    stages = {
-        PurePosixPath(part.files[0]).stem: {
-            "filename": part.files[0],
-            "inputs": [port.name for port in part.inputs],
-            "outputs": [port.name for port in part.outputs],
-        }
+def pipeline_files(config: Config, manifest: Manifest) -> dict[str, bytes]:
+    """Return the config, and any model that it puts before the parts."""
+    changed, files = copy.deepcopy(config), {}
+    decoder = changed["model"]["decoder"]
+    stages = [
+        (part.files[0], [port.name for port in part.inputs], [port.name for port in part.outputs])
         for part in manifest.parts
-    }
+    ]
+    if port := _positions_on_three_axes(decoder, manifest.inputs):
+        files[_POSITIONS_STAGE] = _positions_model(port)
+        stages.insert(0, (_POSITIONS_STAGE, [_PLAIN_POSITIONS], [port.name]))
+        decoder.setdefault("inputs", {})["position_ids"] = _PLAIN_POSITIONS
+    if _has_windowed_caches(config):  # a pipeline would run each prompt a window at a time
+        del decoder["sliding_window"]
     changed["model"]["type"] = "decoder-pipeline"
-    changed["model"]["decoder"]["pipeline"] = [stages]
-    del changed["model"]["decoder"]["filename"]
-    return (json.dumps(changed, indent=4, ensure_ascii=False) + "\n").encode()
+    decoder["pipeline"] = [
+        {
+            PurePosixPath(name).stem: {"filename": name, "inputs": inputs, "outputs": outputs}
+            for name, inputs, outputs in stages
+        }
+    ]
+    del decoder["filename"]
+    text = json.dumps(changed, indent=4, ensure_ascii=False) + "\n"
+    return files | {GENAI_CONFIG: text.encode()}
+
+
+def _positions_on_three_axes(decoder: Config, inputs: Sequence[Port]) -> Port | None:
+    match decoder.get("inputs", {}):
+        case {"position_ids": name}:
+            pass
+        case dict():
+            name = "position_ids"
+        case _:
+            return None
+    return next((p for p in inputs if p.name == name and len(p.shape or ()) == 3), None)
+
+
+def _positions_model(port: Port) -> bytes:
+    """genai gives a pipeline one position for each token. Text has it on each of the axes."""
+    element, first = element_of(port.type), (port.shape or [None])[0]
+    count = first if isinstance(first, int) else 3
+    model = parser.parse_model(
+        f"""<ir_version: 8, opset_import: ["": 17]>
+        positions ({element}[batch, tokens] {_PLAIN_POSITIONS})
+            => ({element}[{count}, batch, tokens] y)
+        <int64[3] shape = {{{count}, 1, 1}}> {{ y = Expand({_PLAIN_POSITIONS}, shape) }}"""
+    )
+    model.graph.node[0].output[0] = model.graph.output[0].name = port.name
+    return model.SerializeToString()
+
+
+def _has_windowed_caches(config: Config) -> bool:
+    """The same key also describes a static model, whose inputs genai slides over the prompt."""
+    match config["model"]["decoder"]:
+        case {"sliding_window": {"slide_inputs": False}}:
+            return True
+    return False
+
+
+def _providers(config: Config) -> list[str]:
+    match config["model"]["decoder"]:
+        case {"session_options": {"provider_options": list(entries)}}:
+            return [name for entry in entries if isinstance(entry, dict) for name in entry]
+    return []
 
 
 def _type_of(config: Config) -> str:

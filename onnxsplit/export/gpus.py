@@ -21,7 +21,7 @@ def export_to_gpus(export: Export, gpus: list[int]) -> list[Path]:
     """`gpus` has one for each part. Return their folders."""
     manifest, parts, checksums = export.manifest, [], []
     for part, name, gpu in zip(manifest.parts, part_names(len(gpus)), gpus, strict=True):
-        names = [name, *(PurePosixPath(data).name for data in part.files[1:])]
+        names = [name, *part.beside]
         files = [f"gpu-{gpu}/{each}" for each in names]
         parts.append(replace(part, files=files, device=f"cuda:{gpu}"))
         recorded = (export.checksums[old] for old in part.files)

@@ -64,9 +64,8 @@ def export_to_triton(export: Export, gpus: Sequence[int | None], max_batch: int)
 
 def _files(name: str, part: PartEntry) -> list[str]:
     """With external data, `model.onnx` is a folder."""
-    data_files = [PurePosixPath(file).name for file in part.files[1:]]
-    home = f"{name}/1/model.onnx" if data_files else f"{name}/1"
-    return [f"{home}/{file}" for file in ("model.onnx", *data_files)]
+    home = f"{name}/1/model.onnx" if part.beside else f"{name}/1"
+    return [f"{home}/{file}" for file in ("model.onnx", *part.beside)]
 
 
 def _ports(

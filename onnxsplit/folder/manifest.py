@@ -2,6 +2,7 @@
 
 import json
 import os
+import posixpath
 import sys
 import types
 from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass, replace
@@ -15,6 +16,7 @@ from ..inputs.proofs import Proof
 from ..inputs.roles import Roles
 from ..ort.ports import Port
 from ..ort.sessions import Settings
+from .hub import blob_stores
 
 NAME = "manifest.json"
 FORMAT, FORMAT_VERSION = "onnxsplit", 1
@@ -35,7 +37,7 @@ class PartEntry:
     """One part: its files, its ports and its place in the model."""
 
     files: list[str]
-    """The .onnx file, then its data file if it has one."""
+    """The .onnx file, then any data file, and the files that its EPContext nodes name."""
     size: int
     inputs: list[PartInput]
     outputs: list[Port]
@@ -49,6 +51,12 @@ class PartEntry:
 
     def settings(self, common: Settings) -> Settings:
         return replace(common, lean=self.lean, prepack=self.prepack)
+
+    @property
+    def beside(self) -> list[str]:
+        """Its other files, by their paths from the folder of the .onnx file."""
+        home = PurePosixPath(self.files[0]).parent
+        return [posixpath.relpath(name, home) for name in self.files[1:]]
 
     @property
     def shape_only_inputs(self) -> set[str]:
@@ -112,7 +120,7 @@ class Manifest:
 
     @property
     def part_files(self) -> list[str]:
-        return [name for part in self.parts for name in part.files]
+        return list({name: None for part in self.parts for name in part.files})
 
     @property
     def files(self) -> list[str]:
@@ -242,8 +250,8 @@ def _parse(expected: Any, value: Any, where: str) -> Any:
 
 def _check_files(folder: Path, manifest: Manifest) -> None:
     root = real_path(folder)
-    # In a model hub's cache, the manifest and the parts are all links into one folder of blobs.
-    roots = root, real_path(folder / NAME).parent
+    # In a model hub's cache, the manifest and the parts are all links to blobs.
+    roots = root, real_path(folder / NAME).parent, *blob_stores(root)
     for name in manifest.files:
         relative = PurePosixPath(name)
         plain = relative.parts and ".." not in relative.parts and not relative.is_absolute()

@@ -118,6 +118,10 @@ class Destination:
         _move_all(work, moves)
 
 
+def is_a_name_of_ours(name: str) -> bool:
+    return bool(_IN_A_SPLIT.fullmatch(name))
+
+
 def _prefixes(name: str) -> list[Path]:
     """Return `a`, `a/b` and `a/b/c` for `a/b/c`."""
     return [*reversed(Path(name).parents[:-1]), Path(name)]
@@ -130,9 +134,9 @@ def staged_files(targets: Sequence[Path], size: int) -> Iterator[Path]:
     with _work_folder(main.with_name(_work_name(main)), shown) as work:
         _check_space(work, size, shown, option("output"))
         yield work / "new"
-        paths = [target.absolute() for target in targets]
-        moves = [(path, work / "old" / path.name) for path in paths if os.path.lexists(path)]
-        _move_all(work, moves + [(work / "new" / path.name, path) for path in reversed(paths)])
+        names = {path: path.relative_to(main.parent) for path in map(Path.absolute, targets)}
+        moves = [(path, work / "old" / names[path]) for path in names if os.path.lexists(path)]
+        _move_all(work, moves + [(work / "new" / names[path], path) for path in reversed(names)])
         count(PUBLISHED)
 
 
@@ -160,7 +164,7 @@ def check_writable(path: Path, parts_folder: Path | None = None) -> None:
     if parts_folder:
         folder = real_path(parts_folder)
         if folder.is_relative_to(target) or (
-            target.parent == folder and _IN_A_SPLIT.fullmatch(target.name)
+            target.parent == folder and is_a_name_of_ours(target.name)
         ):
             raise InputError(f"{shown} is where the parts go. Name another file.")
     if target.is_dir() or not target.parent.is_dir():

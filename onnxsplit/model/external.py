@@ -6,6 +6,7 @@ from pathlib import Path
 from onnx import TensorProto
 
 from ..errors import InputError
+from ..folder.hub import blob_stores
 from ..folder.manifest import real_path
 from .payload import FileRange
 from .tensors import byte_size
@@ -18,6 +19,7 @@ class DataFiles:
         self._model_name = str(model_path)
         # In a model hub's cache the model is a link into a folder of blobs, and so is its data.
         self._folders = [model_path.parent.resolve(), model_path.resolve().parent]
+        self._blobs = blob_stores(self._folders[0])
         self._found: dict[str, tuple[Path, int]] = {}
 
     @property
@@ -49,6 +51,9 @@ class DataFiles:
             )
         return FileRange(path, offset, needed)
 
+    def whole(self, location: str) -> FileRange:
+        return FileRange.of(self._resolve(location))
+
     def _resolve(self, location: str) -> Path:
         if not isinstance(location, str) or not location or "\0" in location:
             raise InputError(
@@ -57,7 +62,9 @@ class DataFiles:
             )
         for folder in self._folders:
             path = real_path(folder / location)
-            if os.path.isabs(location) or not any(map(path.is_relative_to, self._folders)):
+            # A link may lead to other repositories' blobs, but the model itself may not name them.
+            allowed = self._folders + ([] if ".." in Path(location).parts else self._blobs)
+            if os.path.isabs(location) or not any(map(path.is_relative_to, allowed)):
                 raise InputError(
                     f"the data file {location!r} of {self._model_name!r} leads outside the "
                     "model's folder, so it is not read. Put the file itself beside the model."
@@ -66,5 +73,5 @@ class DataFiles:
                 return path
         raise InputError(
             f"the data file {location!r} of {self._model_name!r} is missing. "
-            "It holds the weights: put it beside the model."
+            "The model cannot run without it: put it beside the model."
         )

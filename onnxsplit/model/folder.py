@@ -1,59 +1,76 @@
 """A model's folder, as an exporter or a hub delivers it: which file is the model, and the rest."""
 
 import json
-import os
-from dataclasses import dataclass
-from fnmatch import fnmatch
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..folder.manifest import NAME, is_parts_folder, real_path
+from ..folder.hub import snapshot_of
+from ..folder.manifest import is_parts_folder, real_path
 from ..units import first_few
+from .companions import find_companions, is_a_model, leads_astray, own_files
 
 GENAI_CONFIG = "genai_config.json"
 
-# Listing what is wanted keeps out weights in other formats, of which there are many.
-_COMPANIONS = (
-    *("*.json", "*.yaml", "*.yml", "*.jinja", "*.txt", "*.md", "license*", "notice*"),
-    *("*.model", "*.tiktoken", "*.spm", "*.vocab", "*.bpe", "*.codes"),
-    *("tokenization*.py", "configuration*.py"),
-)
+_MARK_A_REPOSITORY = {
+    *(GENAI_CONFIG, "tokenizer.json", "tokenizer_config.json", "preprocessor_config.json"),
+    *("generation_config.json", "modules.json"),
+}
 _MOST_LISTED = 12
 
 
 @dataclass(frozen=True)
 class ModelFolder:
-    """A folder that holds one model."""
+    """A model, and what belongs to it in its folder."""
 
     model: Path
     companions: dict[str, Path]
-    """The tokenizer and the configs, by file name."""
-    genai_config: dict[str, Any] | None
+    """The tokenizer and the configs, by their paths beside the parts."""
     notes: tuple[str, ...]
     """Why a companion was left out."""
+    genai_config: dict[str, Any] | None = None
+    is_implied: bool = False
+    """Whether the caller named only the file. Nothing in the folder then stands in the way."""
+
+    def without(self, name: str, cause: str | None) -> "ModelFolder":
+        kept = {each: path for each, path in self.companions.items() if each != name}
+        config = None if name == GENAI_CONFIG else self.genai_config
+        note = (f"{name!r} is not copied to the parts: {cause}.",) if cause else ()
+        return replace(self, companions=kept, notes=self.notes + note, genai_config=config)
 
 
 def open_model_folder(folder: Path) -> ModelFolder:
-    if is_parts_folder(folder):
+    files = own_files(folder)
+    if is_parts_folder(folder) and not _models_in(folder):
         raise InputError(
             f"{str(folder)!r} holds parts already. Give the whole model, or merge them first."
         )
     # A hub keeps the model in a subfolder, and its tokenizer there or above.
-    home = folder if (folder / GENAI_CONFIG).exists() else _only_model(folder).parent
-    places = [place for place in (*reversed(home.parents), home) if place.is_relative_to(folder)]
-    files = {path.name: path for place in places for path in sorted(place.iterdir())}
-    companions, notes = {}, []
-    for name, path in filter(lambda entry: _is_a_companion(entry[1]), files.items()):
-        if fault := "the parts have their own" if name.lower() == NAME else _fault(path, folder):
-            notes.append(f"{name!r} is not copied to the parts: {fault}.")
-        else:
-            companions[name] = path
+    home = folder if folder / GENAI_CONFIG in files else _only_model(folder).parent
+    companions, notes = find_companions(folder, home)
     config = _read_genai_config(companions[GENAI_CONFIG]) if GENAI_CONFIG in companions else None
     model = _named_model(home, config) if config else _only_model(folder)
-    if fault := _fault(model, folder):
+    if fault := leads_astray(model, folder):
         raise InputError(f"{str(model)!r} is not read: {fault}. Give the model's own path.")
-    return ModelFolder(model, companions, config, tuple(notes))
+    return ModelFolder(model, companions, tuple(notes), config)
+
+
+def folder_around(model: Path) -> ModelFolder | None:
+    """Return the repository that a file is one model of, if it is in one."""
+    home = real_path(model.parent)
+    if not (root := snapshot_of(home) or _repository_of(home)):
+        return None
+    companions, notes = find_companions(root, home)
+    folder = ModelFolder(model, companions, tuple(notes), is_implied=True)
+    if GENAI_CONFIG not in companions:
+        return folder
+    with suppress(InputError):
+        config = _read_genai_config(companions[GENAI_CONFIG])
+        if _named_model(companions[GENAI_CONFIG].parent, config) == home / model.name:
+            return replace(folder, genai_config=config)
+    return folder.without(GENAI_CONFIG, f"it does not describe {model.name!r} as its one model")
 
 
 def model_name(folder: Path) -> str:
@@ -63,35 +80,39 @@ def model_name(folder: Path) -> str:
     return folder.parent.parent.name.rpartition("--")[2] if is_a_snapshot else folder.name
 
 
-def _is_a_companion(path: Path) -> bool:
-    is_named_so = any(fnmatch(path.name.lower(), pattern) for pattern in _COMPANIONS)
-    return is_named_so and not path.name.startswith(".") and not path.is_dir()
+def _repository_of(home: Path) -> Path | None:
+    """Variants lie a level or two below the configs, which exporters also copy into `onnx`."""
+    nearest = next(filter(_is_a_repository, [home, *home.parents][:3]), None)
+    is_inner = nearest and nearest.name.lower() == "onnx" and _is_a_repository(nearest.parent)
+    return nearest.parent if nearest and is_inner else nearest
 
 
-def _fault(path: Path, folder: Path) -> str | None:
-    """In a hub's cache, a snapshot's files are links into `blobs`, in a folder above it."""
-    root, target = real_path(folder), real_path(path)
-    if not any(map(target.is_relative_to, [root, *(above / "blobs" for above in root.parents)])):
-        return "it leads outside the folder"
-    return None if target.is_file() else "there is no such file"
+def _is_a_repository(place: Path) -> bool:
+    """Any project may have a `config.json`, and its other files are none of our business."""
+    names = {path.name for path in own_files(place)}
+    if names & _MARK_A_REPOSITORY:
+        return True
+    with suppress(OSError, ValueError, RecursionError):
+        match "config.json" in names and json.loads((place / "config.json").read_bytes()):
+            case {"model_type": _} | {"architectures": _}:
+                return True
+    return False
+
+
+def _models_in(folder: Path) -> list[Path]:
+    """Subfolders count only if there is none at the top."""
+    models: list[Path] = []
+    places = [folder]
+    while places:
+        files = own_files(place := places.pop())
+        models += filter(is_a_model, files)
+        if not (models and place == folder):
+            places += (path for path in files if path.is_dir() and not path.is_symlink())
+    return models
 
 
 def _only_model(folder: Path) -> Path:
-    """Subfolders count only if there is none at the top."""
-    models = []
-    for place, subfolders, names in os.walk(folder):
-        models += [
-            Path(place, name)
-            for name in names
-            if name.lower().endswith(".onnx") and not name.startswith(".")
-        ]
-        if models and Path(place) == folder:
-            break
-        subfolders[:] = [
-            name
-            for name in subfolders
-            if not name.startswith(".") and not is_parts_folder(Path(place, name))
-        ]
+    models = _models_in(folder)
     if not models:
         raise InputError(
             f"{str(folder)!r} is a folder with no .onnx file. Export the model to ONNX first."
@@ -104,8 +125,8 @@ def _only_model(folder: Path) -> Path:
 def _several(folder: Path, names: list[str]) -> InputError:
     listing = first_few([repr(name) for name in names], _MOST_LISTED)
     return InputError(
-        f"{str(folder)!r} is a folder of several models: {listing}. Give one's path, which splits "
-        "it without the tokenizer and configs, or a folder that has only that one."
+        f"{str(folder)!r} is a folder of several models: {listing}. Give the path of one, "
+        "which takes the tokenizer and configs along."
     )
 
 

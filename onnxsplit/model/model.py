@@ -1,7 +1,7 @@
 """A model in memory: all of its structure and none of its large payloads."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 from onnx import FunctionProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
 from .folder import ModelFolder
+from .payload import FileRange
 from .store import Store
 
 M = TypeVar("M", bound=Message, covariant=True)
@@ -40,13 +41,16 @@ class Model:
     path: Path | None = None
     data_files: tuple[Path, ...] = ()
     folder: ModelFolder | None = None
-    """If it was given as a folder."""
+    """If its companions are to go along."""
+    context_files: Mapping[str, FileRange] = field(default_factory=dict)
+    """What its EPContext nodes name, by their paths from its folder."""
 
     @property
     def files(self) -> list[Path]:
         """All that it was read from."""
         companions = self.folder.companions.values() if self.folder else ()
-        return [self.path, *self.data_files, *companions] if self.path else []
+        contexts = (each.path for each in self.context_files.values())
+        return [self.path, *self.data_files, *contexts, *companions] if self.path else []
 
     @property
     def name(self) -> str:

@@ -41,6 +41,9 @@ class Payload(ABC):
         for chunk in self.chunks():
             advance(file.write(chunk))
 
+    def equals(self, other: "Payload") -> bool:
+        return self.size == other.size and self.first_difference(other) is None
+
     def first_difference(self, other: "Payload") -> int | None:
         """Return the offset at which two payloads part ways, or None if they are equal."""
         if self.size != other.size:

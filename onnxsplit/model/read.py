@@ -15,9 +15,10 @@ from ..errors import InputError, InputTypeError
 from ..limits import too_deep
 from ..progress import phase
 from . import wire
+from .contexts import with_context_files
 from .diagnose import not_a_model
 from .external import DataFiles
-from .folder import open_model_folder
+from .folder import folder_around, open_model_folder
 from .model import Copied, Item, Model, weight_type
 from .payload import FileRange, InMemory
 from .scan import Scanner
@@ -70,9 +71,17 @@ def read_model(source: ModelSource) -> Model:
         if isinstance(source, ModelProto):
             return _from_proto(source)
         if not os.path.isdir(source):
-            return read_file(Path(source))
+            return with_context_files(read_file(Path(source)))
         folder = open_model_folder(Path(source))
-        return replace(read_file(folder.model), folder=folder)
+        return replace(with_context_files(read_file(folder.model)), folder=folder)
+
+
+def read_to_split(source: ModelSource, bare: bool) -> Model:
+    """Unless it is to be `bare`, a file in a model's repository has the companions there."""
+    model = read_model(source)
+    if bare or model.folder or not model.path:
+        return replace(model, folder=None) if bare else model
+    return replace(model, folder=folder_around(model.path))
 
 
 def read_file(path: Path) -> Model:

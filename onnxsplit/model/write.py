@@ -15,6 +15,7 @@ from ..limits import MAX_MESSAGE_BYTES
 from ..ort.sessions import InMemoryModel
 from ..units import format_size
 from . import wire
+from .contexts import context_names, context_nodes
 from .model import Item, Model, copy_of
 from .payload import FileRange, InMemory, Joined, Payload
 from .store import MARKER, Store, has_markers, markers
@@ -44,7 +45,7 @@ class EncodedModel:
 
 
 def encode_files(model: Model, name: str, external_data: ExternalData) -> EncodedModel:
-    """Lay a model out as the file `name`, and `name.data` if it gets external data."""
+    """Lay a model out as the file `name`, `name.data` if it gets that, and its contexts."""
     data: list[bytes | Payload] = []
     end = 0
 
@@ -64,7 +65,9 @@ def encode_files(model: Model, name: str, external_data: ExternalData) -> Encode
             f"{name!r} would be {format_size(main.size)}, and an .onnx file holds at most 2 GiB. "
             + ("Ask for more parts." if external else f"Pass {option('external_data', 'auto')}.")
         )
-    return EncodedModel({name: main, f"{name}.data": Joined(*data)} if data else {name: main})
+    files = {name: main, f"{name}.data": Joined(*data)} if data else {name: main}
+    named = context_names(context_nodes(model)) if model.context_files else []
+    return EncodedModel(files | {n: file for n, file in model.context_files.items() if n in named})
 
 
 def encode_mapped(model: Model) -> InMemoryModel:

@@ -58,10 +58,13 @@ _OTHERS = [
     Scale(1, 1, 8, 224, 16000),
     Scale(1, 8, 0, 32, 512),
     Scale(1, 128, 128, 256, 128),
-    Scale(1, 1, 1, 1, 1),
 ]
+_SINGLE = Scale(1, 1, 1, 1, 1)
+"""It broadcasts to any length that a model has built in, so it often runs, and shows little."""
 _MOST_UNLIKE = 4
-_AUDIO_LENGTHS = (512, 576, 4000, 16000)
+_AUDIO_LENGTHS = (4000, 512, 576, 16000)
+"""512 samples are one frame to most encoders, so they come second."""
+_MOST_TABLES = 3
 _MOST_LONG_AXES, _WIDEST_WAVEFORM, IMAGE_STRIDE = 6, 8, 32
 
 
@@ -88,7 +91,10 @@ def scales_to_try(flow: Flow, roles: Roles) -> Iterator[Scale]:
 
     Audio needs hundreds of samples or frames, on an axis that may have any name or place.
     """
-    yield from (SMALL, *_OTHERS)
+    yield SMALL
+    for length in _built_in_lengths(flow):
+        yield SMALL._replace(length=length, audio_samples=length)
+    yield from _OTHERS
     axes, widths = [], {}
     for name in flow.inputs:
         port = port_of(flow.declared_inputs[name])
@@ -105,6 +111,17 @@ def scales_to_try(flow: Flow, roles: Roles) -> Iterator[Scale]:
                 together = frozenset((other, axis) for other in flow.inputs)
                 for long_axes in (alone, with_its_mask, together):
                     yield SMALL._replace(audio_samples=length, long_axes=long_axes)
+    yield _SINGLE
+
+
+def _built_in_lengths(flow: Flow) -> list[int]:
+    """A table of positions that is added whole, as Whisper's is, dictates the number of frames."""
+    added = (name for node in flow.nodes if node.op_type == "Add" for name in node.input)
+    shapes = (flow.weights[name].proto.dims for name in added if name in flow.weights)
+    rows = list(dict.fromkeys(dims[-2] for dims in shapes if len(dims) > 1 and dims[-2] > 1))
+    strides = (attribute(node, "strides", [1]) for node in flow.nodes if node.op_type == "Conv")
+    stride = math.prod(each[0] for each in strides if len(each) == 1)
+    return list(dict.fromkeys(n * step for n in rows[:_MOST_TABLES] for step in (stride, 1)))
 
 
 def counts_rows(role: Role, axis: int, dim: Dim) -> bool:

@@ -76,7 +76,8 @@ class StageActor:
 
     def receive(self, name: str, chunk: bytes) -> None:
         self._inbox = self._inbox or tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        with Path(self._inbox.name, name).open("ab") as file:
+        (path := Path(self._inbox.name, name)).parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
             file.write(chunk)
 
     def load(self, path: Path, device: Device, settings: Settings, shape_only: set[str]) -> Outcome:

@@ -58,10 +58,10 @@ class RemoteStage:
         paths = [(folder / name).absolute() for name in self._entry.files]
         seen = self._get(self._actor.fingerprints.remote(paths), _PLACEMENT_SECONDS)
         if seen != [fingerprint(each) for each in paths]:
-            for each in paths:
+            for each, name in zip(paths, [path.name, *self._entry.beside], strict=True):
                 with each.open("rb") as file:
                     while chunk := file.read(_SENT_AT_ONCE):
-                        self._get(self._actor.receive.remote(each.name, chunk))
+                        self._get(self._actor.receive.remote(name, chunk))
         self._local_options = partial(options_for, device, settings)
         self._outcome(self._actor.load.remote(path, device, settings, self._shape_only))
         self.extends_in_place: bool = self._get(self._actor.extends_in_place.remote())

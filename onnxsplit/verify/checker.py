@@ -1,6 +1,5 @@
 """Proving that a parts folder equals its model, or saying that it was not proven."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,18 +10,19 @@ from ..errors import DeviceError, InputError, RunError, VerificationError
 from ..folder.checksums import checksums_of, damage, record
 from ..folder.manifest import Manifest
 from ..graph.flow import Flow
+from ..graph.interface import input_ports
 from ..inputs.corrections import given_in
 from ..inputs.proofs import Proof
 from ..model.walk import every_node
 from ..ort.devices import CPU, Device, count_gpus, parse_device
-from ..ort.feeds import Feeds
 from ..ort.sessions import Settings
-from ..ort.values import Values
+from ..plan.goal import Goal
 from ..probe.workload import Workload
 from ..progress import in_background
 from ..rewrite.apply import REWRITERS
+from .claims import check_asked_sizes, check_roles, check_sizes, check_wiring
 from .compare import Inconclusive, Mismatch
-from .contents import check_alone, check_caches, check_contents
+from .contents import check_alone, check_contents
 from .declarations import check_declarations
 from .fixed_dims import as_it_was_split, check_fixed_shapes
 from .forests import FORESTS
@@ -39,16 +39,14 @@ _STEPS_IN_DEFAULT_SESSIONS_UP_TO = 2**30
 
 
 def verify_new(
-    folder: Path, manifest: Manifest, source: Flow, workload: Workload
+    folder: Path, manifest: Manifest, source: Flow, workload: Workload, goal: Goal
 ) -> tuple[Verification, Manifest]:
     """Verify parts that can still be written again. Their manifest gains checksums and divisions.
 
     Raise Contradicted if they declare what a run does not bear out.
     """
     with in_background(partial(checksums_of, folder, manifest.checksummed_files)) as checksums:
-        verification, divisions = _verify(
-            folder, manifest, source, workload, partial(check_declarations, manifest)
-        )
+        verification, divisions = _verify(folder, manifest, source, workload, goal)
         return verification, replace(manifest, checksums=checksums(), divisions=divisions)
 
 
@@ -77,16 +75,23 @@ def _verify(
     manifest: Manifest,
     source: Flow,
     workload: Workload,
-    watch: Callable[[int, Feeds, Values], None] | None = None,
+    goal: Goal | None = None,
 ) -> tuple[Verification, dict[str, Proof]]:
+    """`goal` is what the parts were just made for. Their roles are then the model's, as found."""
+    declared, asked = input_ports(source.model), workload
     source, workload = as_it_was_split(source, manifest, workload)
     try:
         rewritten = check_contents(folder, manifest, source)
+        check_wiring(manifest)
         roles = manifest.roles
-        if roles is None or manifest.caches:
+        if roles is None or manifest.caches or goal is None:
             found = replace(workload, corrections=given_in(roles)).find_roles(source)
-            check_caches(manifest, found)
+            check_roles(manifest, source, found)
             roles = roles or found
+        if goal and goal.relay != manifest.relay:
+            raise VerificationError(f"the parts are not wired as {option('relay')} asks")
+        if goal and goal.fix_dims:
+            check_asked_sizes(manifest, declared, asked.dims, asked.feeds(roles))
         if rewritten and rewritten.fixed_shapes:
             check_fixed_shapes(source, roles, rewritten.fixed_shapes, workload)
     except VerificationError as error:
@@ -102,7 +107,7 @@ def _verify(
         source.model,
         Settings(exact=True, threads=threads, custom_ops=workload.custom_ops),
         max(half_tolerance(source.model, manifest), SLICED_SUMS if reorders_sums else 0),
-        watch,
+        partial(check_declarations, manifest) if goal else None,
         None if roles.carried else steps.try_rows,
     )
     devices = workload.providers or ([CPU, _CUDA] if count_gpus() else [CPU])
@@ -116,6 +121,11 @@ def _verify(
         checks.append(_check_steps(steps, outputs))
     elif claim := steps.false_claim():
         checks.append(Check(STEPS, "failed", claim))
+    try:
+        if not Verification(tuple(checks)).failed:  # which says more than a size can
+            check_sizes(folder, manifest)
+    except VerificationError as error:
+        return Verification((Check(CONTENTS, "failed", str(error)),)), {}
     return Verification(tuple(checks)), steps.divisions
 
 

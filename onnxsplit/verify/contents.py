@@ -9,15 +9,15 @@ from ..errors import InputError, VerificationError
 from ..folder.manifest import Manifest, PartEntry
 from ..graph.flow import Flow
 from ..graph.interface import input_ports, output_ports
-from ..graph.operators import SHAPE_READERS
 from ..graph.step_constants import item_name
-from ..inputs.roles import Roles
+from ..model.contexts import context_names, context_nodes
 from ..model.model import Item, Model, function_id
-from ..model.walk import names_read
+from ..model.payload import FileRange
 from ..parts.build import Part
 from ..parts.merge import merge_parts
 from ..parts.read import read_part
 from ..progress import Advance, phase
+from .claims import check_part, check_sizes, check_wiring
 from .equivalence import Equivalence
 from .items import difference
 
@@ -31,7 +31,7 @@ def check_contents(folder: Path, manifest: Manifest, source: Flow) -> Equivalenc
         phase("compare bytes", sum(entry.size for entry in manifest.parts)) as advance,
         _as_a_difference(),
     ):
-        parts = (_checked_part(folder, entry, model) for entry in manifest.parts)
+        parts = (_checked_part(folder, manifest, entry, model) for entry in manifest.parts)
         if not manifest.rewrites:
             _check_unchanged(manifest, parts, model, advance)
             return None
@@ -46,11 +46,9 @@ def check_alone(folder: Path, manifest: Manifest) -> None:
     """Raise VerificationError unless the parts are what the manifest says, as far as it says."""
     with _as_a_difference():
         for entry in manifest.parts:
-            _check_wiring(entry, read_part(folder, entry).model)
-            if sum((folder / name).stat().st_size for name in entry.files) != entry.size:
-                raise VerificationError(
-                    f"{entry.files[0]!r} has another size than the manifest lists"
-                )
+            check_part(folder, manifest, entry, read_part(folder, entry).model)
+        check_sizes(folder, manifest)
+        check_wiring(manifest)
 
 
 @contextmanager
@@ -62,7 +60,7 @@ def _as_a_difference() -> Iterator[None]:
         raise VerificationError(str(error).rpartition(". ")[0] or str(error)) from error
 
 
-def _checked_part(folder: Path, entry: PartEntry, model: Model) -> Part:
+def _checked_part(folder: Path, manifest: Manifest, entry: PartEntry, model: Model) -> Part:
     part, name = read_part(folder, entry), entry.files[0]
     header = part.model.header
     for field in ("ir_version", "metadata_props"):
@@ -70,31 +68,20 @@ def _checked_part(folder: Path, entry: PartEntry, model: Model) -> Part:
             raise VerificationError(f"{name!r} has another {field} than the model")
     if header.opset_import[: len(model.header.opset_import)] != model.header.opset_import[:]:
         raise VerificationError(f"{name!r} has another opset_import than the model")  # or only more
-    _check_wiring(entry, part.model)
+    check_part(folder, manifest, entry, part.model)
+    _check_contexts(folder, entry, part.model, model)
     return part
 
 
-def _check_wiring(entry: PartEntry, part: Model) -> None:
-    """A pipeline feeds an unfilled tensor where the manifest says that only a shape is read."""
-    if unfilled := entry.shape_only_inputs:
-        read = [port.name for port in entry.outputs]
-        for item in part.nodes:
-            read += () if item.proto.op_type in SHAPE_READERS else names_read(item.proto)
-        if wrong := unfilled.intersection(read):
+def _check_contexts(folder: Path, entry: PartEntry, part: Model, model: Model) -> None:
+    for name in context_names(context_nodes(part)):
+        path, original = (folder / entry.files[0]).parent / name, model.context_files.get(name)
+        if name not in entry.beside or not path.is_file():
             raise VerificationError(
-                f"the manifest says that {entry.files[0]!r} reads only the shape of "
-                f"{min(wrong)!r}, but it reads the data"
+                f"{name!r}, which {entry.files[0]!r} needs, is not among its files"
             )
-
-
-def check_caches(manifest: Manifest, found: Roles) -> None:
-    """Raise VerificationError if the manifest feeds a cache from another output than the graph."""
-    presents = {role.name: role.output for role in found.carried}
-    pairs = [(cache.input, cache.output) for cache in manifest.caches]
-    pairs += [(r.name, r.output or "") for r in (manifest.roles.carried if manifest.roles else ())]
-    for name, output in pairs:
-        if presents.get(name, output) != output:
-            raise VerificationError(f"the manifest pairs the cache {name!r} with another's output")
+        if original and not FileRange.of(path).equals(original):
+            raise VerificationError(f"{name!r} is not as it is beside the model")
 
 
 def _check_unchanged(

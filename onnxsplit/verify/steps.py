@@ -102,7 +102,9 @@ class StepsCheck:
             moved = (n for n, axis in recorded.joins.items() if proof.joins.get(n, axis) != axis)
             other_axis = next((f"{name!r} joins on another axis" for name in moved), None)
             other_side = recorded.side != proof.side and f"rows are padded on the {proof.side}"
-            fault = proof.fault_for(recorded.joins) or other_axis or other_side
+            single = set(proof.need_two_rows) & recorded.joins.keys() - {*recorded.need_two_rows}
+            squeezed = single and f"{min(single)!r} has another shape in a single row"
+            fault = proof.fault_for(recorded.joins) or other_axis or other_side or squeezed
             if recorded.held and fault:
                 return f"the manifest allows {_WORDS[division]}, but {fault}"
         return None
@@ -178,6 +180,8 @@ class StepsCheck:
         if not self._roles.has_tokens or single_axes(self._roles, text.step(0, 2)):
             return
         trials = {CHUNKS if text.rows == 1 else CHUNKS_OF_ROWS: partial(try_chunks, stepper, text)}
+        if len(self._loops) > 1 and CHUNKS_OF_ROWS in self._manifest.divisions:
+            trials[CHUNKS_OF_ROWS] = partial(try_chunks, stepper, self._loops[1].text)
         if states := self._roles.of_kind(STATE):
             fault = f"the state {states[0].name!r} keeps no row for each token"
             self.divisions |= dict.fromkeys([REWIND, REWIND_WITHIN_A_STEP], Proof(False, fault))

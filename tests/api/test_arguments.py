@@ -16,6 +16,8 @@ from ..support import feeds_of
 def test_each_call_names_and_types_every_option_of_plan_split(call):
     theirs = inspect.signature(call).parameters
     for name, ours in list(inspect.signature(plan_split).parameters.items())[1:]:
+        if (call, name) == (split_onnx, "bare"):  # parts in memory have no companions
+            continue
         assert theirs[name] == ours and ours.annotation is not ours.empty
         assert ours.kind != ours.VAR_KEYWORD and f"{name}:" in plan_split.__doc__
 

@@ -41,8 +41,8 @@ def test_the_tokenizer_and_configs_come_along_and_other_weights_do_not(cli, home
     assert verify_folder("tiny-1.5B.parts", home).passed
 
 
-def test_a_file_is_split_alone_and_all_calls_take_a_folder(home, tmp_path):
-    split_to_folder(home / "model.onnx", tmp_path / "out", 2)
+def test_a_bare_file_is_split_alone_and_all_calls_take_a_folder(home, tmp_path):
+    split_to_folder(home / "model.onnx", tmp_path / "out", 2, bare=True)
     assert beside_the_parts(tmp_path / "out") == {}
     assert str(plan_split(home, 2)) == str(plan_split(home / "model.onnx", 2))
     assert str(inspect_model(home)) == str(inspect_model(home / "model.onnx"))

@@ -1,0 +1,20 @@
+"""The Hugging Face cache, where a snapshot's files are links to blobs."""
+
+from pathlib import Path
+
+_MARKS_SHARED_BLOBS = ".huggingface-shared-blobs"
+
+
+def snapshot_of(folder: Path) -> Path | None:
+    """Return the `CACHE/REPO/snapshots/HASH` that a folder is or lies in. Give its real path."""
+    places = (place for place in (folder, *folder.parents) if place.parent.name == "snapshots")
+    return next((place for place in places if (place.parent.parent / "blobs").is_dir()), None)
+
+
+def blob_stores(folder: Path) -> list[Path]:
+    """Return where the links in a folder may lead: to its repository's blobs, or the cache's."""
+    if not (snapshot := snapshot_of(folder)):
+        return []
+    repository = snapshot.parent.parent
+    shared = repository.parent / "blobs"
+    return [repository / "blobs", *([shared] if (shared / _MARKS_SHARED_BLOBS).is_file() else [])]

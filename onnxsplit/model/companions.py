@@ -1,0 +1,115 @@
+"""The tokenizer, configs and licences that go along with a model's parts."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path, PurePosixPath
+
+from ..errors import InputError
+from ..folder.manifest import NAME, open_folder, real_path
+from ..units import first_few, format_size
+
+# Listing what is wanted keeps out weights in other formats, of which there are many.
+_OF_A_TOKENIZER = ("*.model", "*.tiktoken", "*.spm", "*.vocab", "*.bpe", "*.codes")
+_COMPANIONS = (
+    *("*.json", "*.yaml", "*.yml", "*.jinja", "*.txt", "*.md", "license*", "notice*"),
+    *("tokenization*.py", "configuration*.py", *_OF_A_TOKENIZER),
+)
+_SUBFOLDERS = ("[0-9]_*", "[0-9][0-9]_*", "tokenizer*", "*processor*", "*extractor*", "*templates")
+"""sentence-transformers numbers its modules, as in `1_Pooling`."""
+_OF_ANY_SIZE = (
+    *_OF_A_TOKENIZER,
+    "*tokeniz*",
+    "*vocab*",
+    "tokens.*",
+    "merges*",
+    "tekken*",
+    "*lexi*",
+)
+_LARGEST_OTHER = 20_000_000
+"""A larger file is a data set, rather than a config."""
+_MOST_LISTED = 5
+
+
+def find_companions(root: Path, home: Path) -> tuple[dict[str, Path], list[str]]:
+    """Return the companions by their paths beside the parts, and why any others are left out.
+
+    They lie in the model's `home` or above it, up to `root`. The nearer wins.
+    """
+    places = [place for place in (*reversed(home.parents), home) if place.is_relative_to(root)]
+    found = {name: path for place in places for name, path in _candidates(place, places)}
+    companions, notes = {}, []
+    for name, path in found.items():
+        if fault := _why_left_out(name, path, root):
+            notes.append(f"{name!r} is not copied to the parts: {fault}.")
+        else:
+            companions[name] = path
+    if others := [f"'{path.name}/'" for place in places for path in _unknown(place, places)]:
+        notes.append(
+            f"Of the subfolders, only a tokenizer's and modules such as '1_Pooling/' are copied to "
+            f"the parts, and so not {first_few(others, _MOST_LISTED)}."
+        )
+    return companions, notes
+
+
+def own_files(place: Path) -> list[Path]:
+    """Return what is in a folder, but for hidden files and those that onnxsplit wrote there."""
+    written = set()
+    with suppress(InputError):
+        written = {PurePosixPath(name).parts[0] for name in open_folder(place)[1].files}
+    return [path for path in sorted(place.glob("[!.]*")) if path.name not in written]
+
+
+def leads_astray(path: Path, folder: Path) -> str | None:
+    """In a hub's cache, a snapshot's files are links into `blobs`, in a folder above it."""
+    root, target = real_path(folder), real_path(path)
+    if not any(map(target.is_relative_to, [root, *(above / "blobs" for above in root.parents)])):
+        return "it leads outside the folder"
+    return None if target.is_file() else "there is no such file"
+
+
+def is_a_model(path: Path) -> bool:
+    return path.name.lower().endswith(".onnx") and not path.is_dir()
+
+
+def _candidates(place: Path, places: Sequence[Path]) -> Iterator[tuple[str, Path]]:
+    for path in own_files(place):
+        if not path.is_dir():
+            name = path.name.replace("\\", "/")  # as a zip from Windows may unpack
+            yield from [(name, path)] if _matches(PurePosixPath(name).name, _COMPANIONS) else []
+        elif _matches(path.name, _SUBFOLDERS) and _holds_no_model(path, places):
+            files = (each for each in own_files(path) if not each.is_dir())
+            yield from ((f"{path.name}/{each.name}", each) for each in files)
+
+
+def _unknown(place: Path, places: Sequence[Path]) -> Iterator[Path]:
+    """Yield the subfolders that are left out, though they have files such as configs."""
+    for path in (path for path in own_files(place) if path.is_dir()):
+        is_other = not _matches(path.name, _SUBFOLDERS) and _holds_no_model(path, places)
+        if is_other and any(_matches(each.name, _COMPANIONS) for each in own_files(path)):
+            yield path
+
+
+def _holds_no_model(folder: Path, places: Sequence[Path]) -> bool:
+    return folder not in places and not any(map(is_a_model, folder.glob("*")))
+
+
+def _why_left_out(name: str, path: Path, root: Path) -> str | None:
+    if name.lower() == NAME:
+        return "the parts have their own"
+    if "\\" in name or {"", ".", ".."} & {*name.split("/")}:
+        return "its name is no path within a folder"
+    if not _matches(base := PurePosixPath(name).name, _COMPANIONS):
+        return "it is no tokenizer and no config"
+    if fault := leads_astray(path, root):
+        return fault
+    if not os.access(path, os.R_OK):
+        return "it cannot be read"
+    if (size := path.stat().st_size) > _LARGEST_OTHER and not _matches(base, _OF_ANY_SIZE):
+        return f"at {format_size(size)}, it is too large for a config"
+    return None
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatch(name.lower(), pattern) for pattern in patterns)

@@ -1,0 +1,132 @@
+"""Checking what a manifest says, beyond the parts' bytes. Whoever runs the folder believes it."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from ..errors import VerificationError
+from ..folder.manifest import CacheEntry, Manifest, PartEntry, real_path
+from ..graph.flow import Flow
+from ..graph.operators import SHAPE_READERS
+from ..inputs.initial import empty_shape
+from ..inputs.roles import CACHE, Roles
+from ..model.model import Model, weight_name
+from ..model.walk import names_read
+from ..ort.feeds import Feeds
+from ..ort.ports import Port
+from ..ort.values import shape_of
+from ..roles.carried import extends_in_place
+
+
+def check_part(folder: Path, manifest: Manifest, entry: PartEntry, part: Model) -> None:
+    """Raise VerificationError, as all checks here do, unless a part is as its entry says."""
+    name = entry.files[0]
+    if unfilled := entry.shape_only_inputs:  # a pipeline feeds those an unfilled tensor
+        read = [port.name for port in entry.outputs]
+        for item in part.nodes:
+            read += () if item.proto.op_type in SHAPE_READERS else names_read(item.proto)
+        if wrong := unfilled.intersection(read):
+            _false(f"{name!r} reads only the shape of {min(wrong)!r}, but it reads the data")
+    held = {weight_name(item.proto) for item in part.weights}
+    overridable = held.intersection(port.name for port in manifest.inputs)
+    if ignored := overridable.difference(port.name for port in entry.inputs):
+        raise VerificationError(
+            f"{name!r} holds the weight {min(ignored)!r}, and would ignore a feed that overrides it"
+        )
+    if unlisted := set(part.data_files) - {real_path(folder / each) for each in entry.files}:
+        raise VerificationError(f"the manifest does not list {min(unlisted).name!r}, of {name!r}")
+
+
+def check_sizes(folder: Path, manifest: Manifest) -> None:
+    for entry in manifest.parts:
+        files = (folder / name for name in entry.files)
+        if sum(path.stat().st_size for path in files if path.is_file()) != entry.size:
+            raise VerificationError(f"{entry.files[0]!r} has another size than the manifest lists")
+
+
+def check_wiring(manifest: Manifest) -> None:
+    emitter: dict[str, int] = {}
+    inputs, outputs = _names(manifest.inputs), _names(manifest.outputs)
+    for index, part in enumerate(manifest.parts):
+        for port in part.inputs:
+            if port.from_part != emitter.get(port.name):
+                _false(f"part {index} has {port.name!r} from another place than it does")
+            is_relayed = port.from_part == index - 1 or port.is_a_weight or not index
+            if manifest.relay and not is_relayed:
+                _false(f"the parts relay, but part {index - 1} does not emit {port.name!r}")
+        passed_on = _names(part.inputs) & _names(part.outputs)
+        if not manifest.relay and (relayed := passed_on - (inputs & outputs)):
+            _false(f"the parts do not relay, but part {index} passes {min(relayed)!r} on")
+        emitter |= dict.fromkeys(_names(part.outputs), index)
+    if manifest.relay and (early := outputs - _names(manifest.parts[-1].outputs)):
+        _false(f"the parts relay, but the last does not emit {min(early)!r}")
+
+
+def check_roles(manifest: Manifest, source: Flow, found: Roles) -> None:
+    """Compare with the roles that the model has now. Their axes are borne out by running."""
+    presents = {role.name: role.output for role in found.carried}
+    pairs = [(cache.input, cache.output) for cache in manifest.caches]
+    pairs += [(r.name, r.output or "") for r in (manifest.roles.carried if manifest.roles else ())]
+    for name, output in pairs:
+        if presents.get(name, output) != output:
+            raise VerificationError(f"the manifest pairs the cache {name!r} with another's output")
+    for cache in manifest.caches:
+        _check_cache(cache, manifest, source, found)
+    if recorded := manifest.roles:
+        listed = [(cache.input, cache.output) for cache in manifest.caches]
+        if listed != [(role.name, role.output) for role in recorded.carried]:
+            raise VerificationError("the manifest lists other caches than its roles do")
+        _check_limits(recorded, found)
+
+
+def check_asked_sizes(
+    manifest: Manifest, declared: Sequence[Port], dims: Mapping[str, int], feeds: Feeds | None
+) -> None:
+    """Compare static parts with the sizes that the caller asked for."""
+    symbols = {dim for port in declared for dim in port.shape or () if isinstance(dim, str)}
+    asked = {symbol: n for name, n in dims.items() for symbol in _meant(name, symbols)}
+    for port, fixed in zip(declared, manifest.inputs, strict=False):
+        sizes = [asked.get(dim) if isinstance(dim, str) else None for dim in port.shape or ()]
+        if feeds and feeds.get(port.name) is not None and fixed.type.startswith("tensor"):
+            sizes = list(shape_of(feeds[port.name]))
+        for axis, (wanted, size) in enumerate(zip(sizes, fixed.shape or (), strict=False)):
+            if wanted not in (None, size) and not port.is_a_weight:
+                raise VerificationError(
+                    f"axis {axis} of {port.name!r} was to be fixed at {wanted}, and is {size!r} in "
+                    "the parts"
+                )
+
+
+def _meant(name: str, symbols: set[str]) -> list[str]:
+    return [name] if name in symbols else [each for each in symbols if each.startswith(name)]
+
+
+def _check_cache(cache: CacheEntry, manifest: Manifest, source: Flow, found: Roles) -> None:
+    """Releases that stored no roles knew only caches that grow, and used the rest as those."""
+    role = found.by_name[cache.input]
+    if not manifest.roles and role.kind != CACHE:
+        return
+    empty = empty_shape(role, found)
+    is_known = empty is not None or manifest.roles
+    if cache.empty_shape is not None and is_known and cache.empty_shape != empty:
+        _false(f"{cache.input!r} starts with the shape {cache.empty_shape}, and not {empty}")
+    if cache.in_place and (manifest.relay or not extends_in_place(source, role)):
+        _false(f"{cache.input!r} can be extended in place, and it cannot")
+
+
+def _check_limits(recorded: Roles, found: Roles) -> None:
+    """These keep a run from being divided, where a trial could miss the harm."""
+    if recorded.tolerance > found.tolerance:
+        _false(f"outputs may move by {recorded.tolerance:g}, and not {found.tolerance:g}")
+    if scaled := set(found.dynamically_quantised) - set(recorded.dynamically_quantised):
+        _false(f"{min(scaled)!r} is not dynamically quantised, and it is")
+    if missed := set(found.thresholds) - set(recorded.thresholds):
+        _false(f"the model computes alike beyond {min(missed)} tokens, and it may not")
+
+
+def _names(ports: Sequence[Port]) -> set[str]:
+    return {port.name for port in ports}
+
+
+def _false(claim: str) -> NoReturn:
+    raise VerificationError(f"the manifest says that {claim}")
