@@ -90,6 +90,8 @@ class Roles:
     """The numbers of tokens from which the model may compute otherwise, as LongRoPE does."""
     batch_is_guessed: bool = False
     """Whether the batch axis was chosen only because it comes first."""
+    numbers_its_tokens: bool = False
+    """Whether a token's place in the cache counts, as in chunked attention and attention sinks."""
 
     @cached_property
     def by_name(self) -> dict[str, Role]:

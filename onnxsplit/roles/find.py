@@ -36,6 +36,7 @@ from .axes import Axes
 from .carried import Carried, candidate_links, find_carried
 from .kinds import Readers
 from .sizes import Sizes
+from .uses import numbers_its_tokens
 
 _SINGLE, _HALF, _COARSE = 1e-4, 1e-2, 5e-2
 _QUANTISE = {"DequantizeLinear", "MatMulNBits", "QMoE", "QuantizeLinear"}
@@ -49,7 +50,8 @@ def find_roles(flow: Flow, inference: Inference, corrections: Corrections) -> Ro
     presents = {role.output: role for role in fed if role.output}
     made = [finder.of_output(port, presents.get(port.name)) for port in outputs]
     scaled, is_guessed = _dynamically_quantised(flow), finder.axes.batch_is_guessed
-    roles = Roles(fed, made, _tolerance(flow), scaled, finder.thresholds, is_guessed)
+    is_numbered = bool(presents) and numbers_its_tokens(flow)
+    roles = Roles(fed, made, _tolerance(flow), scaled, finder.thresholds, is_guessed, is_numbered)
     try:
         roles.check(inputs, outputs)
     except ValueError as error:

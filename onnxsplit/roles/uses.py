@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
 from onnx import NodeProto, TensorProto
@@ -27,6 +27,8 @@ COMPUTE_MASKS = REARRANGE | {
 """Those too with which models work on masks, counts and positions."""
 _FIRST_IS_THE_DATA = {"Expand", "Gather", "GatherND", "Reshape", "Slice", "Squeeze", "Tile"}
 _FIRST_IS_THE_DATA |= {"ReduceMax", "ReduceSum", "Split", "Trilu", "Unsqueeze"}
+_DIVIDE = {"BitShift", "BitwiseAnd", "Div", "Floor", "Mod"}
+_COMPARE = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _FARTHEST = 32  # nodes; what goes on for longer is the model's trunk
 
 
@@ -38,7 +40,12 @@ class Use(NamedTuple):
     path: tuple[str, ...]
 
 
-def uses_of(flow: Flow, name: str, through: Container[str] = REARRANGE) -> Iterator[Use]:
+def uses_of(
+    flow: Flow,
+    name: str,
+    through: Container[str] = REARRANGE,
+    ends: Callable[[NodeProto], bool] = lambda node: False,
+) -> Iterator[Use]:
     """Yield the nearest first."""
     pending: deque[tuple[str, tuple[str, ...]]] = deque([(name, ())])
     seen = {name}
@@ -51,7 +58,7 @@ def uses_of(flow: Flow, name: str, through: Container[str] = REARRANGE) -> Itera
             slot = list(node.input).index(name)
             yield Use(node, slot, path)
             passes = node.op_type in through and not (slot and node.op_type in _FIRST_IS_THE_DATA)
-            if passes and len(path) < _FARTHEST:
+            if passes and len(path) < _FARTHEST and not ends(node):
                 unseen = [made for made in flow.writes[reader] if made not in seen]
                 seen.update(unseen)
                 pending.extend((made, (*path, node.op_type)) for made in unseen)
@@ -74,6 +81,28 @@ def compared_values(flow: Flow, name: str) -> list[int]:
         elif isinstance(tensor, TensorProto) and math.prod(tensor.dims) == 1:
             found.add(int(to_array(tensor, flow.model.store).item()))
     return sorted(found)
+
+
+def numbers_its_tokens(flow: Flow) -> bool:
+    """Tell whether the places that a Range counts are divided, or compared with a constant.
+
+    A causal mask and a sliding window need only the distance between two places.
+    """
+
+    def has_a_constant(node: NodeProto) -> bool:
+        return any(name in flow.constants for name in node.input)
+
+    def is_a_distance(node: NodeProto) -> bool:
+        return node.op_type == "Sub" and not has_a_constant(node)
+
+    ranges = (node.output[0] for node in flow.nodes if node.op_type == "Range")
+    through = REARRANGE - {"Where"} | {"Add", "Gather", "Mul", "Sub"}
+    return any(
+        node.op_type in _DIVIDE or (node.op_type in _COMPARE and has_a_constant(node))
+        for name in ranges
+        if name not in flow.constants
+        for node, _, _ in uses_of(flow, name, through, is_a_distance)
+    )
 
 
 def _rows(flow: Flow, use: Use) -> int | None:

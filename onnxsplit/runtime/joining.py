@@ -12,10 +12,11 @@ from ..errors import InputError, RunError
 from ..inputs.plain import follows_from_size, spans_of, why_not_plain
 from ..inputs.proofs import JOINED_STEPS, Proof
 from ..inputs.roles import CACHE, FIXED_LENGTH_CACHE, SETTING
+from ..ort.feeds import Feeds
 from .blocks import copy_of, own_places
 from .divisions import Divisions, single_axes
 from .engine import Engine
-from .joint_step import JointStep, Row, Seating, absent_row, row_shapes, states_of
+from .joint_step import JointStep, Row, Seating, absent_row, apart, row_shapes, states_of
 from .lobby import Seat, Ticket
 from .passage import Errand, Job
 from .steps import Held, Step, Stepper
@@ -42,14 +43,13 @@ class Joining:
 
     def run(self, step: Step, names: Sequence[str] | None, options: Any) -> Job[Outcome]:
         wanted = self._engine.chain.request(names, self._carried | step.feeds).wanted
-        is_fed_caches = not self._carried.keys().isdisjoint(step.given)
-        is_decoding = step.size.new == 1 and step.size.past and not is_fed_caches
+        has_begun = step.held.length != 0 and not self.is_fed_caches(step.given)
         cause, proof = "", self._proof
         if not (self._roles.has_tokens and self._roles.carried):
             cause = "the model has no caches or states, or no axis for its tokens"
-        elif is_decoding:
+        elif has_begun and step.size.new == 1:
             step = step._replace(feeds=self._stepper.as_arrays(step.feeds))
-            if not (cause := self._peculiarity(step)):
+            if not (cause := self._why_unlike_a_trial(step)):
                 proof = proof or self._proven(step)
                 cause = proof.unproven(wanted) or ""
                 if not cause:
@@ -63,33 +63,41 @@ class Joining:
         self.give_up_seat()
         return outcome
 
+    def is_fed_caches(self, given: Feeds) -> bool:
+        return not self._carried.keys().isdisjoint(given)
+
     def on_its_own(self, held: Held) -> Job[Held]:
         """Return what the sequence holds, with a copy of each cache and state that it shares."""
-        if not (places := self._seat.places):
+        if not held.is_seated:
             return held
-        self._engine.lobby.forget(self._seat)
-        chain, copies = self._engine.chain, dict[str, Any]()
+        chain, seat, copies = self._engine.chain, self._seat, dict[str, Any]()
 
         def copy(stage: int) -> None:
-            for place in (place for shelf, place in places.items() if shelf.stage == stage):
+            self._engine.lobby.forget(seat)
+            for place in (place for shelf, place in seat.places.items() if shelf.stage == stage):
                 copies.update(copy_of(chain, place, held.length or 0))
 
         yield Errand(chain, copy)
         return replace(held, values=copies | held.values, is_seated=False)
 
     def give_up_seat(self) -> None:
-        """Free the sequence's rows, and soon after any block that is then mostly unused."""
-        seat, self._seat = self._seat, Seat()
-        self._engine.lobby.forget(seat)
-        blocks = [place.block for place in seat.places.values()]
-        seat.places = {}
+        """Free the sequence's rows, and soon after any block that is then mostly unused.
+
+        The collector may call this in the middle of the lobby's work, so the lobby is not told.
+        """
+        blocks = [place.block for place in self._seat.places.values()]
+        self._seat = Seat()
         if blocks:
             self._engine.tidy(blocks)
 
-    def _peculiarity(self, step: Step) -> str:
-        """Say how a step is unlike those that a trial joins."""
-        roles, feeds = self._roles, step.feeds
-        if step.size.rows > 1:
+    def _why_unlike_a_trial(self, step: Step) -> str:
+        roles, feeds, held = self._roles, step.feeds, step.held.values
+        if step.held.length is None:
+            return "a sequence was fed caches or states that do not show their number of tokens"
+        rows_held = (
+            role.size_in(held, role.batch) not in (None, role.per_row) for role in roles.carried
+        )
+        if step.size.rows > 1 or any(rows_held):
             return "a sequence has several rows"
         if step.not_plain:
             return why_not_plain(step.not_plain)
@@ -129,7 +137,8 @@ class Joining:
         places = seat.places or own_places(
             self._stepper.shelves(proof.side), step.held.values, past
         )
-        row, join = Row(step.feeds, past, places, wanted), partial(self._join, proof, options)
+        row = Row(step.feeds, past, places, wanted, kept=step.feeds.keys() & step.held.values)
+        join = partial(self._join, proof, options)
         ticket = Ticket(lobby, seat, row, self._kind(step, options), join)
         try:
             joint, number = yield from self._turn(ticket)
@@ -149,7 +158,7 @@ class Joining:
             yield ticket
             return ticket.joint, ticket.number
         # Any row may be at fault, so each tries by itself, where its caches are.
-        ticket.joint = ticket.join([ticket], Seating({}, 0, 1)) if ticket.seat.places else None
+        ticket.joint = ticket.join([ticket], apart(1)) if ticket.seat.places else None
         if ticket.joint:
             yield ticket.joint
         return ticket.joint, 0

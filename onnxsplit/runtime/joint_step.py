@@ -1,8 +1,9 @@
 """One-token steps of several sequences, run as the rows of one batch."""
 
-from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Container, Hashable, Mapping, MutableMapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import ref
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from .chain import Chain
 from .passage import Passage
 from .routing import Request
 
+JoinedFeeds = dict[str, tuple[list[ref[Any]], Any]]
+"""For some inputs, each row's array in the last step, and the batch of those."""
+
 
 class Row(NamedTuple):
     """One sequence's step. One that wants nothing only holds the row of an absent sequence."""
@@ -26,6 +30,8 @@ class Row(NamedTuple):
     past: int
     places: Places
     wanted: Sequence[str] = ()
+    kept: Container[str] = ()
+    """The feeds that the sequence holds, and so nobody changes, such as an encoder's output."""
 
 
 class Seating(NamedTuple):
@@ -34,6 +40,12 @@ class Seating(NamedTuple):
     blocks: MutableMapping[Shelf, Block]
     first_row: int
     most_rows: int
+    feeds: JoinedFeeds
+
+
+def apart(rows: int) -> Seating:
+    """Return the seating of a step that has no group."""
+    return Seating({}, 0, rows, {})
 
 
 class JointStep(Passage):
@@ -113,8 +125,17 @@ class JointStep(Passage):
             if role.kind == MASK and role.past is not None:
                 width = max(mask.shape[role.past] for mask in each)
                 each = [self._widened(role, mask, width) for mask in each]
-            feeds[name] = np.concatenate(each, role.batch)
+            feeds[name] = self._batch_of(name, each, role.batch)
         return feeds
+
+    def _batch_of(self, name: str, arrays: Sequence[Any], axis: int) -> Any:
+        if not all(name in row.kept for row in self._rows):
+            return np.concatenate(arrays, axis)
+        sources, batch = self._seating.feeds.get(name, ([], None))
+        if [id(source()) for source in sources] != [id(array) for array in arrays]:
+            batch = np.concatenate(arrays, axis)
+            self._seating.feeds[name] = [ref(array) for array in arrays], batch
+        return batch
 
     def _widened(self, role: Role, mask: Any, width: int) -> Any:
         shape = list(mask.shape)
@@ -137,7 +158,7 @@ class JointStep(Passage):
 
     def _gathered(self, shelf: Shelf) -> Values:
         places, total = [row.places[shelf] for row in self._rows], self._size.total
-        blocks, first, most_rows = self._seating
+        blocks, first, most_rows, _ = self._seating
         if len(places) > 1:
             seated = dict(enumerate(places, first))
             blocks[shelf] = gather(self.chain, seated, blocks.get(shelf), total, most_rows)
@@ -192,7 +213,7 @@ def absent_row(roles: Roles, like: Row, past: int, places: Places) -> Row:
     for role in roles.fed:
         if follows_from_size(role) and role.name in feeds:
             feeds[role.name] = plain_like(role, roles, feeds[role.name], size)
-    return Row(feeds, past, places)
+    return Row(feeds, past, places, kept=like.kept)
 
 
 def row_shapes(roles: Sequence[Role], held: Values) -> Hashable:

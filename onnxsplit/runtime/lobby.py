@@ -3,15 +3,17 @@
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
+from typing import NamedTuple
 from weakref import WeakSet, WeakValueDictionary
 
 from .blocks import Block, Places, Shelf
-from .joint_step import JointStep, Row, Seating
+from .joint_step import JoinedFeeds, JointStep, Row, Seating
 from .passage import Done
 from .workers import Workers
 
@@ -28,11 +30,12 @@ class Group:
 
     seats: WeakValueDictionary[int, "Seat"] = field(default_factory=WeakValueDictionary)
     blocks: WeakValueDictionary[Shelf, Block] = field(default_factory=WeakValueDictionary)
+    feeds: JoinedFeeds = field(default_factory=dict)
 
 
 @dataclass(eq=False)
 class Seat:
-    """What the lobby knows of one sequence."""
+    """What the lobby knows of one sequence. The sequence frees its row by dropping this."""
 
     places: Places = field(default_factory=dict)
     """Empty while the sequence holds its caches and states by itself."""
@@ -59,7 +62,7 @@ class Ticket:
     number: int = 0
     """Its row in `joint`."""
     since: float = 0.0
-    """When it began to wait, and later to run."""
+    """When it began to wait, and later to run. It stays 0 if it never enters the lobby."""
     stopped: bool = False
 
     @property
@@ -80,12 +83,27 @@ class Ticket:
         self._done(CancelledError() if self.stopped else error)
 
 
+class _Choice(NamedTuple):
+    """The steps that are to run next."""
+
+    tickets: list[Ticket]
+    group: Group
+    size: int
+    """The rows that the group should have, if all groups are to be alike."""
+    may_grow: bool
+    """Whether a sequence that belongs in it is expected back."""
+
+
 class Lobby:
-    """Keeps one step under way for each stage, of at most `most_rows` sequences."""
+    """Keeps one step under way for each stage, of at most `most_rows` sequences.
+
+    Only workers take its lock or move its seats. A caller's thread may be interrupted anywhere.
+    """
 
     def __init__(self, workers: Workers, most_rows: int) -> None:
         self._workers, self._stages, self._most_rows = workers, len(workers.queues), most_rows
         self._lock = threading.RLock()
+        self._arrivals: deque[Ticket] = deque()
         self._waiting: list[Ticket] = []
         self._running: dict[Ticket, Group] = {}
         self._expected: WeakSet[Seat] = WeakSet()
@@ -93,14 +111,14 @@ class Lobby:
         self._last_answer = self._patience = 0.0
 
     def enter(self, ticket: Ticket) -> None:
-        with self._lock:
-            ticket.since, ticket.seat.kind = time.perf_counter(), ticket.kind
-            self._expected.discard(ticket.seat)
-            self._waiting.append(ticket)
+        ticket.since = time.perf_counter()
+        self._arrivals.append(ticket)
         self._workers.post(0, self._start_next)
 
     def leave(self, ticket: Ticket) -> None:
         """Say that a ticket's step has ended, well or not."""
+        if not ticket.since:
+            return
         with self._lock:
             if (group := self._running.pop(ticket, None)) is None:
                 return
@@ -118,6 +136,7 @@ class Lobby:
 
     def _start_next(self) -> None:
         with self._lock:
+            self._let_in()
             if not self._waiting or len(set(self._running.values())) >= self._stages:
                 return
             tickets, group, size, may_grow = self._choose()
@@ -128,8 +147,12 @@ class Lobby:
             self._waiting = [ticket for ticket in self._waiting if ticket not in tickets]
             self._running |= dict.fromkeys(tickets, group)
             self._started += 1
-            is_alone = len(tickets) == 1 and not tickets[0].seat.places
-            joint = None if is_alone else self._joint_step(tickets, group, size)
+            joint, error = None, None
+            try:
+                if len(tickets) > 1 or tickets[0].seat.places:
+                    joint = self._joint_step(tickets, group, size)
+            except Exception as failure:
+                error = failure
             for ticket in tickets:
                 ticket.since, ticket.joint = time.perf_counter(), joint
             if self._waiting:
@@ -137,10 +160,20 @@ class Lobby:
         if joint:
             joint.enter(self._workers, partial(_resume_all, tickets))
         else:
-            tickets[0].resume(None)
+            _resume_all(tickets, error)
 
-    def _choose(self) -> tuple[list[Ticket], Group, int, bool]:
-        """Return the next steps, their group, its due size, and whether more are expected."""
+    def _let_in(self) -> None:
+        while self._arrivals:
+            self._waiting.append(ticket := self._arrivals.popleft())
+            ticket.seat.kind = ticket.kind
+            self._expected.discard(ticket.seat)
+
+    def _choose(self) -> _Choice:
+        """Choose among the steps that are of one kind with the oldest whose group is not running.
+
+        The active sequences are spread evenly over the groups that are due. A move copies a row,
+        so a sequence stays in its group unless there are too many groups, or too few.
+        """
         busy = set(self._running.values())
         oldest = next((t for t in self._waiting if t.seat.group not in busy), self._waiting[0])
         alike = [ticket for ticket in self._waiting if ticket.kind == oldest.kind]
@@ -151,11 +184,11 @@ class Lobby:
         size = math.ceil(len(active) / due_groups)
         surplus = len({seat.group for seat in active} - {None}) - due_groups
         ready = (t.seat.group for t in alike if t.seat.group and t.seat.group not in busy)
-        home = next(ready, None) if surplus >= 0 or oldest.seat.group else None
+        home = next(ready, None) if surplus >= 0 or oldest.seat.group else None  # or a new one
 
         def is_welcome(seat: Seat) -> bool:
-            is_late = home is None and seat.group in busy
-            return seat.group in (home, None) or is_late or surplus > 0
+            has_missed_its_group = home is None and seat.group in busy
+            return seat.group in (home, None) or has_missed_its_group or surplus > 0
 
         welcome = [ticket for ticket in alike if is_welcome(ticket.seat)]
         own = [ticket for ticket in welcome if ticket.seat.group is home]
@@ -163,7 +196,7 @@ class Lobby:
         tickets = [*own, *others][:size]
         lacks_its_own = len(own) < size and any(seat.group is home for seat in expected)
         has_room = len(tickets) < size and any(not home or is_welcome(seat) for seat in expected)
-        return tickets, home or Group(), size, lacks_its_own or has_room
+        return _Choice(tickets, home or Group(), size, lacks_its_own or has_room)
 
     def _groups_for(self, sequences: int) -> int:
         return max(min(self._stages, sequences), math.ceil(sequences / self._most_rows))
@@ -177,8 +210,19 @@ class Lobby:
         return [seat for seat in self._expected if seat.kind == kind]
 
     def _joint_step(self, tickets: Sequence[Ticket], group: Group, size: int) -> JointStep:
+        """The batch runs from the first of the tickets' rows to the last."""
+        present = {ticket.seat: ticket for ticket in tickets}
+        seats = self._rearranged(group, tickets, size)
+        rows = {seat: row for row, seat in seats.items() if seat in present}
+        start, stop = min(rows.values()), max(rows.values()) + 1
+        for seat, ticket in present.items():
+            seat.length, ticket.number = ticket.row.past + 1, rows[seat] - start
+        batch = [present.get(seats[row], seats[row]) for row in range(start, stop)]
+        return tickets[0].join(batch, Seating(group.blocks, start, self._most_rows, group.feeds))
+
+    def _rearranged(self, group: Group, tickets: Sequence[Ticket], size: int) -> dict[int, Seat]:
         """Give each ticket a row. An absent sequence keeps its own, if a move would be a copy."""
-        present, first = {ticket.seat: ticket for ticket in tickets}, tickets[0]
+        present, first = [ticket.seat for ticket in tickets], tickets[0]
         is_in_place = any(shelf.in_place for shelf in first.row.places)
         absent = [seat for _, seat in sorted(group.seats.items()) if seat not in present]
         keeping = [s for s in absent if s in self._expected and s.places and s.kind == first.kind]
@@ -186,16 +230,10 @@ class Lobby:
             _unseat(seat)
         for seat in (seat for seat in present if seat.group is not group):
             _seat(seat, group)
-        rows = {seat: row for row, seat in group.seats.items() if seat in present}
-        for seat in sorted(rows, key=rows.__getitem__, reverse=True):
-            _seat(seat, group)  # which closes the gaps
-        rows = {seat: row for row, seat in group.seats.items() if seat in present}
-        start, stop = min(rows.values()), max(rows.values()) + 1
-        for seat, ticket in present.items():
-            seat.length, ticket.number = ticket.row.past + 1, rows[seat] - start
-        seats = [group.seats[row] for row in range(start, stop)]
-        seating = Seating(group.blocks, start, self._most_rows)
-        return first.join([present.get(seat, seat) for seat in seats], seating)
+        for _, seat in sorted(group.seats.items(), reverse=True):
+            if seat in present:
+                _seat(seat, group)  # which closes the gaps
+        return dict(group.seats)
 
 
 def _seat(seat: Seat, group: Group) -> None:

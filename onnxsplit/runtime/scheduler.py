@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from ..errors import RunError
@@ -44,6 +45,8 @@ class _Task:
     admitted: bool = False
     awaited: Awaited | None = None
     stopped: bool = False
+    ended: SimpleQueue[None] = field(default_factory=SimpleQueue)
+    """To wait on. Ctrl-C in a wait for the answer could leave that locked."""
 
 
 class Scheduler:
@@ -56,7 +59,7 @@ class Scheduler:
         self.requests = Line(stages + 1, stages + 1 + _BACKLOG)
         """The line of a pipeline's own requests. Each sequence has another."""
         self.workers = Workers(stages, lambda: not self._tasks)
-        self._lock = threading.RLock()
+        self._lock = self.workers.lock
         self._changed = threading.Condition(self._lock)
         # Sets rather than counts, which Ctrl-C could leave one off.
         self._calls: set[object] = set()
@@ -104,7 +107,7 @@ class Scheduler:
                 self._accept(task)
             if is_alone:
                 self._begin(task, here=True)
-            answer.exception()
+            task.ended.get()
         return answer.result()
 
     def abandon(self, answers: Collection[Future[Any]]) -> None:
@@ -187,6 +190,8 @@ class Scheduler:
                     self.workers.start()
                     awaited.start(self.workers, partial(self._resume, task))
                     break
+            else:
+                task.job.close()  # it was given up during its wait, and frees what it had taken
         except StopIteration as end:
             self._finish(task, end.value, None)
         except BaseException as failure:
@@ -201,7 +206,9 @@ class Scheduler:
             self._admit(task.line)
             self._tasks.discard(task)
             self._changed.notify_all()
-            if task.answer.done() or not task.answer.settle(result, error):
+            has_callbacks = not task.answer.done() and task.answer.settle(result, error)
+            task.ended.put(None)
+            if not has_callbacks:
                 return
             thread = threading.Thread(target=task.answer.call_back, name="onnxsplit", daemon=False)
             self._calling_back = [each for each in self._calling_back if each.is_alive()]

@@ -115,7 +115,10 @@ class CachedSequence:
         return self._engine.scheduler.submit(step, self._line(), answer, wait)
 
     def _step(self, names: OutputNames, given: Feeds, options: Any) -> Job[list[Any]]:
-        step = self._stepper.begin(self._held, given)
+        held = self._held
+        if self._joining and self._joining.is_fed_caches(given):
+            held = yield from self._joining.on_its_own(held)
+        step = self._stepper.begin(held, given)
         results, self._held = yield from self._run_step(step, names, options)
         self._last_feeds = step.feeds
         return results

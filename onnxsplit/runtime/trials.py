@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import InputError, RunError
 from ..inputs.made_up import MadeUpText, may_be_lengths, take_rows, varied
 from ..inputs.plain import defined_part
-from ..inputs.proofs import Proof
+from ..inputs.proofs import LEFT, Proof
 from ..inputs.roles import (
     APPENDED_CACHE,
     CARRIED,
@@ -29,7 +29,7 @@ from ..inputs.roles import (
 from ..ort.difference import difference, says_something
 from ..ort.values import Values
 from .blocks import own_places
-from .joint_step import JointStep, Row, Seating
+from .joint_step import JointStep, Row, apart
 from .passage import run_here
 from .pieces import UNLIKE_SHAPES, judge
 from .steps import Held, Step, Stepper
@@ -189,6 +189,10 @@ def _try_side(
     """`other_steps` has another token in its second row."""
     roles = stepper.roles
     presents = {role.output or "": role for role in roles.of_kind(*CARRIED)}
+    if side == LEFT and roles.numbers_its_tokens:
+        return Proof(
+            False, "the model treats a token by its place in the cache, which padding moves"
+        )
 
     def joined(steps: Sequence[Step], wanted: Sequence[str]) -> JointStep:
         shelves = stepper.shelves(side)
@@ -196,7 +200,7 @@ def _try_side(
             Row(s.feeds, s.size.past, own_places(shelves, s.held.values, s.size.past), wanted)
             for s in steps
         ]
-        joint = JointStep(stepper.chain, roles, side, rows, Seating({}, 0, len(rows)))
+        joint = JointStep(stepper.chain, roles, side, rows, apart(len(rows)))
         joint.run_here()
         return joint
 

@@ -20,13 +20,14 @@ class Workers:
     def __init__(self, stages: int, is_idle: Callable[[], bool]) -> None:
         self.queues: list[SimpleQueue[Item | None]] = [SimpleQueue() for _ in range(stages)]
         self._is_idle = is_idle
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
+        """The scheduler's too. With two, a finalizer could take them in the wrong order."""
         self._threads: dict[int, threading.Thread] = {}
         self._alarms: dict[Item, float] = {}
 
     def start(self) -> None:
         """Start all that are missing. Later, while the interpreter exits, none might start."""
-        with self._lock:
+        with self.lock:
             for stage in range(len(self.queues)):
                 if stage not in self._threads:
                     thread = threading.Thread(
@@ -62,7 +63,7 @@ class Workers:
                 thread.join(_LINGER)
 
     def _work(self, stage: int) -> None:
-        with self._lock:  # Ctrl-C may have come between its start and its entry
+        with self.lock:  # Ctrl-C may have come between its start and its entry
             if self._threads.get(stage) is not threading.current_thread():
                 return
         while True:
@@ -70,7 +71,7 @@ class Workers:
                 item()
                 del item  # with the request's values
                 continue
-            with self._lock:
+            with self.lock:
                 if self._is_idle() and self.queues[stage].empty():
                     del self._threads[stage]
                     return

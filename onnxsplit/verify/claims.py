@@ -120,6 +120,8 @@ def _check_limits(recorded: Roles, found: Roles) -> None:
         _false(f"outputs may move by {recorded.tolerance:g}, and not {found.tolerance:g}")
     if scaled := set(found.dynamically_quantised) - set(recorded.dynamically_quantised):
         _false(f"{min(scaled)!r} is not dynamically quantised, and it is")
+    if found.numbers_its_tokens and not recorded.numbers_its_tokens:
+        _false("a token's place in the cache does not count, and it may")
     if missed := set(found.thresholds) - set(recorded.thresholds):
         _false(f"the model computes alike beyond {min(missed)} tokens, and it may not")
 

@@ -91,8 +91,19 @@ def fused_decoder(layers=3):
     )
 
 
-def causal_decoder(layers=3):
-    """As torch exports them, with a mask and positions. Its first part measures the last cache."""
+def causal_decoder(layers=3, sees=None):
+    """As torch exports them, with a mask and positions. Its first part measures the last cache.
+
+    `sees` makes the boolean `near` of the places `query` and `key`, to mask more than the future.
+    """
+    bias = "bias = Log(lower)"
+    if sees:
+        bias = f"""zero = Constant<value_int=0>()  one = Constant<value_int=1>()
+        two = Constant<value_int=2>()  span = Constant<value_int=12>()
+        last = Constant<value_ints=[-1]>()  sizes = Shape<start=1>(attention_mask)
+        stop = Squeeze(sizes)  key = Range(zero, stop, one)  own = Range(diagonal, stop, one)
+        query = Unsqueeze(own, last)  {sees}  allowed = Cast<to=1>(near)
+        both = Mul(lower, allowed)  bias = Log(both)"""
     cache = f"float[batch,{HEADS},past,{HEAD_SIZE}]"
     pasts = ", ".join(f"{cache} past_{k}" for k in range(layers))
     presents = ", ".join(f"{cache.replace('past', 'total')} present_{k}" for k in range(layers))
@@ -116,7 +127,7 @@ def causal_decoder(layers=3):
             columns = Unsqueeze(visible, middle)  ids = Unsqueeze(input_ids, around)
             grid = Shape(ids)  square = Expand(columns, grid)
             lower = Trilu<upper=0>(square, diagonal)
-            bias = Log(lower) {body}  logits = MatMul(h{layers}, head) }}""",
+            {bias} {body}  logits = MatMul(h{layers}, head) }}""",
         table=(20, 32),
         positions=(200, 32),
         head=(32, 20),

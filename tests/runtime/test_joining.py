@@ -4,7 +4,7 @@ import asyncio
 import gc
 import json
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import onnxruntime
@@ -22,11 +22,12 @@ from onnxsplit import (
 from onnxsplit.cli.results import bench_tables
 from onnxsplit.ort import stacks
 from onnxsplit.ort.stage import Stage
+from onnxsplit.runtime import lobby
 from onnxsplit.runtime.blocks import Block
 
 from ..models import stateful
 from ..models.decoder import causal_decoder, fused_decoder, step_feeds, tiny_decoder
-from ..support import assert_same, count_runs, held_up, normal, python, wait_until_idle
+from ..support import assert_same, count_runs, held_up, normal, parse, python, wait_until_idle
 from .crowd import NO_WORD, joint_steps, mill_about, together, users_of
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -200,6 +201,39 @@ def test_memory_follows_the_open_sequences(pipeline, make):
         assert room_in_blocks(pipe) == 0
 
 
+@both_kinds
+def test_the_collector_may_close_a_sequence_while_rows_are_dealt(pipeline, make, monkeypatch):
+    def seat_and_collect(*arguments, seat=lobby._seat):
+        seat(*arguments)
+        while garbage:
+            garbage.pop().close()
+
+    with pipeline(make(), parts=1) as pipe:
+        together(users := users_of(pipe, make(), [3, 20, 7, 11]))
+        garbage = [users.pop(1)]
+        monkeypatch.setattr(lobby, "_seat", seat_and_collect)
+        together(users)
+        assert not garbage
+        together(users)
+
+
+@both_kinds
+def test_ctrl_c_at_the_lobbys_door_takes_no_stage_out_of_use(pipeline, make, monkeypatch):
+    def enter_and_interrupt(*arguments, enter=lobby.Lobby.enter):
+        with held_up(pipe):
+            enter(*arguments)
+            raise KeyboardInterrupt
+
+    with pipeline(make(), parts=1) as pipe:
+        together(users := users_of(pipe, make(), [3, 20, 7]))
+        wait_until_idle(pipe)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(lobby.Lobby, "enter", enter_and_interrupt)
+            users[0].run([1])
+        together(users[1:])
+        together(users)
+
+
 def test_a_long_prompt_delays_joined_steps_by_one_chunk(pipeline, seen):
     with pipeline(fused_decoder(), parts=1) as pipe:
         together(users := users_of(pipe, fused_decoder(), [3, 4, 5]))
@@ -267,6 +301,89 @@ def test_lengths_from_counts_and_windowed_caches(pipeline, seen, make):
                 assert_same(pairs[k][1].run(["y"], feeds(k, lengths[k], 1)), answer.result(), 1e-4)
                 lengths[k] += 1
     assert [users for users, _ in seen] == [4, 4, 4, 3, 4, 4, 4]
+
+
+def in_pairs(pipe, single, steps):
+    """Each step has feeds for each sequence. They are joined in `pipe`, and not in `single`."""
+    pairs = [(pipe.sequence(), single.sequence()) for _ in steps[0]]
+    for feeds in steps:
+        with held_up(pipe):
+            answers = [pair[0].submit(["y"], each) for pair, each in zip(pairs, feeds, strict=True)]
+        for pair, each, answer in zip(pairs, feeds, answers, strict=True):
+            assert_same(pair[1].run(["y"], each), answer.result(), 1e-4)
+
+
+@pytest.mark.parametrize("past", [0, 2])
+def test_a_joined_sequence_may_be_fed_other_caches(pipeline, past):
+    def feeds(user, past):
+        return {"x0": normal(1, 1, 32, seed=9 * user + past), "valid": np.ones((1, past + 1), int)}
+
+    steps = [[feeds(user, past) for user in range(3)] for past in range(7)]
+    caches = {f"old_{kind}{k}": normal(1, 1, past, 16, seed=k) for k in range(2) for kind in "kv"}
+    for k in range(3):
+        steps[4 + k][1] = feeds(1, past + k) | ({} if k else caches)
+    model = stateful.grouped()
+    with pipeline(model, parts=1) as pipe, Pipeline(pipe._divisions._folder) as single:
+        in_pairs(pipe, single, steps)
+
+
+def test_a_fed_state_shows_no_length_and_a_warning_says_so(pipeline, seen):
+    steps = [[{"x": normal(1, 4, 1, seed=9 * user + k)} for user in range(3)] for k in range(5)]
+    steps[3][1]["before"] = normal(1, 4, 2)
+    model = stateful.convolving()
+    warned = pytest.warns(RuntimeWarning, match="do not show their number of tokens")
+    with pipeline(model, parts=1) as pipe, Pipeline(pipe._divisions._folder) as single, warned:
+        in_pairs(pipe, single, steps)
+    assert [users for users, _ in seen] == [3, 3, 2, 2]
+
+
+def test_caches_of_several_rows_are_not_taken_for_one(pipeline):
+    with pipeline(fused_decoder(), parts=1) as pipe:
+        (user,), wide = users_of(pipe, fused_decoder(), [4]), pipe.sequence()
+        wide.run(["logits"], in_two_rows(pipe, [1, 2, 3], 0))
+        with held_up(pipe):
+            mistaken, right = wide.submit(["logits"], step_feeds(pipe, [4], 3)), user.submit([4])
+        user.check([4], right.result())
+        assert isinstance(mistaken.exception(), RunError)
+
+
+def test_encoder_outputs_are_joined_once_for_a_group(pipeline, seen, monkeypatch):
+    model = parse(
+        """g (float[b,s,4] x, float[b,frames,4] encoder_hidden_states, float[b,1,4] h)
+            => (float[b,s,4] y, float[b,1,4] after) {
+            keys = Transpose<perm=[0,2,1]>(encoder_hidden_states)  scores = MatMul(x, keys)
+            odds = Softmax(scores)  heard = MatMul(odds, encoder_hidden_states)  y = Add(heard, h)
+            after = ReduceMean(y, time) }""",
+        time=np.int64([1]),
+    )
+    steps = [[{"x": normal(1, 1, 4, seed=9 * user + k)} for user in range(3)] for k in range(7)]
+    for seed, feeds in enumerate([*steps[0], steps[4][2]]):
+        feeds["encoder_hidden_states"] = normal(1, 50, 4, seed=seed)
+    fed, run = [], Stage.run
+    monkeypatch.setattr(Stage, "run", lambda *a, **named: fed.append(a[1]) or run(*a, **named))
+    roles = {"x": "data:tokens=1", "encoder_hidden_states": "fixed", "h": "state:output=after"}
+    with pipeline(model, parts=1, roles=roles) as pipe, Pipeline(pipe._divisions._folder) as single:
+        in_pairs(pipe, single, steps)
+    batches = {id(each["encoder_hidden_states"]) for each in fed if len(each["x"]) == 3}
+    assert seen == [(3, 3)] * 6 and len(batches) == 2
+
+
+@pytest.mark.parametrize(
+    ("sees", "is_joined"),
+    [
+        ("first = Sub(query, span)  near = Greater(key, first)", True),
+        ("gap = Sub(query, key)  near = Less(gap, span)", True),
+        ("a = Div(query, span)  b = Div(key, span)  near = Equal(a, b)", False),
+        ("gap = Sub(query, key) a = Less(gap, span) b = Less(key, two) near = Or(a, b)", False),
+    ],
+    ids=["window", "distance", "chunked", "sinks"],
+)
+def test_a_mask_that_numbers_the_tokens_is_not_padded_on_the_left(pipeline, seen, sees, is_joined):
+    model = causal_decoder(sees=sees)
+    warned = nullcontext() if is_joined else pytest.warns(RuntimeWarning, match="by its place")
+    with pipeline(model, parts=1, verify=True) as pipe, warned:
+        together(users_of(pipe, model, [13, 30, 20]))
+    assert bool(seen) == is_joined
 
 
 def masks_of_padding(pipe, ids, past):
