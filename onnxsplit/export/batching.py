@@ -24,7 +24,7 @@ from ..ort.values import Values, shape_of
 from ..parts.roles import graph_of_parts
 from ..probe.workload import Workload
 from ..runtime.divisions import roles_of, single_axes
-from ..runtime.pieces import judge
+from ..runtime.pieces import judge, limits_for
 from ..runtime.trials import NoTrial, Run, try_rows
 
 _MOST_ROWS_TRIED = 32
@@ -89,7 +89,7 @@ def _try_many_rows(run: Run, roles: Roles, batch: Values, rows: int) -> Proof:
     many = {name: varied(roles.by_name[name], each, random) for name, each in repeated.items()}
     alone = [run(take_rows(roles, many, [row])) for row in range(rows)]
     pieces = {name: [each[name] for each in alone] for name in alone[0]}
-    return judge(run(many), pieces, roles.tolerance, "the whole batch's")
+    return judge(run(many), pieces, limits_for(roles, roles.tolerance), "the whole batch's")
 
 
 def _all_ports(

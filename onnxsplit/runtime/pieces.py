@@ -1,14 +1,17 @@
 """Joining the pieces of an output, and judging in a trial whether that gives the whole."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..inputs.proofs import Proof
+from ..inputs.roles import CARRIED, Roles
 from ..ort.difference import FINE_ROUNDING, difference, says_something
 
 UNLIKE_SHAPES = "has pieces that do not join to the whole"
+_WIDER_FOR_CACHES = 4
 
 
 def joined(pieces: Sequence[Any], axis: int | None, room: Callable[..., Any] = np.empty) -> Any:
@@ -24,16 +27,27 @@ def joined(pieces: Sequence[Any], axis: int | None, room: Callable[..., Any] = n
     return np.concatenate(pieces, axis, out=room(tuple(shape), pieces[0].dtype))
 
 
+def limits_for(roles: Roles, tolerance: float) -> dict[str, float]:
+    """Return how far each output may move in a trial.
+
+    Coarse rounding builds up in the caches of deep layers, to thrice what the logits show. What
+    only a cache can show, a token in the wrong place, moves it by its whole range.
+    """
+    wider = tolerance * (_WIDER_FOR_CACHES if tolerance > FINE_ROUNDING else 1)
+    presents = (role.output or "" for role in roles.of_kind(*CARRIED))
+    return defaultdict(lambda: tolerance, dict.fromkeys(presents, wider))
+
+
 def judge(
     whole: Mapping[str, Any],
     pieces: Mapping[str, Sequence[Any]],
-    tolerance: float,
+    limits: Mapping[str, float],
     undivided: str,
     altered: Callable[[], Mapping[str, Any]] | None = None,
 ) -> Proof:
     """Compare each output's pieces with the whole, which is called `undivided` in a fault.
 
-    A wide tolerance could hide that the first piece depends on the others. So then `altered` runs
+    A wide limit could hide that the first piece depends on the others. So then `altered` runs
     the whole again, with other data in all but the first piece.
     """
     joins, faults, doubted = {}, {}, []
@@ -44,13 +58,14 @@ def judge(
         except ValueError:
             faults[name] = UNLIKE_SHAPES
             continue
-        if apart.exceeds(tolerance):
+        if apart.exceeds(limits[name]):
             fits = _extent(actual) == _extent(expected)
             faults[name] = f"differs from {undivided}{apart.amount}" if fits else UNLIKE_SHAPES
         elif says_something({name: expected}):
             joins[name] = axis
             doubted += [name] if apart.flipped else []
-    if altered and tolerance > FINE_ROUNDING and any(axis is not None for axis in joins.values()):
+    is_wide = any(limits[name] > FINE_ROUNDING for name in whole)
+    if altered and is_wide and any(axis is not None for axis in joins.values()):
         other = altered()
         for name, axis in joins.items():
             is_an_array = isinstance(whole[name], np.ndarray)

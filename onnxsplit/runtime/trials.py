@@ -31,7 +31,7 @@ from ..ort.values import Values
 from .blocks import own_places
 from .joint_step import JointStep, Row, apart
 from .passage import run_here
-from .pieces import UNLIKE_SHAPES, judge
+from .pieces import UNLIKE_SHAPES, judge, limits_for
 from .steps import Held, Step, Stepper
 
 Run = Callable[[Values], Values]
@@ -85,7 +85,7 @@ def try_chunks(stepper: Stepper, text: MadeUpText, tolerance: float) -> Proof:
     proof = judge(
         whole,
         pieces,
-        tolerance,
+        limits_for(roles, tolerance),
         "the whole step's",
         lambda: _step(stepper, _start(text), other, outputs)[0],
     )
@@ -131,8 +131,9 @@ def try_rewind(stepper: Stepper, text: MadeUpText, tolerance: float, within: boo
     results = {name: expected[name] for name in outputs if name not in stale} or expected
     if not says_something(results):
         raise NoTrial("a trial's outputs were all NaN or empty, which proves nothing")
+    limits = limits_for(stepper.roles, tolerance)
     for name, value in results.items():
-        if (apart := difference(value, actual[name])).exceeds(tolerance):
+        if (apart := difference(value, actual[name])).exceeds(limits[name]):
             return Proof(False, f"in a trial {name!r} then differed{apart.amount}")
     return Proof(True)
 
@@ -187,12 +188,10 @@ def _try_side(
     tolerance: float,
 ) -> Proof:
     """`other_steps` has another token in its second row."""
-    roles = stepper.roles
+    roles, limits = stepper.roles, limits_for(stepper.roles, tolerance)
     presents = {role.output or "": role for role in roles.of_kind(*CARRIED)}
     if side == LEFT and roles.numbers_its_tokens:
-        return Proof(
-            False, "the model treats a token by its place in the cache, which padding moves"
-        )
+        return Proof(False, "the model treats a token by its place, which padding would move")
 
     def joined(steps: Sequence[Step], wanted: Sequence[str]) -> JointStep:
         shelves = stepper.shelves(side)
@@ -208,13 +207,13 @@ def _try_side(
         joint = joined(steps, list(alone[0]))
         pieces = {name: [each[name] for each in alone] for name in joint.outputs}
         altered = partial(joined, other_steps, list(pieces))
-        proof = judge(joint.outputs, pieces, tolerance, "its own", lambda: altered().outputs)
+        proof = judge(joint.outputs, pieces, limits, "its own", lambda: altered().outputs)
     except (RunError, InputError) as error:
         return Proof(False, f"the model refuses rows of unequal length ({_reason(error)})")
     proof = replace(proof, joins=proof.joins | {n: role.batch for n, role in presents.items()})
     for number, (step, expected) in enumerate(zip(steps, alone, strict=True)):
         made = defined_part(roles, step.feeds, joint.presents_of(number))
-        differing = [n for n in made if difference(expected[n], made[n]).exceeds(tolerance)]
+        differing = [n for n in made if difference(expected[n], made[n]).exceeds(limits[n])]
         proof = proof.refuting(differing, "differs from its own")
     shared = [name for name, axis in proof.joins.items() if axis is None]
     proof = proof.refuting(shared, "has no place for each row")
@@ -255,7 +254,9 @@ def _try_batch(run: Run, roles: Roles, batch: Values, tolerance: float) -> Proof
         rows = [row for piece in pieces for row in piece]
         expected = whole if len(rows) == 3 else run(take_rows(roles, batch, rows))
         by_output = {name: [each[name] for each in made] for name in whole}
-        return judge(expected, by_output, tolerance, "the whole batch's", altered)
+        return judge(
+            expected, by_output, limits_for(roles, tolerance), "the whole batch's", altered
+        )
 
     divided = [r for r in roles.inputs if r.size_in(batch, r.batch) == 3 * r.per_row]
     proof = in_pieces([0, 1], [2])

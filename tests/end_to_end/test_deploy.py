@@ -7,6 +7,7 @@ named `optimum` apart from the others.
 import os
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ import pytest
 from onnxsplit import InputError, demo_model, split_to_folder
 
 from ..export.test_triton import with_triton
-from ..models import real
+from ..models import families, real
 from ..support import ROOT, assert_same, run_model, saved
 from ..test_docs import README, blocks
 
@@ -67,12 +68,12 @@ def test_the_genai_recipe_and_the_readme_give_the_whole_models_text(capsys):
     assert f"{PROMPT} Paris" in printed
 
 
-def genai_tokens(folder, turns, **search):
+def genai_tokens(folder, turns, max_length=40, **search):
     import onnxruntime_genai as genai
 
     model = genai.Model(str(folder))
     params = genai.GeneratorParams(model)
-    params.set_search_options(max_length=40, batch_size=len(turns[0]), **search)
+    params.set_search_options(max_length=max_length, batch_size=len(turns[0]), **search)
     generator = genai.Generator(model, params)
     for tokens in turns:
         generator.append_tokens(np.int32(tokens))
@@ -96,6 +97,20 @@ def test_genai_generates_the_same_tokens(name):
         plan = split_to_folder(folder, "out", n_parts, slice=sliced, force=True).plan
         assert bool(plan.rewrites) == sliced
         assert [genai_tokens("out", turns, **search) for turns, search in ways] == expected
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_each_family_generates_the_same_tokens_beyond_its_window(name):
+    built = Path(os.environ.get("ONNXSPLIT_FAMILIES", "."), name)
+    if not built.exists():
+        shell(f"PYTHONPATH={ROOT} python -m tests.models.families {built.parent} {name}")
+    prompts = np.random.default_rng(0).integers(1, families.WORDS, (2, 2 * families.WINDOW + 9))
+    split_to_folder(built, "out", 3)
+    for rows, is_sampled in product([prompts[:1], prompts], [False, True]):
+        search = {"min_length": 300, "do_sample": is_sampled, "top_k": 50, "random_seed": 1}
+        whole, ours = (genai_tokens(each, [rows], 300, **search) for each in (built, "out"))
+        assert ours == whole
+    assert len(set(whole[0][-10:])) > 3  # greedy tokens of random weights may all be alike
 
 
 def test_the_triton_recipe():

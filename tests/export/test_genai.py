@@ -1,20 +1,22 @@
-"""The config for onnxruntime-genai. `end_to_end/test_servers.py` runs it in that program."""
+"""The config for onnxruntime-genai. `end_to_end/test_deploy.py` runs it in that program."""
 
 import json
 
+import numpy as np
+import onnx
 import pytest
 
 from onnxsplit import plan_split, split_to_folder, verify_folder
 
 from ..models.decoder import fused_decoder, tiny_decoder
-from ..support import default_session, saved
+from ..support import default_session, parse, run_parts, saved
 
 
-def genai_folder(folder, model=None, kind="llama", encoding="utf-8"):
+def genai_folder(folder, model=None, kind="llama", encoding="utf-8", **settings):
     folder.mkdir()
     saved(model or fused_decoder(), folder / "decoder.onnx")
     (folder / "another.onnx").write_bytes(b"not the one that the config names")
-    decoder = {"filename": "decoder.onnx", "session_options": {"log_id": "modèle"}}
+    decoder = {"filename": "decoder.onnx", "session_options": {"log_id": "modèle"}} | settings
     config = {"model": {"type": kind, "decoder": decoder}, "search": {"top_k": 7}}
     (folder / "genai_config.json").write_text(json.dumps(config, ensure_ascii=False), encoding)
     return folder
@@ -59,3 +61,67 @@ def test_a_cache_may_not_cross_a_cut(cli, refused, tmp_path):
 def test_what_genai_does_by_the_models_type_is_refused_or_noted(refused, tmp_path):
     assert "'gpt2' model in parts" in refused(genai_folder(tmp_path / "a", kind="gpt2"), "-n", 2)
     assert "4,096 tokens" in plan_split(genai_folder(tmp_path / "b", kind="phi3"), 2).notes[-1]
+
+
+def on(provider):
+    return {"session_options": {"provider_options": [{provider: {}}]}}
+
+
+WINDOWED = {"sliding_window": {"window_size": 8, "slide_inputs": False}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (on("webgpu"), "names 'webgpu'"),
+        (on("DML"), "names 'DML'"),
+        ({"adapter_filename": "a.onnx_adapter"}, "ignores LoRA adapters"),
+        (on("cuda") | WINDOWED, "windowed caches on CUDA"),
+        (on("cuda"), None),
+        (WINDOWED, None),
+    ],
+)
+def test_what_genai_does_not_do_for_parts_is_noted(tmp_path, settings, words):
+    notes = plan_split(genai_folder(tmp_path / "m", **settings), 2).notes
+    assert [words in note for note in notes if "genai" in note] == ([True] if words else [])
+
+
+def test_a_model_with_inputs_for_adapters_is_noted(tmp_path):
+    model = fused_decoder()
+    model.graph.input.append(onnx.helper.make_tensor_value_info("w2", 1, [32, 96]))
+    assert "ignores LoRA" in plan_split(genai_folder(tmp_path / "m", model), 2).notes[-1]
+
+
+def decoder_config(folder):
+    return json.loads((folder / "genai_config.json").read_bytes())["model"]["decoder"]
+
+
+@pytest.mark.parametrize("slides", [False, True])
+def test_a_window_stays_in_the_config_only_if_the_inputs_slide(tmp_path, slides):
+    window = {"window_size": 8, "slide_inputs": slides}
+    split_to_folder(genai_folder(tmp_path / "m", sliding_window=window), tmp_path / "out", 2)
+    assert ("sliding_window" in decoder_config(tmp_path / "out")) == slides
+
+
+def test_positions_on_three_axes_get_a_stage_before_the_parts(tmp_path):
+    model = parse(
+        """g (int64[b,s] input_ids, int64[3,b,s] position_ids) => (float[3,b,s,8] logits) {
+            e = Gather(table, input_ids)  p = Gather(places, position_ids)  logits = Add(e, p) }""",
+        table=(20, 8),
+        places=(200, 8),
+    )
+    result = split_to_folder(genai_folder(tmp_path / "m", model), out := tmp_path / "out", 2)
+    decoder, plain = decoder_config(out), np.int64([[4, 5], [0, 1]])
+    first = next(iter(decoder["pipeline"][0].values()))
+    made = run_parts([out / first["filename"]], {decoder["inputs"]["position_ids"]: plain})
+    assert made["position_ids"].tolist() == [plain.tolist()] * 3
+    assert "not for images" in result.plan.notes[-1] and verify_folder(out).passed
+
+
+@pytest.mark.parametrize(("name", "relay"), [("decoder.onnx", True), ("variant.onnx", False)])
+def test_a_named_file_is_split_without_a_config_that_cannot_describe_it(tmp_path, name, relay):
+    folder = genai_folder(tmp_path / "m")
+    saved(fused_decoder(), folder / "variant.onnx")
+    result = split_to_folder(folder / name, tmp_path / "out", 2, relay=relay, verify=False)
+    assert "'genai_config.json' is not copied" in result.plan.notes[-1]
+    assert not (tmp_path / "out/genai_config.json").exists()

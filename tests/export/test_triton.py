@@ -267,3 +267,11 @@ def test_the_script_exports_to_triton(chain, tmp_path, flags, devices):
     manifest = json.loads((models / "manifest.json").read_text())
     assert [part["device"] for part in manifest["parts"]] == devices
     assert config(models, "ensemble").count("step {") == len(devices)
+
+
+def test_a_gpus_weights_are_kept_out_of_its_arena(parts, tmp_path):
+    key = 'key: "session.use_device_allocator_for_initializers" value { string_value: "1" }'
+    export_folder(parts, tmp_path / "gpus", [0, 1], to="triton")
+    export_folder(parts, tmp_path / "cpu", to="triton")
+    assert all(key in config(tmp_path / "gpus", f"part-0{k}") for k in range(4))
+    assert key not in config(tmp_path / "cpu", "part-00")

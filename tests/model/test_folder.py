@@ -1,6 +1,7 @@
 """A folder in, a loadable folder out."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -46,6 +47,53 @@ def test_a_bare_file_is_split_alone_and_all_calls_take_a_folder(home, tmp_path):
     assert beside_the_parts(tmp_path / "out") == {}
     assert str(plan_split(home, 2)) == str(plan_split(home / "model.onnx", 2))
     assert str(inspect_model(home)) == str(inspect_model(home / "model.onnx"))
+
+
+@pytest.mark.parametrize("name", ["onnx/model_q4.onnx", "onnx/decoder/model.onnx", "other.onnx"])
+def test_one_file_of_several_takes_the_repositorys_companions(cli, chain, home, name):
+    write(home, {name: chain.read_bytes()})
+    assert cli(home / name, "-n", 2, "-o", "out")[0] == cli("verify", "out")[0] == 0
+    assert beside_the_parts("out") == COMPANIONS
+    assert cli(home / name, "-n", 2, "-o", "out", "--force", "--bare")[0] == 0
+    assert beside_the_parts("out") == {}
+
+
+def test_a_file_in_no_repository_takes_nothing(chain, tmp_path):
+    write(chain.parent, {"config.json": b'{"password": 1}', "notes.txt": b"mine"})
+    split_to_folder(chain, tmp_path / "out", 2)
+    assert beside_the_parts(tmp_path / "out") == {}
+
+
+def test_a_files_parts_may_go_into_its_own_folder(home):
+    for n_parts in (3, 2):
+        split_to_folder(home / "model.onnx", home, n_parts, force=True)
+    assert beside_the_parts(home).items() >= COMPANIONS.items() and verify_folder(home).passed
+
+
+def test_modules_come_along_and_what_is_left_out_is_named(cli, home):
+    modules = {"1_Pooling/config.json": b"mean", "tokenizer/vocab.txt": b"words"}
+    write(home, modules | {"runs/args.json": b"{}", "2_Dense/model.safetensors": b"x"})
+    for name in ("train.json", "vocab.json"):
+        with (home / name).open("wb") as file:
+            file.truncate(21_000_000)
+    status, out, _ = cli(home, "-n", 2, "-o", "out")
+    assert beside_the_parts("out").keys() == {*COMPANIONS, *modules, "vocab.json"}
+    assert status == 0 and all(name in out for name in ("'train.json'", "'runs/'", "'2_Dense/"))
+
+
+@pytest.mark.skipif(os.name == "nt", reason="no name has a backslash there")
+def test_a_backslash_from_a_windows_zip_is_a_subfolder(cli, home):
+    write(home, {"1_Pooling\\config.json": b"mean", "a\\..\\..\\up.json": b"x"})
+    status, out, _ = cli(home, "-n", 2, "-o", "out")
+    assert status == cli("verify", "out")[0] == 0 and "up.json' is not copied" in out
+    assert beside_the_parts("out") == COMPANIONS | {"1_Pooling/config.json": b"mean"}
+
+
+def test_parts_beside_a_model_in_a_subfolder_do_not_hide_it(cli, home):
+    (home / "onnx").mkdir()
+    (home / "model.onnx").rename(home / "onnx/model.onnx")
+    assert cli(home, "-n", 2, "-o", home / "onnx")[0] == cli(home, "-n", 3, "-o", "again")[0] == 0
+    assert beside_the_parts("again") == COMPANIONS
 
 
 def test_companions_may_be_edited_but_not_lost(home, tmp_path):
@@ -114,6 +162,30 @@ def test_a_hubs_snapshot_is_copied_out_of_its_blobs(awkward, cli, tmp_path):
     assert cli(revision, "-n", 2)[0] == 0
     shutil.rmtree(cache)
     assert beside_the_parts("out") == beside_the_parts("b.parts") == COMPANIONS
+
+
+@pytest.mark.parametrize("is_model_shared", [False, True])
+def test_blobs_may_be_shared_within_a_cache(awkward, cli, refused, tmp_path, is_model_shared):
+    source, repository = awkward("external_one_file"), tmp_path / "hub/models--a--b"
+    files = {name: data for name, data in snapshot(source.parent).items() if ".npz" not in name}
+    revision, blobs = repository / "snapshots/abc", repository / "blobs"
+    write(tmp_path / "hub/blobs", {".huggingface-shared-blobs": b"1"})
+    for folder in (revision, blobs):
+        folder.mkdir(parents=True)
+    for blob, (name, content) in enumerate((files | COMPANIONS).items()):
+        if name == source.name and not is_model_shared:
+            write(blobs, {str(blob): content})
+        else:
+            write(tmp_path / "hub/blobs", {f"{blob:02}/hash": content})
+            link(blobs / str(blob), f"../../blobs/{blob:02}/hash")
+        link(revision / name, f"../../blobs/{blob}")
+    for given in (revision, revision / source.name):
+        status, out, _ = cli(given, "-n", 2, "-o", "out", "--force")
+        assert status == 0 and "\nVERIFIED\n" in out and beside_the_parts("out") == COMPANIONS
+    (data,) = files.keys() - {source.name}
+    (revision / data).unlink()
+    link(revision / data, source.parent / data)
+    assert data in refused(revision / source.name, "-n", 2)
 
 
 def test_a_link_that_leads_elsewhere_is_not_followed(cli, refused, chain, home, tmp_path):

@@ -41,7 +41,17 @@ _QWEN35_TEXT = _SIZES | {
         "mrope_interleaved": True,
     },
 }
-_QWEN35_VISION = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 64}
+_VISION = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 64}
+_QWEN3VL_TEXT = _SIZES | {
+    "head_dim": 32,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "mrope_section": [6, 5, 5],
+        "mrope_interleaved": True,
+    },
+}
+_QWEN3VL_VISION = _VISION | {"deepstack_visual_indexes": [0]}
 _LFM2_LAYERS = {"layer_types": ["conv", "full_attention"] * 2, "block_auto_adjust_ff_dim": False}
 
 FAMILIES = {
@@ -51,7 +61,11 @@ FAMILIES = {
     "lfm2": ("Lfm2ForCausalLM", _SIZES | _LFM2_LAYERS),
     "qwen35": (
         "Qwen3_5ForConditionalGeneration",
-        {"text_config": _QWEN35_TEXT, "vision_config": _QWEN35_VISION},
+        {"text_config": _QWEN35_TEXT, "vision_config": _VISION},
+    ),
+    "qwen3vl": (
+        "Qwen3VLForConditionalGeneration",
+        {"text_config": _QWEN3VL_TEXT, "vision_config": _QWEN3VL_VISION},
     ),
 }
 """The class in transformers, and its configuration."""

@@ -7,9 +7,10 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from onnxsplit import DeviceError, Pipeline, split_to_folder, verify_folder
-from onnxsplit.ort import devices
+from onnxsplit import DeviceError, InputError, Pipeline, split_to_folder, verify_folder
+from onnxsplit.ort import devices, sessions
 from onnxsplit.ort.stage import Stage
+from onnxsplit.runtime.pieces import judge
 from onnxsplit.runtime.placement import open_chain
 
 from ..models.decoder import causal_decoder, fused_decoder, greedy_steps, tiny_decoder
@@ -150,3 +151,53 @@ class TestWithoutCuda:
 )
 def test_an_options_value_may_hold_colons(text, options):
     assert devices.parse_device(text).options == options
+
+
+def with_coarse_rounding(share_of_the_mean):
+    """A stand-in for TF32, whose rounding moves an output by 1e-2 with the size of the batch."""
+    return parse(
+        """g (float[batch,8] x) => (float[batch,8] y) {
+            a = MatMul(x, w)  rows = Shape<end=1>(x)  count = Cast<to=1>(rows)
+            drift = Pow(rate, count)  b = Mul(a, drift)  mean = ReduceMean(a, first)
+            leak = Mul(mean, share)  y = Add(b, leak) }""",
+        w=(8, 8),
+        rate=np.float32(1.005),
+        first=np.int64([0]),
+        share=np.float32(share_of_the_mean),
+    )
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_devices_rounding_is_not_taken_for_rows_that_affect_each_other(tmp_path, device):
+    feeds = {"x": normal(3, 8)}
+    for name, share in [("apart", 0), ("leaking", 0.01)]:
+        split_to_folder(with_coarse_rounding(share), tmp_path / name, 2, verify=False)
+    with Pipeline(tmp_path / "apart", device, micro_batch=1) as pipe:
+        assert_same(session(with_coarse_rounding(0)).run(None, feeds), pipe.run(None, feeds), 2e-2)
+    for name, place in [("apart", "cpu"), ("leaking", device)]:
+        refusal = pytest.raises(InputError, match="differs from the whole batch's")
+        with Pipeline(tmp_path / name, place, micro_batch=1) as pipe, refusal:
+            pipe.run(None, feeds)
+
+
+def test_a_label_that_coarse_rounding_flips_proves_nothing_either_way():
+    whole, pieces = {"top": np.int64([1, 2, 3])}, {"top": [np.int64([1, 2]), np.int64([4])]}
+    assert "differs" in judge(whole, pieces, {"top": 1e-4}, "the whole").fault_for(["top"])
+    coarse = judge(whole, pieces, {"top": 5e-2}, "the whole")
+    assert not coarse.fault_for(["top"]) and "flipped" in coarse.unproven(["top"])
+
+
+@pytest.mark.parametrize("option", ["enable_cuda_graph", "trt_cuda_graph_enable"])
+def test_captured_graphs_are_refused_by_name(parts, option):
+    with pytest.raises(DeviceError, match=f"{option} cannot be used"):
+        Pipeline(parts, [("CUDAExecutionProvider", {option: "1"})])
+    assert devices.parse_device(("CUDAExecutionProvider", {option: "0"})).options[option] == "0"
+
+
+def test_directml_gets_one_thread_at_a_time_and_no_memory_patterns():
+    """DirectML is not here, so only what is asked of it is seen."""
+    directml = devices.parse_device("DmlExecutionProvider")
+    assert directml.runs_one_at_a_time and not devices.CPU.runs_one_at_a_time
+    for each in (directml, devices.CPU):
+        options = sessions._session_options(sessions.Settings(), each)
+        assert options.enable_mem_pattern == each.is_cpu

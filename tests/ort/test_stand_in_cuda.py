@@ -10,6 +10,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -20,6 +21,7 @@ from onnxsplit import (
     optimum_session,
     plan_split,
     split_to_folder,
+    verify_folder,
 )
 from onnxsplit.ort import sessions
 from onnxsplit.ort.devices import CPU_PROVIDER, parse_device
@@ -155,6 +157,62 @@ def test_the_blocks_of_closed_sequences_are_given_back(cuda, tmp_path):
             sequence.reset()
         wait_until_idle(pipe)
         assert cuda.stand_in_used(0) <= before - 0.99 * blocks
+
+
+def test_a_long_sequence_holds_little_more_than_its_caches_and_gives_that_back(cuda, tmp_path):
+    split_to_folder(in_float16(fused_decoder(layers=12)), tmp_path / "out", 1)
+    before, caches = cuda.stand_in_used(0), 24 * 16_000 * HEADS * HEAD_SIZE * 2
+    with Pipeline(tmp_path / "out", GPUS[:1]) as pipe:
+        with pipe.sequence() as sequence:
+            for past in range(0, 16_000, 250):
+                sequence.run(["logits"], step_feeds(pipe, [1] * 250, past))
+            held = cuda.stand_in_used(0)
+        wait_until_idle(pipe)
+        assert caches <= held - cuda.stand_in_used(0) <= 1.5 * caches
+    gc.collect()
+    assert cuda.stand_in_used(0) - before < caches / 10
+
+
+def test_caches_of_a_node_that_fell_back_to_the_cpu_stay_on_the_host(cuda, tmp_path):
+    split_to_folder(fused_decoder(), tmp_path / "out", 2)
+    with Pipeline(tmp_path / "out", GPUS[:2]) as pipe, pipe.sequence() as sequence:
+        sequence.run(["logits"], step_feeds(pipe, [1] * 500, 0))
+        cuda.reset()
+        sequence.run(["logits"], step_feeds(pipe, [1], 500))
+    assert sum(moved(cuda).values()) < 500 * HEADS * HEAD_SIZE * 4  # one cache
+
+
+@pytest.mark.parametrize("wanted", ["size", "present"])
+def test_bfloat16_caches_are_rewound_and_fetched(tmp_path, wanted):
+    model = parse(
+        """g (bfloat16[b,s,8] x, bfloat16[b,p,8] past) => (int64[3] size, bfloat16[b,t,8] present) {
+            rows = Flatten<axis=2>(x)  dims = Shape(x)  k = Reshape(rows, dims)
+            present = Concat<axis=1>(past, k)  size = Shape(present) }"""
+    )
+    split_to_folder(model, tmp_path / "out", 1)
+    with Pipeline(tmp_path / "out", GPUS[:1]) as pipe, pipe.sequence() as sequence:
+        for tokens in (5, 1):
+            sequence.run([wanted], {"x": np.ones((1, tokens, 8), ml_dtypes.bfloat16)})
+        sequence.rewind(3)
+        size, present = sequence.run(None, {"x": np.ones((1, 1, 8), ml_dtypes.bfloat16)})
+    assert size.tolist() == list(present.shape) == [1, 4, 8]
+
+
+def test_verification_turns_tf32_off_and_a_pipeline_leaves_it(chain, parts, monkeypatch):
+    ort, settings = sessions.import_ort(), []
+
+    def spy(*arguments, make=ort.InferenceSession, **options):
+        made = make(*arguments, **options)
+        settings.append(
+            made.get_provider_options().get("CUDAExecutionProvider", {}).get("use_tf32")
+        )
+        return made
+
+    monkeypatch.setattr(ort, "InferenceSession", spy)
+    verify_folder(parts, providers="cuda")
+    assert set(settings) - {None} == {"0"}
+    Pipeline(parts, "cuda").close()
+    assert settings[-1] == "1"
 
 
 def test_threads_get_their_own_answers(tmp_path):

@@ -66,3 +66,17 @@ def test_ids_fit_a_quantised_table_along_its_own_axis(tmp_path):
         w=(16, 16),
     )
     assert split_to_folder(model, tmp_path / "out", 2).verification.passed
+
+
+def test_an_encoder_that_adds_a_whole_table_of_positions_gets_that_many_frames(tmp_path):
+    """One frame would be broadcast over the table, and so run too."""
+    model = parse(
+        """g (float[batch,4,frames] features) => (float[batch,150,8] y) {
+            a = Conv<strides=[2], pads=[1,1]>(features, kernel)  b = Transpose<perm=[0,2,1]>(a)
+            c = Add(b, positions)  y = MatMul(c, w) }""",
+        kernel=(8, 4, 3),
+        positions=(150, 8),
+        w=(8, 8),
+    )
+    verification = split_to_folder(model, tmp_path / "out", 2).verification
+    assert verification.passed and "features [1, 4, 300]" in verification.checks[1].detail

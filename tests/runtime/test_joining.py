@@ -386,6 +386,28 @@ def test_a_mask_that_numbers_the_tokens_is_not_padded_on_the_left(pipeline, seen
     assert bool(seen) == is_joined
 
 
+@pytest.mark.parametrize(("drift", "is_joined"), [(1.08, True), (2, False)])
+def test_coarse_rounding_may_move_a_cache_further_than_the_logits(pipeline, seen, drift, is_joined):
+    """The state stands for a deep layer's cache in int4, whose rounding depends on the batch."""
+    model = parse(
+        """g (int64[b,s] ids, float[b,1,8] h) => (float[b,s,8] y, float[b,1,8] after) {
+            w = DequantizeLinear(steps, scale)  e = Gather(table, ids)  y = MatMul(e, w)
+            rows = Shape<end=1>(ids)  count = Cast<to=1>(rows)  rounding = Pow(drift, count)
+            mean = ReduceMean(e, time)  moved = Mul(mean, rounding)  after = Add(h, moved) }""",
+        table=(20, 8),
+        steps=np.int8(20 * normal(8, 8)),
+        scale=np.float32(0.01),
+        drift=np.float32(drift),
+        time=np.int64([1]),
+    )
+    steps = [[{"ids": np.int64([[user + k]])} for user in range(3)] for k in range(2)]
+    warned = nullcontext() if is_joined else pytest.warns(RuntimeWarning, match="'after' differs")
+    pipe = pipeline(model, parts=1, roles={"h": "state:output=after"})
+    with pipe, Pipeline(pipe._divisions._folder) as single, warned:
+        in_pairs(pipe, single, steps)
+    assert bool(seen) == is_joined
+
+
 def masks_of_padding(pipe, ids, past):
     feeds = step_feeds(pipe, ids, past)
     feeds["attention_mask"][0, 1] = 0

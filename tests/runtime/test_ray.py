@@ -14,6 +14,7 @@ from onnxsplit import DeviceError, Pipeline, RunError, split_to_folder
 from ..models.decoder import causal_decoder, fused_decoder, greedy_steps, step_feeds, tiny_decoder
 from ..support import assert_same, feeds_of, normal, python, session
 from .crowd import joint_steps, mill_about, together, users_of
+from .test_adapters import adaptable, tuned
 
 if not os.environ.get("RAY_USAGE_STATS_REPORT_URL") or len(socket.if_nameindex()) > 1:
     pytest.skip("Ray is started only under scripts/loopback-ray", allow_module_level=True)
@@ -68,6 +69,14 @@ def test_order_is_kept_and_activations_skip_the_driver(address, chain, parts, mo
         with pytest.raises(RunError, match=r"part-00\.onnx"):
             pipe.run(None, {"x": normal(2, 5)})
         assert pipe.run(None, many[0])[0].shape == (2000, 32)
+
+
+def test_an_adapter_applies_on_each_node(address, tmp_path):
+    (options, _adapter), feeds = tuned(tmp_path / "a.onnx_adapter"), {"x0": normal(2, 8)}
+    split_to_folder(adaptable(), tmp_path / "out", 2, verify=False)
+    with Pipeline(tmp_path / "out", BOTH_NODES, ray=address) as pipe:
+        expected = session(adaptable()).run(None, feeds, options)
+        assert_same(expected, pipe.run(None, feeds, options), 1e-4)
 
 
 def test_a_part_is_sent_to_a_node_that_does_not_share_its_path(

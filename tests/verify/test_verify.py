@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -153,6 +154,30 @@ def test_differences_are_noticed(expected, actual, tolerance):
     assert largest_error({"y": expected}, {"y": expected}, tolerance) == 0
     with pytest.raises(Mismatch):
         largest_error({"y": expected}, {"y": actual}, tolerance)
+
+
+@pytest.mark.parametrize("mask", [-300, -999, -1000, -1e4, -65504, -1e9, -3e38])
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.95])
+@pytest.mark.parametrize("is_added", [False, True])
+def test_a_mask_hides_no_error(mask, share, is_added):
+    logits = 8 * normal(1000)
+    masked = round(1000 * share)
+    logits[:masked] = mask + logits[:masked] * is_added
+    wrong = logits.copy()
+    wrong[-1] += 0.3
+    with pytest.raises(Mismatch):
+        largest_error({"y": logits}, {"y": wrong}, 1e-3)
+
+
+def test_comparing_takes_little_room_beside_the_outputs():
+    expected = normal(4000, 4000)
+    actual = np.nextafter(expected, np.float32(9))
+    tracemalloc.start()
+    try:
+        assert largest_error({"y": expected}, {"y": actual}, 1e-3) > 0
+        assert tracemalloc.get_traced_memory()[1] < expected.nbytes / 3
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("scale", [1e-8, 1, 1e6])
