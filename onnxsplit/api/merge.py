@@ -11,11 +11,12 @@ from ..folder.checksums import intact_checksums
 from ..folder.manifest import FolderPath, Manifest, open_folder, part_path, real_path
 from ..folder.publish import staged_files
 from ..model.contexts import context_names, context_nodes
+from ..model.model import Model
 from ..model.payload import FileRange
 from ..model.stream import write_files
 from ..model.write import ExternalData, encode_files
 from ..parts.merge import merge_parts
-from ..parts.read import read_part
+from ..parts.read import read_part, with_its_contexts
 
 
 def merge_folder(
@@ -35,7 +36,7 @@ def merge_folder(
     if path.is_dir():
         raise InputError(f"{str(path)!r} is a folder. Name a file with {option('output')}.")
     merged = merge_parts(manifest, [read_part(folder, entry) for entry in manifest.parts])
-    contexts = _contexts(folder, manifest, context_names(context_nodes(merged)), path.parent)
+    contexts = _contexts(folder, manifest, merged, path)
     encoded = encode_files(replace(merged, context_files=contexts), path.name, external_data)
     targets = [path.parent / name for name in encoded.files]
     sources = {real_path(folder / name) for name in manifest.files}
@@ -57,18 +58,17 @@ def merge_folder(
     return targets
 
 
-def _contexts(
-    folder: Path, manifest: Manifest, names: list[str], home: Path
-) -> dict[str, FileRange]:
-    """Return the files that EPContext nodes name, but for those that are in `home` already."""
-    files = {
-        name: FileRange.of(part_path(folder, entry).parent / name)
-        for entry in manifest.parts
-        for name in entry.beside
-        if name in names
-    }
-    return {
-        name: file
-        for name, file in files.items()
-        if not ((home / name).is_file() and file.equals(FileRange.of(home / name)))
-    }
+def _contexts(folder: Path, manifest: Manifest, merged: Model, path: Path) -> dict[str, FileRange]:
+    """Return the files that EPContext nodes name, but for those that are beside `path` already."""
+    names, files = context_names(context_nodes(merged)), {}
+    if path.name in names:
+        raise InputError(
+            f"{path.name!r} is the name of the model's compiled code. Name another file with "
+            f"{option('output')}."
+        )
+    for entry in manifest.parts if names else ():
+        for name in set(names).intersection(with_its_contexts(folder, entry).beside):
+            file, copy = FileRange.of(part_path(folder, entry).parent / name), path.parent / name
+            if not (copy.is_file() and file.equals(FileRange.of(copy))):
+                files[name] = file
+    return dict(sorted(files.items()))

@@ -14,7 +14,7 @@ from ..graph.interface import input_ports
 from ..graph.types import loosened
 from ..graph.value_type import ValueType
 from ..model.companions import own_files
-from ..model.contexts import context_names, context_nodes
+from ..model.contexts import check_context_files
 from ..model.folder import GENAI_CONFIG, ModelFolder
 from ..model.model import Model
 from ..model.payload import FileRange, InMemory, Payload
@@ -84,17 +84,14 @@ def split_to_folder(
     along unless it is `bare`. The output appears whole or not at all. Parts that fail verification
     raise VerificationError, and are not kept. `force` replaces an earlier output.
     """
-    source = _with_what_has_room(read_to_split(model, bare), Path(folder))
+    source = read_to_split(model, bare)
     if unloaded := [item.proto for item in source.weights if is_unloaded(item.proto)]:
         raise InputError(
             f"{len(unloaded)} weights of the ModelProto are in external data that was not loaded. "
             "Pass the model's path instead."
         )
-    if not source.path and (named := context_names(context_nodes(source))):
-        raise InputError(
-            f"the ModelProto has its compiled code in {named[0]!r}, in no known folder. "
-            "Pass the model's path instead."
-        )
+    check_context_files(source)
+    source = _without_files_already_in(Path(folder), source)
     destination = Destination(Path(folder), "folder", force, source.files)
     goal = make_goal(
         n_parts,
@@ -162,17 +159,21 @@ def _write(
     return manifest, verification
 
 
-def _with_what_has_room(source: Model, output: Path) -> Model:
+def _without_files_already_in(output: Path, source: Model) -> Model:
     """The parts of a file may go into its own folder, or any other that has such files already."""
-    folder = source.folder
-    if not (folder and folder.is_implied):
-        return source
-    present = {path.name for path in own_files(output)}
-    for name, path in folder.companions.items():
-        if name.partition("/")[0] in present and os.path.lexists(output / name):
+    contexts = source.context_files.items()
+    elsewhere = {name: file for name, file in contexts if real_path(output / name) != file.path}
+    folder, present = source.folder, {path.name for path in own_files(output)}
+    for name, path in folder.companions.items() if folder and folder.is_implied else ():
+        top = name.partition("/")[0]
+        if (
+            folder
+            and top in present
+            and (os.path.lexists(output / name) or (output / top).is_file())
+        ):
             is_in_place = real_path(output / name) == real_path(path) and name != GENAI_CONFIG
             folder = folder.without(name, None if is_in_place else "their folder has one already")
-    return replace(source, folder=folder)
+    return replace(source, folder=folder, context_files=elsewhere)
 
 
 def _companions(origin: ModelFolder, manifest: Manifest) -> dict[str, Payload]:

@@ -9,19 +9,19 @@ from ..folder.manifest import Manifest, PartEntry
 from ..folder.publish import Destination
 from ..model.payload import FileRange, InMemory, Payload
 from ..model.stream import write_files
-from ..parts.read import read_part
+from ..parts.read import with_its_contexts
 
 
 class Export:
     """A parts folder that was found intact, and the place that it is to be copied to."""
 
     def __init__(self, folder: Path, manifest: Manifest, output: Path, force: bool) -> None:
-        self.folder, self.manifest, self.output = folder, manifest, output
+        self.folder, self.output = folder, output
         sources = [folder / name for name in manifest.part_files]
         self._destination = Destination(output, "output", force, sources)
-        for entry in manifest.parts:
-            read_part(folder, entry)
-        self.checksums = intact_checksums(folder, manifest)
+        parts = [with_its_contexts(folder, entry) for entry in manifest.parts]
+        self.manifest = replace(manifest, parts=parts)
+        self.checksums = intact_checksums(folder, self.manifest)
 
     def write(
         self, parts: list[PartEntry], extra_files: Mapping[str, bytes], editable: bool
@@ -31,7 +31,11 @@ class Export:
         placed = replace(
             self.manifest, parts=parts, extra_files=names, editable=names if editable else []
         )
-        origins = dict(zip(placed.part_files, self.manifest.part_files, strict=True))
+        origins = {
+            new: old
+            for moved, part in zip(parts, self.manifest.parts, strict=True)
+            for new, old in zip(moved.files, part.files, strict=True)
+        }
         files: dict[str, Payload] = {name: InMemory(data) for name, data in extra_files.items()}
         files |= {new: FileRange.of(self.folder / old) for new, old in origins.items()}
         size = sum(payload.size for payload in files.values())

@@ -179,7 +179,7 @@ def is_parts_folder(folder: Path) -> bool:
     """Other programs, too, write a file of that name."""
     try:
         open_folder(folder)
-    except InputError:
+    except (InputError, OSError):
         return False
     return True
 

@@ -16,6 +16,30 @@ _COMPANIONS = (
     *("*.json", "*.yaml", "*.yml", "*.jinja", "*.txt", "*.md", "license*", "notice*"),
     *("tokenization*.py", "configuration*.py", *_OF_A_TOKENIZER),
 )
+_OF_WORDS = (
+    *_OF_A_TOKENIZER,
+    "tokenizer*",
+    "vocab*",
+    "merges*",
+    "*_tokens*",
+    "tokens.*",
+    "tekken*",
+)
+_VOCABULARIES = ("tokenizer.json", "vocab.*", *_OF_A_TOKENIZER)
+_WELL_KNOWN = (
+    *("config.*", "*_config.json", "config_sentence*", "modules.json", "normalizer.json"),
+    *(
+        "*.jinja",
+        "chat_template*",
+        "readme*",
+        "license*",
+        "notice*",
+        "*.py",
+        "lexicon*",
+        *_OF_WORDS,
+    ),
+)
+"""A caller who names only a file gets just these, since the folder may be a project of theirs."""
 _SUBFOLDERS = ("[0-9]_*", "[0-9][0-9]_*", "tokenizer*", "*processor*", "*extractor*", "*templates")
 """sentence-transformers numbers its modules, as in `1_Pooling`."""
 _OF_ANY_SIZE = (
@@ -32,16 +56,26 @@ _LARGEST_OTHER = 20_000_000
 _MOST_LISTED = 5
 
 
-def find_companions(root: Path, home: Path) -> tuple[dict[str, Path], list[str]]:
+def find_companions(
+    root: Path, home: Path, only_well_known: bool = False
+) -> tuple[dict[str, Path], list[str]]:
     """Return the companions by their paths beside the parts, and why any others are left out.
 
-    They lie in the model's `home` or above it, up to `root`. The nearer wins.
+    They lie in the model's `home` or above it, up to `root`. The nearer wins, and a model with a
+    vocabulary of its own takes nothing of another's.
     """
     places = [place for place in (*reversed(home.parents), home) if place.is_relative_to(root)]
-    found = {name: path for place in places for name, path in _candidates(place, places)}
+    found: dict[str, Path] = {}
+    for place in places:
+        nearer = dict(_candidates(place, places))
+        if place.name.lower() != "onnx" and any(_matches(name, _VOCABULARIES) for name in nearer):
+            found = {name: path for name, path in found.items() if not _matches(name, _OF_WORDS)}
+        found |= nearer
     companions, notes = {}, []
     for name, path in found.items():
-        if fault := _why_left_out(name, path, root):
+        is_doubtful = only_well_known and not _matches(PurePosixPath(name).name, _WELL_KNOWN)
+        doubt = "it has no well-known name, and only the model's file was given"
+        if fault := _why_left_out(name, path, root) or (is_doubtful and doubt):
             notes.append(f"{name!r} is not copied to the parts: {fault}.")
         else:
             companions[name] = path
@@ -55,10 +89,15 @@ def find_companions(root: Path, home: Path) -> tuple[dict[str, Path], list[str]]
 
 def own_files(place: Path) -> list[Path]:
     """Return what is in a folder, but for hidden files and those that onnxsplit wrote there."""
-    written = set()
-    with suppress(InputError):
-        written = {PurePosixPath(name).parts[0] for name in open_folder(place)[1].files}
-    return [path for path in sorted(place.glob("[!.]*")) if path.name not in written]
+    written: set[Path] = set()
+    with suppress(InputError, OSError):
+        written = {place / name for name in open_folder(place)[1].files}
+    written |= {above for path in written for above in path.parents}
+    return [
+        path
+        for path in sorted(place.glob("[!.]*"))
+        if path not in written or not written.issuperset(path.rglob("*"))
+    ]
 
 
 def leads_astray(path: Path, folder: Path) -> str | None:
@@ -78,7 +117,9 @@ def _candidates(place: Path, places: Sequence[Path]) -> Iterator[tuple[str, Path
         if not path.is_dir():
             name = path.name.replace("\\", "/")  # as a zip from Windows may unpack
             yield from [(name, path)] if _matches(PurePosixPath(name).name, _COMPANIONS) else []
-        elif _matches(path.name, _SUBFOLDERS) and _holds_no_model(path, places):
+        elif _matches(path.name, _SUBFOLDERS) and (
+            _holds_no_model(path, places) or _matches(path.name, ["tokenizer*"])
+        ):
             files = (each for each in own_files(path) if not each.is_dir())
             yield from ((f"{path.name}/{each.name}", each) for each in files)
 

@@ -1,16 +1,21 @@
 """The files of compiled code that EPContext nodes name. Each goes wherever its node does."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import PurePosixPath
+from typing import Any
 
 from onnx import NodeProto
 
 from ..errors import InputError
 from ..folder.publish import is_a_name_of_ours
 from .external import DataFiles
-from .model import Model
+from .model import Item, Model
+from .payload import FileRange
 from .walk import all_nodes, attribute, every_node
 
 
@@ -28,23 +33,42 @@ def context_names(nodes: Iterable[NodeProto]) -> list[str]:
 
 
 def with_context_files(model: Model) -> Model:
-    """Find the files beside a model, and count each in the size of its node."""
-    if not (model.path and (names := context_names(context_nodes(model)))):
+    """Find those of the files that are there. The nodes that name one share its size."""
+    files = {}
+    for name in context_names(context_nodes(model)):
+        with suppress(InputError):  # only writing the parts needs them
+            files[name] = _context_file(model, name)
+    if not files:
         return model
-    for name in names:
-        if "\\" in name or ".." in PurePosixPath(name).parts or is_a_name_of_ours(name):
-            raise InputError(
-                f"{model.name!r} names {name!r} as its compiled code, and no file beside the parts "
-                "can have that name. Compile the model again, under another name or with "
-                "`ep.context_embed_mode=1`."
-            )
-    files = {name: DataFiles(model.path).whole(name) for name in names}
-    for item in model.nodes:
-        item.size += sum(files[name].size for name in context_names(all_nodes([item.proto])))
-    for function in model.functions:
-        named = context_names(all_nodes(function.proto.node))
-        function.size += sum(files[name].size for name in named)
+    named: dict[Item[Any], list[str]] = {
+        item: context_names(all_nodes([item.proto])) for item in model.nodes
+    }
+    named |= {item: context_names(all_nodes(item.proto.node)) for item in model.functions}
+    sharers = Counter(chain(*named.values()))
+    for item, names in named.items():
+        item.size += sum(files[name].size // sharers[name] for name in names if name in files)
     return replace(model, context_files=files)
+
+
+def check_context_files(model: Model) -> None:
+    """Raise InputError unless each file can be copied to the parts."""
+    for name in context_names(context_nodes(model)):
+        _context_file(model, name)
+
+
+def _context_file(model: Model, name: str) -> FileRange:
+    if not model.path:
+        raise InputError(
+            f"the ModelProto has its compiled code in {name!r}, in no known folder. "
+            "Pass the model's path instead."
+        )
+    if "\\" in name or ".." in PurePosixPath(name).parts or is_a_name_of_ours(name):
+        raise InputError(
+            f"{model.name!r} names {name!r} as its compiled code, and no file beside the parts "
+            "can have that name. Compile the model again, under another name or with "
+            "`ep.context_embed_mode=1`."
+        )
+    return DataFiles(model.path).whole(name)
 
 
 def borrows_its_code(nodes: Iterable[NodeProto]) -> bool:

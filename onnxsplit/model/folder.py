@@ -60,9 +60,10 @@ def open_model_folder(folder: Path) -> ModelFolder:
 def folder_around(model: Path) -> ModelFolder | None:
     """Return the repository that a file is one model of, if it is in one."""
     home = real_path(model.parent)
-    if not (root := snapshot_of(home) or _repository_of(home)):
+    snapshot = snapshot_of(home)
+    if not (root := snapshot or _repository_of(home)):
         return None
-    companions, notes = find_companions(root, home)
+    companions, notes = find_companions(root, home, only_well_known=snapshot is None)
     folder = ModelFolder(model, companions, tuple(notes), is_implied=True)
     if GENAI_CONFIG not in companions:
         return folder
@@ -100,7 +101,7 @@ def _is_a_repository(place: Path) -> bool:
 
 
 def _models_in(folder: Path) -> list[Path]:
-    """Subfolders count only if there is none at the top."""
+    """Subfolders count only if there is none at the top, and those that hold parts come last."""
     models: list[Path] = []
     places = [folder]
     while places:
@@ -108,7 +109,7 @@ def _models_in(folder: Path) -> list[Path]:
         models += filter(is_a_model, files)
         if not (models and place == folder):
             places += (path for path in files if path.is_dir() and not path.is_symlink())
-    return models
+    return [path for path in models if not is_parts_folder(path.parent)] or models
 
 
 def _only_model(folder: Path) -> Path:

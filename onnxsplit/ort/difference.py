@@ -18,7 +18,7 @@ _SHIFT, _BINS, _FINITE_BINS = 49, 1 << 14, 2047 * 8 - 1
 _BIN_TOPS = (np.arange(1, _FINITE_BINS + 1, dtype=np.uint64) << np.uint64(_SHIFT)).view(np.float64)
 
 # Masks are negative, and stand apart. Other outliers must be larger, further off, and few or alike.
-_MASKS_FROM, _GAP_BELOW_MASKS = 200, 6
+_MASKS_FROM, _GAP_BELOW_MASKS = 200, 3
 _OUTLIERS_FROM, _GAP_BELOW_OUTLIERS, _SPREAD_OF_OUTLIERS = 1e3, 100, 4
 
 
@@ -32,11 +32,14 @@ class Difference(NamedTuple):
     fits: bool = True
     """Whether it has the same shape and type."""
 
-    def exceeds(self, tolerance: float, may_flip: bool | None = None) -> bool:
+    def exceeds(self, tolerance: float) -> bool:
+        """Tell whether the two cannot be taken for equal."""
+        return not self.fits or self.error > tolerance or self.flipped > 0
+
+    def is_beyond_rounding(self, tolerance: float) -> bool:
         """Coarse rounding, as TF32's, may flip some labels. That proves nothing either way."""
-        may_flip = tolerance > FINE_ROUNDING if may_flip is None else may_flip
-        most_flipped = self.labels / 2 if may_flip else 0
-        return not self.fits or self.error > tolerance or self.flipped > most_flipped
+        most_flipped = self.labels / 2 if tolerance > FINE_ROUNDING else 0
+        return self._replace(flipped=self.flipped > most_flipped).exceeds(tolerance)
 
     @property
     def amount(self) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 from ..errors import DeviceError, RunError
 from .buffers import Buffer, Extension, capacity_for, first
 from .devices import Device
+from .fields import plain_fields, run_options_with
 from .library import brief, import_ort
 from .ports import Port, element_of, is_host_only, is_native, numpy_lacks, numpy_type
 from .sessions import InMemoryModel, Session, Settings, open_session, uses_device
@@ -33,6 +34,8 @@ class Call(NamedTuple):
     """The caches to extend in place, by their inputs."""
     options: Any = None
     """onnxruntime's RunOptions."""
+    has_adapter: bool = False
+    """Whether those activate one. Its weights are among the inputs, as far as the part has them."""
 
 
 PLAIN = Call()
@@ -130,8 +133,7 @@ class Stage:
                 if bindable:
                     results = self._run_bound(names, feeds, call, buffers)
                 else:
-                    # A sequence may hold the very arrays that were fed, which will be dropped.
-                    results = copy.deepcopy(self._session.run(names, feeds, call.options))
+                    results = self._run_unbound(names, feeds, call)
         except Exception as error:
             raise RunError(f"{self._label} failed: {brief(error)}") from error
         return outputs | dict(zip(names, results, strict=True))
@@ -206,6 +208,12 @@ class Stage:
                 held = self._stack(larger)
             buffers[name] = held.with_length(length)
         return buffers
+
+    def _run_unbound(self, names: list[str], feeds: Values, call: Call) -> list[Any]:
+        """Without a binding, onnxruntime would add an adapter's weights, other parts' too."""
+        options = run_options_with(plain_fields(call.options)) if call.has_adapter else call.options
+        # A sequence may hold the very arrays that were fed, which will be dropped.
+        return list(copy.deepcopy(self._session.run(names, feeds, options)))
 
     def _run_bound(
         self, names: list[str], feeds: Values, call: Call, buffers: Mapping[str, Buffer]

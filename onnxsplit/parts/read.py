@@ -1,13 +1,14 @@
 """Reading a part back from its folder."""
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import chain
 from pathlib import Path
 
 from ..errors import InputError
 from ..folder.manifest import PartEntry, from_ranges
 from ..graph.interface import input_ports, output_ports
+from ..model.contexts import check_context_files, context_names, context_nodes
 from ..model.read import read_file
 from ..ort.ports import Port
 from .build import Part
@@ -27,6 +28,18 @@ def read_part(folder: Path, entry: PartEntry) -> Part:
             "swapped. Split the model again."
         )
     return Part(part, list(chain(*ranges[0])), list(chain(*ranges[1])))
+
+
+def with_its_contexts(folder: Path, entry: PartEntry) -> PartEntry:
+    """Read a part, and list its compiled code. Where that is the model's own, no manifest does."""
+    path, files, size = folder / entry.files[0], list(entry.files), entry.size
+    part = replace(read_part(folder, entry).model, path=path)
+    check_context_files(part)
+    for name in context_names(context_nodes(part)):
+        if name not in entry.beside:
+            files.append((path.parent / name).relative_to(folder).as_posix())
+            size += (path.parent / name).stat().st_size
+    return replace(entry, files=files, size=size)
 
 
 def _plain(ports: Sequence[Port]) -> list[Port]:

@@ -5,12 +5,11 @@ import itertools
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from ..errors import OnnxSplitError
 from ..ort.devices import Device
-from ..ort.library import import_ort
+from ..ort.fields import plain_fields, run_options_with
 from ..ort.sessions import Settings
 from ..ort.stacks import Stack
 from ..ort.stage import Call, Stage
@@ -46,21 +45,6 @@ def fingerprint(path: Path) -> tuple[int, int, str] | None:
     with path.open("rb") as file:
         digest = hashlib.sha256(file.read(_GLANCE)).hexdigest()
     return path.stat().st_size, int(path.stat().st_mtime), digest
-
-
-def plain_fields(holder: object) -> SimpleNamespace:
-    """Copy the attributes of one of onnxruntime's objects, which cannot be pickled."""
-    fields = {name: getattr(holder, name) for name in dir(holder) if not name.startswith("_")}
-    return SimpleNamespace(**{name: value for name, value in fields.items() if not callable(value)})
-
-
-def _run_options(fields: SimpleNamespace | None) -> Any:
-    if fields is None:
-        return None
-    options = import_ort().RunOptions()
-    for name, value in vars(fields).items():
-        setattr(options, name, value)
-    return options
 
 
 class StageActor:
@@ -112,7 +96,9 @@ class StageActor:
         """Return an outcome, then each output: Ray stores them apart, for their readers alone."""
         inputs = dict(zip(names, self._received(values, released), strict=True))
         try:
-            results = self._stage.run(inputs, call._replace(options=_run_options(call.options)))
+            results = self._stage.run(
+                inputs, call._replace(options=call.options and run_options_with(call.options))
+            )
         except OnnxSplitError as error:
             return Outcome(error), *[None] * len(outputs)
         return self._sent({name: results[name] for name in outputs}, call.stay)

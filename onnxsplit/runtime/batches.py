@@ -66,9 +66,13 @@ class MicroBatches:
         if doubted := self._doubted(request.wanted, proof, rows):
             whole = yield from through(chain, replace(request, values=feeds, wanted=doubted))
             for name, expected in zip(doubted, whole, strict=True):
-                if difference(expected, outputs[name]).exceeds(self._divisions.tolerance):
+                apart = difference(expected, outputs[name])
+                if apart.is_beyond_rounding(self._divisions.tolerance):
                     _refuse(f"{name!r} differs from the whole batch's")
-            self._most_rows_compared |= dict.fromkeys(doubted, rows)
+                if apart.flipped:
+                    outputs[name] = expected
+                else:
+                    self._most_rows_compared[name] = rows
         return [outputs[name] for name in request.wanted]
 
     def _doubted(self, wanted: Sequence[str], proof: Proof, rows: int) -> list[str]:

@@ -47,7 +47,9 @@ class Chain:
             request.adapter = self._adapters.weights(request.call.options)
         stay = self._passed_in_place.difference(request.kept)
         stay.update(name for name, fed in request.kept.items() if self._stays(name, fed))
-        call = request.call._replace(stay=stay.difference(request.wanted))
+        call = request.call._replace(
+            stay=stay.difference(request.wanted), has_adapter=bool(request.adapter)
+        )
         self._router.advance(index, request, partial(self.stages[index].run, call=call))
         self.busy[index] += time.perf_counter() - began
 

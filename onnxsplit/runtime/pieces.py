@@ -58,7 +58,7 @@ def judge(
         except ValueError:
             faults[name] = UNLIKE_SHAPES
             continue
-        if apart.exceeds(limits[name]):
+        if apart.is_beyond_rounding(limits[name]):
             fits = _extent(actual) == _extent(expected)
             faults[name] = f"differs from {undivided}{apart.amount}" if fits else UNLIKE_SHAPES
         elif says_something({name: expected}):

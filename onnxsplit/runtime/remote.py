@@ -14,11 +14,12 @@ import numpy as np
 from ..errors import DeviceError, InputError, RunError
 from ..folder.manifest import Manifest, PartEntry, part_path
 from ..ort.devices import Device, DeviceSpec, parse_device
+from ..ort.fields import plain_fields
 from ..ort.sessions import Settings, options_for
 from ..ort.stacks import Stack
 from ..ort.stage import PLAIN, AnyStage, Blank, Call
 from ..ort.values import Values, shape_of
-from .actor import ANSWERED, Outcome, StageActor, Token, fingerprint, plain_fields
+from .actor import ANSWERED, Outcome, StageActor, Token, fingerprint
 
 try:
     import ray

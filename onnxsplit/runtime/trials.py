@@ -133,8 +133,10 @@ def try_rewind(stepper: Stepper, text: MadeUpText, tolerance: float, within: boo
         raise NoTrial("a trial's outputs were all NaN or empty, which proves nothing")
     limits = limits_for(stepper.roles, tolerance)
     for name, value in results.items():
-        if (apart := difference(value, actual[name])).exceeds(limits[name]):
+        if (apart := difference(value, actual[name])).is_beyond_rounding(limits[name]):
             return Proof(False, f"in a trial {name!r} then differed{apart.amount}")
+        if apart.flipped:
+            raise NoTrial(f"rounding flipped some of {name!r} in a trial, which proves nothing")
     return Proof(True)
 
 

@@ -65,7 +65,7 @@ def verify_stored(
         if verification.failed:  # which says more than a checksum can
             return verification
         if damaged := damage(folder, manifest, checksums()):
-            return Verification((Check(CONTENTS, "failed", damaged),))
+            return _failed(damaged)
         record(folder, manifest, checksums(), divisions)
     return verification
 
@@ -95,7 +95,7 @@ def _verify(
         if rewritten and rewritten.fixed_shapes:
             check_fixed_shapes(source, roles, rewritten.fixed_shapes, workload)
     except VerificationError as error:
-        return Verification((Check(CONTENTS, "failed", str(error)),)), {}
+        return _failed(str(error)), {}
     reorders_sums = bool(rewritten and rewritten.reorders_sums)
     # Threads change the order in which a forest adds its votes, and so how ties fall.
     threads = (
@@ -125,8 +125,12 @@ def _verify(
         if not Verification(tuple(checks)).failed:  # which says more than a size can
             check_sizes(folder, manifest)
     except VerificationError as error:
-        return Verification((Check(CONTENTS, "failed", str(error)),)), {}
+        return _failed(str(error)), {}
     return Verification(tuple(checks)), steps.divisions
+
+
+def _failed(difference: str) -> Verification:
+    return Verification((Check(CONTENTS, "failed", difference),))
 
 
 def _check_steps(steps: StepsCheck, outputs: OutputCheck) -> Check:

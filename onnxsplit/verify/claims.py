@@ -9,13 +9,16 @@ from ..folder.manifest import CacheEntry, Manifest, PartEntry, real_path
 from ..graph.flow import Flow
 from ..graph.operators import SHAPE_READERS
 from ..inputs.initial import empty_shape
-from ..inputs.roles import CACHE, Roles
+from ..inputs.roles import CACHE, DATA, Roles
 from ..model.model import Model, weight_name
 from ..model.walk import names_read
 from ..ort.feeds import Feeds
 from ..ort.ports import Port
 from ..ort.values import shape_of
+from ..rewrite.fix_dims import FixDims
 from ..roles.carried import extends_in_place
+
+_OF_A_ROLE = ("kind", "output", "batch", "tokens", "past", "window", "additive", "limit", "special")
 
 
 def check_part(folder: Path, manifest: Manifest, entry: PartEntry, part: Model) -> None:
@@ -63,7 +66,7 @@ def check_wiring(manifest: Manifest) -> None:
 
 
 def check_roles(manifest: Manifest, source: Flow, found: Roles) -> None:
-    """Compare with the roles that the model has now. Their axes are borne out by running."""
+    """Compare with the roles that the model has now, under the same corrections."""
     presents = {role.name: role.output for role in found.carried}
     pairs = [(cache.input, cache.output) for cache in manifest.caches]
     pairs += [(r.name, r.output or "") for r in (manifest.roles.carried if manifest.roles else ())]
@@ -77,6 +80,8 @@ def check_roles(manifest: Manifest, source: Flow, found: Roles) -> None:
         if listed != [(role.name, role.output) for role in recorded.carried]:
             raise VerificationError("the manifest lists other caches than its roles do")
         _check_limits(recorded, found)
+        if all(entry.kind != FixDims.kind for entry in manifest.rewrites):  # which hides axes
+            _check_each_role(recorded, found)
 
 
 def check_asked_sizes(
@@ -107,11 +112,28 @@ def _check_cache(cache: CacheEntry, manifest: Manifest, source: Flow, found: Rol
     if not manifest.roles and role.kind != CACHE:
         return
     empty = empty_shape(role, found)
-    is_known = empty is not None or manifest.roles
-    if cache.empty_shape is not None and is_known and cache.empty_shape != empty:
+    is_false = cache.empty_shape not in (None, empty)
+    if is_false and (manifest.roles or _conflict(cache.empty_shape or [], empty or [])):
         _false(f"{cache.input!r} starts with the shape {cache.empty_shape}, and not {empty}")
     if cache.in_place and (manifest.relay or not extends_in_place(source, role)):
         _false(f"{cache.input!r} can be extended in place, and it cannot")
+
+
+def _conflict(shape: Sequence[int | None], other: Sequence[int | None]) -> bool:
+    """Releases that stored no roles left open whatever axis they could not size."""
+    return any(None not in (a, b) and a != b for a, b in zip(shape, other, strict=False))
+
+
+def _check_each_role(recorded: Roles, found: Roles) -> None:
+    """Less may be found than was recorded, as without a library of custom operators."""
+    pairs = zip(
+        [*recorded.inputs, *recorded.outputs], [*found.inputs, *found.outputs], strict=False
+    )
+    for claimed, actual in pairs:
+        for field in _OF_A_ROLE:
+            said, shown = getattr(claimed, field), getattr(actual, field)
+            if shown not in (said, None, [], DATA):
+                _false(f"the {field} of {claimed.name!r} is {said!r}, and it is {shown!r}")
 
 
 def _check_limits(recorded: Roles, found: Roles) -> None:

@@ -74,13 +74,11 @@ def _checked_part(folder: Path, manifest: Manifest, entry: PartEntry, model: Mod
 
 
 def _check_contexts(folder: Path, entry: PartEntry, part: Model, model: Model) -> None:
-    for name in context_names(context_nodes(part)):
-        path, original = (folder / entry.files[0]).parent / name, model.context_files.get(name)
-        if name not in entry.beside or not path.is_file():
-            raise VerificationError(
-                f"{name!r}, which {entry.files[0]!r} needs, is not among its files"
-            )
-        if original and not FileRange.of(path).equals(original):
+    for name in model.context_files.keys() & context_names(context_nodes(part)):
+        path = (folder / entry.files[0]).parent / name
+        if not path.is_file():
+            raise VerificationError(f"{name!r}, which {entry.files[0]!r} needs, is not beside it")
+        if not FileRange.of(path).equals(model.context_files[name]):
             raise VerificationError(f"{name!r} is not as it is beside the model")
 
 

@@ -88,6 +88,30 @@ def test_a_name_is_confined_to_the_models_folder(refused, tmp_path, name):
     assert "m.onnx" in refused(path, "-n", 2)
 
 
+def test_a_file_that_two_parts_share_counts_once_and_goes_to_both_gpus(tmp_path):
+    path = compiled(tmp_path / "source", ["first.bin"] * 2)
+    assert split_to_folder(path, tmp_path / "out", 2, max_size="22kB").plan.size < 22_000
+    for home in export_folder(tmp_path / "out", tmp_path / "gpus", [0, 1]):
+        assert (home / "first.bin").read_bytes() == CODE["first.bin"]
+
+
+def test_in_the_models_own_folder_the_code_stays_the_models(tmp_path):
+    path = compiled(home := tmp_path / "source")
+    for n_parts in (1, 2):
+        split_to_folder(path, home, n_parts, force=True)
+    assert snapshot(home).items() >= CODE.items() and not verify_folder(home).failed
+    assert (export_folder(home, tmp_path / "gpus", [0, 1])[0] / "first.bin").is_file()
+    assert not verify_folder(tmp_path / "gpus").failed
+    assert len(merge_folder(home, tmp_path / "m.onnx")) == 3
+
+
+def test_planning_needs_no_code_and_merging_does_not_write_over_it(out, tmp_path):
+    (tmp_path / "source/first.bin").unlink()
+    assert len(plan_split(tmp_path / "source/m.onnx", 2).parts) == 2
+    with pytest.raises(InputError, match="compiled code"):
+        merge_folder(out, tmp_path / "first.bin")
+
+
 def test_a_model_in_memory_has_no_folder_to_find_them_in(tmp_path):
     with pytest.raises(InputError, match=r"'first\.bin'.*path"):
         split_to_folder(onnx.load(compiled(tmp_path / "source")), tmp_path / "out", 2)

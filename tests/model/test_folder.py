@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from onnxsplit import inspect_model, plan_split, split_to_folder, verify_folder
+from onnxsplit import inspect_model, merge_folder, plan_split, split_to_folder, verify_folder
 
 from ..support import link, snapshot
 
@@ -62,6 +62,33 @@ def test_a_file_in_no_repository_takes_nothing(chain, tmp_path):
     write(chain.parent, {"config.json": b'{"password": 1}', "notes.txt": b"mine"})
     split_to_folder(chain, tmp_path / "out", 2)
     assert beside_the_parts(tmp_path / "out") == {}
+
+
+def test_a_file_takes_only_well_known_names_from_a_project(cli, home):
+    write(home, dict.fromkeys(["secrets.yaml", "customers.txt", "1_data/patients.json"], b"mine"))
+    status, out, _ = cli(home / "model.onnx", "-n", 2, "-o", "out")
+    assert status == 0 and "'secrets.yaml' is not copied" in out
+    assert beside_the_parts("out") == COMPANIONS
+
+
+def test_a_model_with_its_own_vocabulary_takes_no_other_tokenizer(chain, home, tmp_path):
+    (tmp_path / "hub/blobs").mkdir(parents=True)
+    (tmp_path / "hub/snapshots").mkdir()
+    home = home.rename(tmp_path / "hub/snapshots/abc")
+    write(home, {"reranker/model.onnx": chain.read_bytes(), "reranker/vocab.txt": b"own"})
+    split_to_folder(home / "reranker/model.onnx", tmp_path / "out", 2)
+    names = beside_the_parts(tmp_path / "out").keys()
+    assert names == {"vocab.txt", "LICENSE", "chat_template.jinja"}
+
+
+def test_earlier_outputs_hide_only_their_own_files(home, tmp_path):
+    write(home, {"tokenizer/vocab.json": b"far", "onnx/tokenizer/merges.txt": b"near"})
+    model = (home / "model.onnx").rename(home / "onnx/model.onnx")
+    split_to_folder(model, home, 2)
+    split_to_folder(home, home / "parts", 2)
+    merge_folder(home / "parts", home / "parts/merged.onnx")
+    split_to_folder(home, tmp_path / "out", 2)
+    assert {"tokenizer/vocab.json", "tokenizer/merges.txt"} < snapshot(tmp_path / "out").keys()
 
 
 def test_a_files_parts_may_go_into_its_own_folder(home):

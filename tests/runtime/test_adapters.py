@@ -59,6 +59,16 @@ def test_a_request_gets_the_tuned_answer_and_the_next_the_plain_one(
             assert_same(whole.run(None, feeds, given), pipe.run(None, feeds, given), 1e-4)
 
 
+def test_a_stage_that_gives_strings_takes_its_share_of_the_adapter(tmp_path):
+    model, (options, _adapter) = adaptable(), tuned(tmp_path / "a.onnx_adapter")
+    model.graph.node.append(onnx.helper.make_node("Cast", ["x3"], ["text"], to=8))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("text", 8, ["b", 8]))
+    split_to_folder(model, tmp_path / "out", 3, verify=False)
+    with Pipeline(tmp_path / "out") as pipe:
+        arguments = ["x3"], {"x0": normal(2, 8)}, options
+        assert_same(session(model).run(*arguments), pipe.run(*arguments), 1e-4)
+
+
 def test_an_adapter_for_another_model_is_refused(tmp_path):
     options, _adapter = activating(tmp_path / "a.onnx_adapter", stranger=normal(8, 2))
     split_to_folder(adaptable(), tmp_path / "out", 2, verify=False)

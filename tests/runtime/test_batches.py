@@ -16,6 +16,21 @@ def folder_of(model, tmp_path):
     return tmp_path / "out"
 
 
+def test_a_label_that_one_micro_batch_flips_is_no_rounding(tmp_path):
+    model = parse(
+        """g (float16[batch,8] x) => (int32[8] alarm) {
+            a = Neg(x)  high = Greater(a, limit)  flags = Cast<to=6>(high)
+            alarm = ReduceMax<keepdims=0>(flags, rows) }""",
+        limit=np.float16(50),
+        rows=np.int64([0]),
+    )
+    x = normal(6, 8).astype(np.float16)
+    x[2, 3] = -100
+    refusal = pytest.raises(InputError, match="'alarm' differs")
+    with Pipeline(folder_of(model, tmp_path), micro_batch=2) as pipe, refusal:
+        pipe.run(None, {"x": x})
+
+
 def rows_seen(pipe, monkeypatch):
     seen, stage = [], pipe._engine.chain.stages[0]
     run = stage.run

@@ -56,6 +56,16 @@ def first_cache(**claims):
     return lambda manifest: manifest["caches"][0].update(claims)
 
 
+def role(among, index, **claims):
+    return lambda manifest: manifest["roles"][among][index].update(claims)
+
+
+def without_caches(manifest):
+    manifest["caches"] = []
+    for each in manifest["roles"]["inputs"][2:]:
+        each.update(kind="data", output=None, past=None)
+
+
 def roles(**claims):
     return lambda manifest: manifest["roles"].update(claims)
 
@@ -73,6 +83,10 @@ def roles(**claims):
             roles(numbers_its_tokens=False),
             "place in the cache",
         ),
+        (fused_decoder, role("inputs", 0, limit=5), "the limit of 'input_ids' is 5"),
+        (fused_decoder, role("inputs", 1, kind="data"), "the kind of 'attention_mask'"),
+        (fused_decoder, role("outputs", 0, batch=1, tokens=0), "the batch of 'logits' is 1"),
+        (fused_decoder, without_caches, "the kind of 'past_0_key'"),
         (skipping, lambda manifest: manifest["parts"][1].update(size=7), "another size"),
     ],
 )
@@ -88,6 +102,18 @@ def test_rows_that_share_a_scale_may_not_be_hidden(tmp_path):
         w=(8, 8),
     )
     assert "dynamically quantised" in verdict(tmp_path, model, roles(dynamically_quantised=[]), 2)
+
+
+@pytest.mark.parametrize(
+    ("shape", "passes"), [([None, 2, 0, None], True), ([None, 2, 0, 8], False)]
+)
+def test_a_folder_with_no_roles_may_leave_an_empty_caches_axes_open(tmp_path, shape, passes):
+    split_to_folder(fused_decoder(), tmp_path, 2, verify=False)
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    del manifest["roles"], manifest["divisions"]
+    manifest["caches"][0]["empty_shape"] = shape
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    assert verify_folder(tmp_path, fused_decoder()).passed == passes
 
 
 def planning_otherwise(monkeypatch, change):

@@ -169,6 +169,12 @@ def test_a_mask_hides_no_error(mask, share, is_added):
         largest_error({"y": logits}, {"y": wrong}, 1e-3)
 
 
+def test_a_mask_hides_no_error_among_large_logits():
+    logits = np.append(30 * normal(500) - 100, np.full(500, -1000, np.float32))
+    with pytest.raises(Mismatch):
+        largest_error({"y": logits}, {"y": np.where(logits > -50, logits + 0.3, logits)}, 1e-3)
+
+
 def test_comparing_takes_little_room_beside_the_outputs():
     expected = normal(4000, 4000)
     actual = np.nextafter(expected, np.float32(9))
