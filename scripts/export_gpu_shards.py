@@ -21,7 +21,7 @@ from onnxsplit.folder.publish import Destination
 
 def export_shards(options: Namespace) -> int:
     gpus = None if options.to == "triton" and options.gpus is None else choose_gpus(options.gpus)
-    if gpus and options.n_parts is None and options.cut is None:
+    if gpus and not (options.n_parts is not None or options.cut or _is_placed(options)):
         options.n_parts = len(gpus)
     options.bare = True  # an export holds no configs, so they need not limit the split
     Destination(options.output, "output", options.force)  # refuses now, and not after the split
@@ -48,6 +48,10 @@ def export_shards(options: Namespace) -> int:
     if not options.json:
         show_export(options, folders)
     return 0
+
+
+def _is_placed(options: Namespace) -> bool:
+    return (options.unsupported, options.supported) != (None, None)
 
 
 def main() -> int:

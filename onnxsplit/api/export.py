@@ -36,9 +36,9 @@ def export_folder(
     folder, manifest = open_folder(folder)
     n_parts = len(manifest.parts)
     if to == "triton":
-        places = [None] * n_parts if gpus is None else gpu_of_each_part(gpus, n_parts)
+        places = [None] * n_parts if gpus is None else gpu_of_each_part(gpus, manifest)
         return export_to_triton(Export(folder, manifest, Path(output), force), places, most_rows)
-    chosen = gpu_of_each_part(gpus, n_parts)
+    chosen = gpu_of_each_part(gpus, manifest)
     return export_to_gpus(Export(folder, manifest, Path(output), force), chosen)
 
 

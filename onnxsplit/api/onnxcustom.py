@@ -22,7 +22,7 @@ from ..model.write import ExternalData, node_proto, to_proto
 from ..ort.feeds import FeedSource
 from ..ort.sessions import Libraries
 from ..parts.build import build_parts
-from ..plan.goal import Balance, CutPoints, Size, Strategy, make_goal
+from ..plan.goal import Balance, CutPoints, Names, Size, Strategy, make_goal
 from ..plan.planner import choose_plan
 from ..plan.timing_loop import save_new_profile
 from ..probe.workload import Providers, Workload
@@ -160,6 +160,9 @@ def split_onnx(
     fill: bool = ...,
     fix_dims: bool = ...,
     roles: Mapping[str, str] | None = ...,
+    unsupported: Names | None = ...,
+    supported: Names | None = ...,
+    max_parts: int | None = ...,
 ) -> list[ModelProto]: ...
 @overload
 def split_onnx(
@@ -189,6 +192,9 @@ def split_onnx(
     fill: bool = ...,
     fix_dims: bool = ...,
     roles: Mapping[str, str] | None = ...,
+    unsupported: Names | None = ...,
+    supported: Names | None = ...,
+    max_parts: int | None = ...,
 ) -> tuple[list[ModelProto], dict[str, Any]]: ...
 def split_onnx(
     onnx_model: ModelSource,
@@ -217,6 +223,9 @@ def split_onnx(
     fill: bool = False,
     fix_dims: bool = False,
     roles: Mapping[str, str] | None = None,
+    unsupported: Names | None = None,
+    supported: Names | None = None,
+    max_parts: int | None = None,
 ) -> list[ModelProto] | tuple[list[ModelProto], dict[str, Any]]:
     """Split a ModelProto or a path into `n_parts`, or at `cut_points`, and return the parts.
 
@@ -242,6 +251,9 @@ def split_onnx(
         bandwidth=bandwidth,
         fill=fill,
         fix_dims=fix_dims,
+        unsupported=unsupported,
+        supported=supported,
+        max_parts=max_parts,
     )
     workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops, roles)
     chosen = choose_plan(workload.analyse(source), goal, workload)

@@ -17,7 +17,7 @@ from ..model.write import ExternalData
 from ..ort.feeds import FeedSource
 from ..ort.sessions import Libraries
 from ..plan.candidate import Candidate
-from ..plan.goal import Balance, CutPoints, Goal, Size, Strategy, make_goal
+from ..plan.goal import Balance, CutPoints, Goal, Names, Size, Strategy, make_goal
 from ..plan.planner import choose_plan
 from ..plan.timing_loop import save_new_profile
 from ..probe.workload import Providers, Workload
@@ -57,6 +57,9 @@ def plan_split(
     fill: bool = False,
     fix_dims: bool = False,
     roles: Mapping[str, str] | None = None,
+    unsupported: Names | None = None,
+    supported: Names | None = None,
+    max_parts: int | None = None,
     bare: bool = False,
 ) -> Plan:
     """Choose cuts for a model, which is a file, a folder or a ModelProto, and write no parts.
@@ -84,6 +87,9 @@ def plan_split(
         fill: With `max_memory`, give each device all that fits before the next gets any.
         fix_dims: Make the parts static, at the sizes of `dims` or `inputs`.
         roles: What some inputs are, where the graph does not show it: `{"valid": "mask"}`.
+        unsupported: Operator types, nodes or scopes that must run on the CPU, or `"@FILE"`.
+        supported: The only operator types that the accelerator has, or `"@FILE"`.
+        max_parts: With either of those, give the lightest islands back to the CPU to keep to it.
         bare: Take no tokenizer and no configs along, from the model's folder.
     """
     source = read_to_split(model, bare)
@@ -104,6 +110,9 @@ def plan_split(
         bandwidth=bandwidth,
         fill=fill,
         fix_dims=fix_dims,
+        unsupported=unsupported,
+        supported=supported,
+        max_parts=max_parts,
     )
     workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops, roles)
     chosen = plan_model(source, goal, workload).chosen

@@ -26,7 +26,7 @@ from ..ort.sessions import Libraries
 from ..parts.build import build_parts
 from ..parts.describe import describe, encode_parts
 from ..plan.candidate import Candidate
-from ..plan.goal import Balance, CutPoints, Size, Strategy, make_goal
+from ..plan.goal import Balance, CutPoints, Names, Size, Strategy, make_goal
 from ..plan.timing_loop import save_new_profile
 from ..probe.workload import Providers, Workload
 from ..progress import phase
@@ -76,6 +76,9 @@ def split_to_folder(
     fill: bool = False,
     fix_dims: bool = False,
     roles: Mapping[str, str] | None = None,
+    unsupported: Names | None = None,
+    supported: Names | None = None,
+    max_parts: int | None = None,
     bare: bool = False,
 ) -> SplitResult:
     """Split a model of any size into `folder`, with the options of `plan_split`.
@@ -110,6 +113,9 @@ def split_to_folder(
         bandwidth=bandwidth,
         fill=fill,
         fix_dims=fix_dims,
+        unsupported=unsupported,
+        supported=supported,
+        max_parts=max_parts,
     )
     workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops, roles)
     if goal.profile and not goal.profile.exists():

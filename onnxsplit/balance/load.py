@@ -27,6 +27,8 @@ class Load:
     refunds: Floats
     """Given back to a run that holds both `earlier` and `later`. Sorted by `later`."""
     peaks: Floats | None = None
+    shared: Sequence[tuple[float, Sequence[int]]] = ()
+    """What the refunds were made from. A merged load no longer has it."""
 
     @classmethod
     def of(
@@ -36,14 +38,14 @@ class Load:
         peaks: ArrayLike | None = None,
     ) -> "Load":
         """Each `shared` amount is charged once to any run that holds one of its steps."""
-        own = np.array(amounts, np.float64)
+        own, shared = np.array(amounts, np.float64), list(shared)
         pairs = []
         for amount, steps in shared:
             for step in steps:
                 own[step] += amount
             pairs += [(*pair, amount) for pair in pairwise(sorted(steps))]
         highest = None if peaks is None else np.array(peaks, np.float64)
-        return cls(own, *_columns(pairs), highest)
+        return cls(own, *_columns(pairs), highest, shared)
 
     def __len__(self) -> int:
         return len(self.amounts)
@@ -91,6 +93,7 @@ class Load:
             later=later[~within],
             refunds=self.refunds[~within],
             peaks=peaks,
+            shared=(),
         )
 
 

@@ -158,7 +158,7 @@ def split_arguments(options: Namespace) -> dict[str, Any]:
     _check_report(options, None if options.dry_run else _parts_folder(options))
     names = ["n_parts", "strategy", "balance", "speeds", "max_size", "max_memory", "profile"]
     names += ["slice", "dedupe", "strip", "relay", "external_data", "providers"]
-    names += ["bandwidth", "fill", "fix_dims", "bare"]
+    names += ["bandwidth", "fill", "fix_dims", "bare", "unsupported", "supported", "max_parts"]
     same = {name: getattr(options, name) for name in names}
     return same | {
         "cut_points": options.cut,

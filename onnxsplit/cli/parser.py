@@ -6,7 +6,7 @@ from argparse import RawDescriptionHelpFormatter as Formatter
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .. import __version__
 from ..errors import InputError, suggest
@@ -80,6 +80,11 @@ def _split(parser: ArgumentParser) -> None:
     add("--max-size", metavar="SIZE", help="the most that a part's files may take, such as 2GB")
     add("--max-memory", metavar="SIZE[,SIZE...]", type=_sizes, help="for all devices, or for each")
     add("--fill", action="store_true", help="each device takes all that fits before the next")
+    add = parser.add_argument_group("for an accelerator").add_argument
+    names: dict[str, Any] = {"action": "extend", "type": _names}
+    add("--unsupported", metavar="NAME[,...]", help="operators, nodes or scopes; or @FILE", **names)
+    add("--supported", metavar="OP[,...]", help="the only operators that it has; or @FILE", **names)
+    add("--max-parts", metavar="N", type=int, help="give the lightest islands back to the CPU")
     add = parser.add_argument_group("planning").add_argument
     add(
         "--strategy",
@@ -248,6 +253,10 @@ def _path(text: str) -> Path:
 
 def _words(text: str) -> list[str]:
     return [word.strip() for word in text.split(",") if word.strip()]
+
+
+def _names(text: str) -> list[str]:
+    return [text] if text.startswith("@") else text.split(",")
 
 
 def _sizes(text: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Cuts that the caller names: at a tensor, or after a node or a scope."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
@@ -28,7 +29,7 @@ def cut_at(
 ) -> tuple[list[list[int]], list[Names]]:
     """Return each part's steps, and the leading tensors of each cut, in the order of the cuts."""
     flow = analysis.flow
-    cuts = sorted((_resolve(analysis, names) for names in named_cuts), key=lambda c: len(c.before))
+    cuts = _in_order(flow, [_resolve(analysis, names) for names in named_cuts])
     part_of = _parts(analysis, order, cuts, twigs_stay=True)
     if not any(part == len(cuts) and step in flow.live for step, part in part_of.items()):
         part_of = _parts(analysis, order, cuts, twigs_stay=False)  # the last part is a light head
@@ -36,7 +37,7 @@ def cut_at(
     for step in order:
         groups[part_of[step]].append(step)
     for part, cut in enumerate(cuts):
-        _check(flow, cut.names, part, part_of, groups)
+        _check(flow, cut, part, part_of, groups)
     return groups, [cut.leading or cut.names for cut in cuts]
 
 
@@ -92,6 +93,28 @@ def _resolve(analysis: Analysis, names: Names) -> _Cut:
     return _Cut(names, ends | flow.ancestors(n for end in ends for n in flow.reads[end]), leading)
 
 
+def _in_order(flow: Flow, cuts: Sequence[_Cut]) -> list[_Cut]:
+    """Return an order in which all cuts can be met, if there is one.
+
+    A cut can come last if it needs a node that no other does, and none needs all that reads one of
+    its tensors. Taking it away only helps the others, so any such cut will do.
+    """
+    left, ordered = sorted(cuts, key=lambda cut: len(cut.before)), []
+    needing = Counter(node for cut in cuts for node in cut.before)
+
+    def can_be_last(cut: _Cut) -> bool:
+        inner = (n for n in cut.names if n in flow.producer and n not in flow.declared_outputs)
+        return any(needing[node] == 1 for node in cut.before) and not any(
+            all(needing[reader] for reader in flow.readers.get(name, ())) for name in inner
+        )
+
+    while left:
+        last = next((k for k in reversed(range(len(left))) if can_be_last(left[k])), -1)
+        ordered.append(left.pop(last))
+        needing.subtract(ordered[-1].before)
+    return ordered[::-1]
+
+
 def _refuse_unknown(flow: Flow, name: str) -> NoReturn:
     for step in sorted(flow.control_flow):
         if any(name == node.name or name in node.output for node in all_nodes([flow.nodes[step]])):
@@ -128,12 +151,18 @@ def _parts(
 
 
 def _check(
-    flow: Flow, names: Names, part: int, part_of: dict[int, int], groups: list[list[int]]
+    flow: Flow, cut: _Cut, part: int, part_of: dict[int, int], groups: list[list[int]]
 ) -> None:
+    names = cut.names
     for name in (name for name in names if name in flow.producer):
         ends_a_head = name in flow.declared_outputs and groups[-1]
         read_later = any(part_of[reader] > part for reader in flow.readers.get(name, ()))
         if not (ends_a_head or read_later):
+            if flow.live.intersection(flow.readers.get(name, ())) - cut.before:
+                raise InputError(
+                    f"cannot cut at {name!r}: another cut, which cannot come after this one, needs "
+                    "all that reads it. Name cuts that do not cross each other."
+                )
             several = worded(
                 "A list within `cut_points` is one cut.", "Repeat --cut to ask for several cuts."
             )

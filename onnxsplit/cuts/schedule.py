@@ -22,7 +22,7 @@ from .trunk import Point
 
 Mask = NDArray[np.bool_]
 
-_ONE_ORDER_FROM = 20_000  # steps
+ONE_ORDER_FROM = 20_000  # steps
 _SLACK_FROM, _MOST_SLACK = 1e6, 24e6
 """Bytes. An arena cannot reuse every gap between large tensors."""
 
@@ -233,15 +233,26 @@ class Schedule:
 class Schedules:
     """The schedules worth trying for one model, each made when it is first reached."""
 
-    def __init__(self, analysis: Analysis, relay: bool = False) -> None:
-        self.analysis, self.relay = analysis, relay
+    def __init__(
+        self, analysis: Analysis, relay: bool = False, only_order: Sequence[int] | None = None
+    ) -> None:
+        self.analysis, self.relay, self._only_order = analysis, relay, only_order
         self._made: list[Schedule] = []
+        self._others: dict[tuple[int, ...], Schedule] = {}
+
+    def of(self, order: Sequence[int]) -> Schedule:
+        """Return the schedule of another order, which suits one goal only. It is made once."""
+        if (key := tuple(order)) not in self._others:
+            self._others[key] = Schedule(self.analysis, order, self.relay)
+        return self._others[key]
 
     @cached_property
     def _orders(self) -> Iterator[Sequence[int]]:
+        if self._only_order is not None:
+            return iter([self._only_order])
         flow = self.analysis.flow
         orders = candidate_orders(flow, self.analysis.trunk, self.analysis.sizes)
-        return islice(orders, 1 if len(flow.steps) >= _ONE_ORDER_FROM else None)
+        return islice(orders, 1 if len(flow.steps) >= ONE_ORDER_FROM else None)
 
     @property
     def first(self) -> Schedule:

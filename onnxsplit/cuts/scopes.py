@@ -40,23 +40,32 @@ class Scopes:
         self._listed: dict[Source, dict[int, str]] = {}
 
     def members(self, name: str) -> Members | None:
+        """Return the one scope of this name, if there is any."""
+        scopes, source = self._matching(name)
+        if len(scopes) > 1:
+            paths = self._paths(source).values()
+            choices = [repr(_spelled(scope, paths)) for scope in scopes[:_MOST_CHOICES]]
+            more = " and more" if len(scopes) > _MOST_CHOICES else ""
+            raise InputError(
+                f"{self._flow.model.name!r} has {len(scopes)} scopes like {name!r}: "
+                f"{', '.join(choices)}{more}. Name one of them."
+            )
+        return next(iter(self.all_named(name)), None)
+
+    def all_named(self, name: str) -> list[Members]:
+        scopes, source = self._matching(name)
+        paths, by_weights = self._paths(source).items(), source == self._by_weight_name
+        return [
+            Members([step for step, path in paths if path.startswith(scope)], by_weights)
+            for scope in scopes
+        ]
+
+    def _matching(self, name: str) -> tuple[list[str], Source]:
         """Match whole components. A leading slash anchors them at the model's root."""
         for source in self._sources:
-            paths = self._paths(source)
-            scopes = _matches(name, paths.values())
-            if len(scopes) > 1:
-                choices = [
-                    repr(_spelled(scope, paths.values())) for scope in scopes[:_MOST_CHOICES]
-                ]
-                more = " and more" if len(scopes) > _MOST_CHOICES else ""
-                raise InputError(
-                    f"{self._flow.model.name!r} has {len(scopes)} scopes like {name!r}: "
-                    f"{', '.join(choices)}{more}. Name one of them."
-                )
-            if scopes:
-                steps = [step for step, path in paths.items() if path.startswith(scopes[0])]
-                return Members(steps, source == self._by_weight_name)
-        return None
+            if scopes := _matches(name, self._paths(source).values()):
+                break
+        return scopes, source
 
     def has_named_weight(self, step: int) -> bool:
         return step in self._weight_paths

@@ -1,6 +1,7 @@
 """One self-contained folder for each GPU."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from importlib import resources
 from pathlib import Path, PurePosixPath
@@ -9,7 +10,7 @@ from typing import Any
 from ..folder.manifest import Manifest, part_names
 from ..inputs.initial import empty_shape
 from ..inputs.roles import Roles
-from ..ort.devices import CUDA_PROVIDER
+from ..ort.devices import CPU_PROVIDER, CUDA_PROVIDER
 from ..ort.ports import element_of, numpy_type
 from ..runtime.divisions import roles_of
 from .copy import Export
@@ -17,13 +18,14 @@ from .copy import Export
 RUNNER, WIRING = "run.py", "stages.json"
 
 
-def export_to_gpus(export: Export, gpus: list[int]) -> list[Path]:
-    """`gpus` has one for each part. Return their folders."""
+def export_to_gpus(export: Export, devices: Sequence[int | None]) -> list[Path]:
+    """`devices` has each part's GPU, or None for the CPU. Return the GPUs' folders."""
+    gpus = _hosts(devices)
     manifest, parts, checksums = export.manifest, [], []
     for part, name, gpu in zip(manifest.parts, part_names(len(gpus)), gpus, strict=True):
         names = [name, *part.beside]
         files = [f"gpu-{gpu}/{each}" for each in names]
-        parts.append(replace(part, files=files, device=f"cuda:{gpu}"))
+        parts.append(replace(part, files=files, device=None if part.cpu_only else f"cuda:{gpu}"))
         recorded = (export.checksums[old] for old in part.files)
         checksums.append(dict(zip(names, recorded, strict=True)))
     roles = roles_of(export.folder, manifest, {})
@@ -49,13 +51,22 @@ def export_to_gpus(export: Export, gpus: list[int]) -> list[Path]:
     return [export.output / home for home in homes.values()]
 
 
+def _hosts(devices: Sequence[int | None]) -> list[int]:
+    """A part for the CPU goes in the folder of the GPU before it, or else of the first."""
+    first = next((gpu for gpu in devices if gpu is not None), 0)
+    hosts = [first]
+    for gpu in devices:
+        hosts.append(hosts[-1] if gpu is None else gpu)
+    return hosts[1:]
+
+
 def _stage(manifest: Manifest, index: int, gpu: int) -> dict[str, Any]:
     part, later = manifest.parts[index], manifest.parts[index + 1 :]
     return {
         "part": index,
         "file": PurePosixPath(part.files[0]).name,
-        "provider": CUDA_PROVIDER,
-        "provider_options": {"device_id": gpu},
+        "provider": CPU_PROVIDER if part.cpu_only else CUDA_PROVIDER,
+        "provider_options": {} if part.cpu_only else {"device_id": gpu},
         "inputs": [asdict(port) for port in part.inputs],
         "outputs": [asdict(port) for port in part.outputs],
         "read_later": sorted({port.name for each in later for port in each.inputs}),

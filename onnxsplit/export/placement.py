@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from ..arguments import listed, option, whole_number
 from ..errors import InputError
+from ..folder.manifest import Manifest
 from ..ort.devices import count_gpus
 from ..runtime.placement import shared_out
 
@@ -19,11 +20,14 @@ def choose_gpus(gpus: Iterable[int] | None) -> list[int]:
     return [whole_number("a GPU's number", gpu, least=0) for gpu in chosen]
 
 
-def gpu_of_each_part(gpus: Iterable[int] | None, n_parts: int) -> list[int]:
+def gpu_of_each_part(gpus: Iterable[int] | None, manifest: Manifest) -> list[int | None]:
+    """A part that is `cpu_only` has none."""
     chosen = choose_gpus(gpus)
-    if gpus is not None and len(chosen) > n_parts:
+    placed = max(sum(not part.cpu_only for part in manifest.parts), 1)
+    if gpus is not None and len(chosen) > placed:
+        split = f", or split the model with {option('n_parts', len(chosen))}"
         raise InputError(
-            f"{len(chosen)} GPUs are named, but there are parts for only {n_parts}. "
-            f"Name fewer, or split the model with {option('n_parts', len(chosen))}."
+            f"{len(chosen)} GPUs are named, but there are parts for only {placed}. "
+            f"Name fewer{split if placed == len(manifest.parts) else ''}."
         )
-    return shared_out(chosen[:n_parts], n_parts)
+    return shared_out(chosen[:placed], manifest)

@@ -110,7 +110,7 @@ def _inputs(stage: Json, values: Values) -> Values:
 def _open(home: Path, stage: Json, cpu: bool, device_id: int | None) -> Any:
     path, options = str(home / stage["file"]), onnxruntime.SessionOptions()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if cpu:
+    if cpu or stage["provider"] == "CPUExecutionProvider":
         return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     provider, settings = stage["provider"], dict(stage["provider_options"])
     if device_id is not None:

@@ -48,6 +48,9 @@ class PartEntry:
     lean: bool = False
     """Whether it was planned under a cap on memory, which its session must keep to."""
     prepack: bool = True
+    cpu_only: bool = False
+    forced_by: list[str] = field(default_factory=list)
+    """The types of its nodes that the accelerator lacks."""
 
     def settings(self, common: Settings) -> Settings:
         return replace(common, lean=self.lean, prepack=self.prepack)
@@ -109,6 +112,8 @@ class Manifest:
     """None in a folder that predates them."""
     divisions: dict[str, Proof] = field(default_factory=dict)
     """What verification found of ways to divide a run. A trial at first use decides the rest."""
+    accelerator_share: float | None = None
+    """Of the FLOPs, that in the parts which are not `cpu_only`, if the split was for one."""
     rewrites: list[RewriteEntry] = field(default_factory=list)
     parts: list[PartEntry]
     extra_files: list[str] = field(default_factory=list)

@@ -69,6 +69,8 @@ def describe(
                 weights=to_ranges(part.weights),
                 lean=lean,
                 prepack=prepack,
+                cpu_only=bool(partition.forced_by(index)),
+                forced_by=list(partition.forced_by(index)),
             )
         )
         emitter |= dict.fromkeys(passed_on, index)
@@ -87,6 +89,7 @@ def describe(
             for role in analysis.roles.carried
         ],
         roles=analysis.roles,
+        accelerator_share=partition.placement.share if partition.placement else None,
         rewrites=[_entry(applied) for applied in rewrites],
         parts=entries,
         checksums={},

@@ -10,11 +10,13 @@ from ..cuts.analysis import Analysis
 from ..cuts.named import cut_at
 from ..cuts.partition import Partition
 from ..cuts.schedule import Schedule, Schedules
+from ..cuts.unsupported import Unsupported
 from ..errors import InfeasibleError
 from ..parts.build import build_parts
 from ..parts.describe import encode_parts
 from ..progress import phase
 from ..units import format_size, round_up_size
+from .accelerator import alternating_runs, with_placement
 from .goal import Goal
 from .loads import Costs
 from .refusal import refusal
@@ -31,16 +33,48 @@ def choose_partition(
     A `rough` one keeps to a cap on the files too, but may not use that to the last byte.
     """
     with phase("choose cuts"):
-        search = Search(schedules, goal)
+        search = Search(schedules, goal, interleaves=not rough)
         steps = schedules.analysis.flow.steps
         if goal.named_cuts is None and (goal.n_parts or 1) > max(len(steps), 1):
             raise refusal(search)
+        if goal.unsupported:
+            return with_placement(_around(goal.unsupported, search, costs), goal.unsupported)
         if goal.named_cuts is None and steps:
             if rough and goal.max_size:
                 with suppress(InfeasibleError):
                     return _searched(search, costs, exact_rounds=0)
             return _searched(search, costs, _ROUNDS)
         return _at_named_cuts(schedules, goal)
+
+
+def _around(unsupported: Unsupported, search: Search, costs: Costs) -> Partition:
+    """Alternate between the accelerator and the CPU, and divide further as the goal asks.
+
+    Where caps then make too many parts, fewer islands are tried.
+    """
+    goal, first = search.goal, search.schedules.first
+    most = goal.n_parts or goal.max_parts
+    if not len(first):
+        return Partition(first, [0, 0])
+    islands, first_refusal = most, None
+    while islands != 0:
+        runs = alternating_runs(first.analysis, unsupported, first.order, islands)
+        schedules = Schedules(first.analysis, goal.relay, list(chain(*runs)))
+        positions = [0, *accumulate(map(len, runs))]
+        if not (goal.max_size or goal.max_memory) and goal.n_parts in (None, len(runs)):
+            return Partition(schedules.first, positions)
+        try:
+            within = Search(schedules, goal, required=positions[1:-1], interleaves=False)
+            partition = _searched(within, costs, _ROUNDS)
+            if len(partition.runs) <= (most or len(partition.runs)):
+                return partition
+            raise InfeasibleError(
+                f"the caps need {len(partition.runs)} parts. Raise {option('max_parts')} to that."
+            )
+        except InfeasibleError as error:
+            first_refusal, islands = first_refusal or error, len(runs) - 1 if most else 0
+    assert first_refusal
+    raise first_refusal
 
 
 def _searched(search: Search, costs: Costs, exact_rounds: int) -> Partition:

@@ -1,16 +1,20 @@
 """What `fix_dims` asks for: the sizes that the inputs get."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from ..arguments import option
 from ..cuts.analysis import Analysis
+from ..cuts.named import named_exactly, separated
 from ..errors import InputError
+from ..graph.flow import Flow
 from ..inputs.roles import CACHE, MASK
 from ..probe.dims import given_shapes
 from ..probe.workload import Workload
 from ..rewrite.fix_dims import FixDims
 from ..rewrite.request import Rewrite
 from ..roles.carried import extends_in_place
+from .goal import Goal
 
 
 def fixing_of(analysis: Analysis, workload: Workload) -> Rewrite:
@@ -55,3 +59,22 @@ def _check_lengths_agree(analysis: Analysis, shapes: Mapping[str, tuple[int | No
             f"{option('dims')} gives the mask {total} places, but it must cover {past} cached "
             f"tokens and {new} new ones. Give it {past + new}, or leave its size out."
         )
+
+
+def without_new_constants(goal: Goal, dynamic: Flow, static: Flow) -> Goal:
+    """Leave out of each named cut what has become a constant. Its other names say where it is."""
+
+    def has_become_constant(name: str) -> bool:
+        made = [value for node in named_exactly(dynamic, name) for value in dynamic.writes[node]]
+        was_computed = bool(made) and not dynamic.constants.issuperset(made)
+        return was_computed and all(n in static.constants or n not in static.producer for n in made)
+
+    cuts = []
+    for names in (separated(dynamic, names) for names in goal.named_cuts or ()):
+        cuts.append(tuple(name for name in names if not has_become_constant(name)))
+        if not cuts[-1]:
+            raise InputError(
+                f"cannot cut at {names[0]!r}: {option('fix_dims', True)} has made it a constant, "
+                "which never crosses a cut. Name a tensor that is computed from the inputs' values."
+            )
+    return goal if goal.named_cuts is None else replace(goal, named_cuts=tuple(cuts))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
 from ..arguments import check_choice, listed, option, whole_number
+from ..cuts.unsupported import Unsupported
 from ..errors import InputError, InputTypeError
 from ..model.write import ExternalData
 from ..units import parse_bandwidth, parse_size, plural
@@ -18,6 +19,7 @@ Strategy = Literal["auto", "single", "best"]
 Balance = Literal["size", "flops", "time"]
 CutPoints = Iterable[str | Iterable[str]]
 Size = float | str
+Names = str | Iterable[str]
 
 ASSUMED_FLOPS = 1e12
 """What a device of speed 1 does in a second, where FLOPs must be weighed against links."""
@@ -43,6 +45,15 @@ class Goal:
     bandwidths: tuple[float, ...] = ()
     fill: bool = False
     fix_dims: bool = False
+    unsupported_names: tuple[str, ...] | None = None
+    supported_names: tuple[str, ...] | None = None
+    max_parts: int | None = None
+    unsupported: Unsupported | None = None
+    """What those names come to in the model, once it has been read."""
+
+    @property
+    def is_for_an_accelerator(self) -> bool:
+        return (self.unsupported_names, self.supported_names) != (None, None)
 
     @property
     def is_plain(self) -> bool:
@@ -88,6 +99,9 @@ def make_goal(
     bandwidth: Size | Iterable[Size] | None = None,
     fill: bool = False,
     fix_dims: bool = False,
+    unsupported: Names | None = None,
+    supported: Names | None = None,
+    max_parts: int | None = None,
 ) -> Goal:
     check_choice("strategy", strategy, get_args(Strategy))
     check_choice("balance", balance, get_args(Balance))
@@ -114,7 +128,11 @@ def make_goal(
         bandwidths=tuple(map(parse_bandwidth, _one_or_more("bandwidth", bandwidth))),
         fill=bool(fill),
         fix_dims=bool(fix_dims),
+        unsupported_names=None if unsupported is None else _names("unsupported", unsupported),
+        supported_names=None if supported is None else _names("supported", supported),
+        max_parts=None if max_parts is None else whole_number(option("max_parts"), max_parts),
     )
+    _check_accelerator(goal)
     if goal.bandwidths and balance == "size":
         raise InputError(
             f"links cost time, which bytes of weights do not measure. With {option('bandwidth')}, "
@@ -127,6 +145,43 @@ def make_goal(
         )
     agreed = _count_parts(goal)
     return goal if goal.fill else replace(goal, n_parts=agreed)  # filling may leave devices over
+
+
+def _check_accelerator(goal: Goal) -> None:
+    either = f"{option('unsupported')} or {option('supported')}"
+    if not goal.is_for_an_accelerator:
+        if goal.max_parts:
+            raise InputError(
+                f"{option('max_parts')} limits the parts that {either} give. Add one of those, or "
+                f"ask for a number of parts with {option('n_parts')}."
+            )
+        return
+    others = {
+        option("cut_points"): goal.named_cuts is not None,
+        option("fill", True): goal.fill,
+        option("strategy", "single"): goal.strategy == "single",
+    }
+    if other := next(filter(others.__getitem__, others), None):
+        raise InputError(f"with {either}, the operators decide the cuts. Leave out {other}.")
+
+
+def _names(argument: str, given: Names) -> tuple[str, ...]:
+    """One text is divided at its commas. `@FILE` has a name on each line."""
+    entries = given.split(",") if isinstance(given, str) else listed(argument, given)
+    if not all(isinstance(entry, str) for entry in entries):
+        raise InputTypeError(f"{option(argument)} must be names, not {entries!r}.")
+    lists = (_lines_of(e.strip()[1:]) if e.strip().startswith("@") else [e] for e in entries)
+    return tuple(dict.fromkeys(filter(None, (name.strip() for each in lists for name in each))))
+
+
+def _lines_of(file: str) -> list[str]:
+    try:
+        lines = Path(file).expanduser().read_text("utf-8-sig").splitlines()
+    except OSError as error:
+        raise InputError(f"cannot read the names in {file!r}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{file!r} is not UTF-8 text. Save it as that.") from error
+    return [line for line in lines if not line.lstrip().startswith("#")]
 
 
 def _one_or_more(name: str, figures: object) -> list[Any]:
@@ -158,7 +213,9 @@ def _count_parts(goal: Goal) -> int | None:
         asked = (f"{option(name)} asks for {plural(n, 'part')}" for name, n in given.items())
         each = "part, and one bandwidth for each cut" if "bandwidth" in given else "part"
         raise InputError(f"{', but '.join(asked)}. Give one figure for each {each}.")
-    if not (given or goal.max_size or goal.max_memory):
+    if any(count > (goal.max_parts or count) for count in given.values()):
+        raise InputError(f"{option(next(iter(given)))} asks for more than {option('max_parts')}.")
+    if not (given or goal.max_size or goal.max_memory or goal.is_for_an_accelerator):
         raise InputError(
             f"say how to split: give {by_number}, {by_name}, {option('max_size')} or "
             f"{option('max_memory')}."

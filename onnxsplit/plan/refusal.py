@@ -28,8 +28,8 @@ def refusal(search: Search, overhead: int = 0) -> InfeasibleError:
         )
     by_size = replace(goal, max_memory=())
     if goal.max_size and not (goal.max_memory and _fits(replace(search, goal=by_size))):
-        return _over_cap(Search(search.schedules, by_size), "max_size", overhead)
-    return _over_cap(Search(search.schedules, goal), "max_memory", 0)
+        return _over_cap(replace(search, goal=by_size, oversized={}), "max_size", overhead)
+    return _over_cap(replace(search, oversized={}), "max_memory", 0)
 
 
 def _why_so_few(search: Search, most: int) -> str:

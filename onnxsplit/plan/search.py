@@ -15,6 +15,7 @@ from ..cuts.partition import Partition
 from ..cuts.preferences import meets_preferences, penalties_at, widening, with_both_ends
 from ..cuts.schedule import Mask, Schedule, Schedules
 from .bound import lower_bound
+from .branches import lighter_order
 from .goal import Goal
 from .loads import Costs, heaviest_stage, links_of, load_of
 
@@ -22,6 +23,7 @@ TOLERANCE = 1.15
 """How much heavier a plan may be, to keep to articulation points or to preferred positions."""
 
 _FEW_TENSORS = 8
+_WORTH_ANOTHER_ORDER = 1.005
 
 
 class _Scored(NamedTuple):
@@ -41,6 +43,10 @@ class Search:
     goal: Goal
     oversized: Mapping[Schedule, Sequence[Run]] = field(default_factory=dict)
     """Runs whose files are known to be larger than the cap."""
+    required: Sequence[int] = ()
+    """The positions, in the only schedule, at which there must be a cut."""
+    interleaves: bool = True
+    """Whether to look beyond the schedules, for an order that interleaves parallel branches."""
 
     def excluding(self, schedule: Schedule, runs: Sequence[Run]) -> "Search":
         known = self.oversized.get(schedule, ())
@@ -52,13 +58,16 @@ class Search:
             return self._fullest(n_parts)
         bound = lower_bound(self.schedules.analysis, self.goal, n_parts, costs).value
         narrow = None
-        if self.goal.strategy == "auto" and self.goal.is_plain:
+        if self.goal.strategy == "auto" and self.goal.is_plain and not self.required:
             first = self.schedules.first
             allowed = first.possible & first.at_articulation_point
             narrow = self._balance(first, allowed, n_parts, costs, bound)
         if narrow and narrow.preferred and narrow.max_load <= TOLERANCE * bound:
             return narrow.partition
         wide = self._balance_each(n_parts, costs, bound)
+        so_far = _pick(None, wide, self._slack) if wide else None
+        if better := self._interleaved(so_far, n_parts, costs, bound):
+            wide = [better]
         return _pick(narrow, wide, self._slack).partition if wide else None
 
     def fewest_parts(self) -> int | None:
@@ -68,7 +77,11 @@ class Search:
             positions = with_both_ends(self.offered(schedule))
             most = self.goal.devices or len(positions) - 1
             counts.append(fewest_parts(self.limits(schedule, positions, most)))
-        return min(filter(None, counts), default=None)
+        fewest = min(filter(None, counts), default=None)
+        fewer = fewest - 1 if fewest else self.goal.devices or 0
+        while fewer > 1 and self._interleaved(None, fewer, None, 0):
+            fewest, fewer = fewer, fewer - 1
+        return fewest
 
     def most_parts(self) -> int:
         if not self.schedules.analysis.flow.steps:
@@ -79,11 +92,16 @@ class Search:
         """Return the positions that the goal's strategy allows."""
         if self.goal.strategy == "single":
             return np.asarray(schedule.possible & (schedule.crossing_count == 1))
-        return schedule.possible
+        possible = schedule.possible.copy()
+        possible[list(self.required)] = True
+        return possible
 
     def limits(self, schedule: Schedule, positions: Positions, n_parts: int) -> list[Limit]:
         """Return the goal's caps, on the segments between some positions."""
         goal, limits = self.goal, []
+        if self.required:
+            across = [_segments_of((cut - 1, cut + 1), positions) for cut in self.required]
+            limits.append(Limit(schedule.size.merged(positions), [np.inf] * n_parts, across))
         if goal.max_size:
             oversized = [_segments_of(run, positions) for run in self.oversized.get(schedule, ())]
             caps = [goal.max_size] * n_parts
@@ -124,13 +142,40 @@ class Search:
                     break
         return results
 
+    def _interleaved(
+        self, so_far: _Scored | None, n_parts: int, costs: Costs, bound: float
+    ) -> _Scored | None:
+        """Return a plan in another order, if it fits where none did, or is clearly lighter."""
+        goal, first = self.goal, self.schedules.first
+        below = so_far.max_load / max(self._slack, _WORTH_ANOTHER_ORDER) if so_far else np.inf
+        if not self.interleaves or goal.strategy == "single" or goal.fill or below < bound:
+            return None
+        if not (so_far or goal.max_size or goal.max_memory):
+            return None
+        start = so_far.partition if so_far else _evenly(first, n_parts)
+        if (order := lighter_order(start, self._with_real_cap(), costs, below)) is None:
+            return None
+        schedule = self.schedules.of(order)
+        found = self._balance(schedule, self.offered(schedule), n_parts, costs, bound)
+        if not (found and so_far):
+            return found
+        price = TOLERANCE if so_far.preferred and not found.preferred else 1
+        return found if found.max_load * price < so_far.max_load else None
+
+    def _with_real_cap(self) -> Goal:
+        """A run that turned out too large shows how much of the cap is not there to use."""
+        sizes = (s.file_size.between(*run) for s, runs in self.oversized.items() for run in runs)
+        caps = [self.goal.max_size or 0, *(int(size) - 1 for size in sizes)]
+        return replace(self.goal, max_size=min(caps) or None)
+
     def _balance(
         self, schedule: Schedule, allowed: Mask, n_parts: int, costs: Costs, bound: float
     ) -> _Scored | None:
         """Balance one schedule, giving up preferred positions only for a much lighter plan."""
         load, speeds, results = load_of(schedule, costs), self.goal.speeds_for(n_parts), []
         links = links_of(schedule, self.goal, n_parts)
-        for positions in widening(schedule, allowed):
+        for preferred in widening(schedule, allowed):
+            positions = np.union1d(preferred, self.required).astype(np.int64)
             if len(positions) <= n_parts:
                 continue
             penalties = penalties_at(schedule, positions)
@@ -150,6 +195,13 @@ class Search:
                 if max_load <= TOLERANCE * bound:
                     break
         return _near_the_lightest(results, TOLERANCE)[0] if results else None
+
+
+def _evenly(schedule: Schedule, n_parts: int) -> Partition:
+    """Divide a schedule into equal bytes, whether or not a cut may fall there."""
+    totals = schedule.size.totals
+    cuts = np.searchsorted(totals, np.linspace(0, totals[-1], n_parts + 1)[1:-1])
+    return Partition(schedule, [0, *cuts.tolist(), len(schedule)])
 
 
 def _fullness(partition: Partition) -> tuple[bool, list[float]]:

@@ -16,6 +16,8 @@ def caveats(candidate: Candidate) -> Iterator[str]:
             f"The rank of {unranked!r} is not known for every feed, so it is left undeclared. "
             "onnxruntime accepts that; onnx.checker does not."
         )
+    if goal.unsupported:
+        yield from goal.unsupported.notes
     if goal.fix_dims:
         yield from _left_open(candidate, crossing)
     if goal.slice and goal.named_cuts is not None:

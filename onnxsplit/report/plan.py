@@ -30,6 +30,10 @@ class PlannedPart:
     """What it pays to receive and to send, in the unit of `cost`."""
     memory_per_token: int = 0
     """What each further token adds to a decoder's caches here."""
+    cpu_only: bool = False
+    """Whether it holds an operator or a node that the accelerator lacks."""
+    forced_by: tuple[str, ...] = ()
+    """The types of those."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,10 @@ class Plan:
     cuts: tuple[PlannedCut, ...] = ()
     context: int | None = None
     """For a decoder, the tokens, cached and new, at which memory was estimated."""
+    proven_best: bool = False
+    """Whether no order of the same nodes has a plan that is over 0.1% lighter."""
+    accelerator_share: float | None = None
+    """With `unsupported` or `supported`, the share of the FLOPs that the accelerator runs."""
 
     @property
     def gap(self) -> float:

@@ -8,6 +8,7 @@ from onnx import NodeProto
 from ..balance.load import Load
 from ..cuts.partition import Partition
 from ..plan.bound import lower_bound
+from ..plan.branches import PROVEN_WITHIN, is_the_best
 from ..plan.candidate import Candidate
 from ..plan.flops import estimate_flops
 from ..plan.loads import heaviest_stage, link_loads
@@ -45,14 +46,25 @@ def summarise(candidate: Candidate) -> Plan:
             outline=_outline(partition, cost),
             cuts=tuple(_planned_cuts(partition)),
             context=context_of(analysis),
+            proven_best=_is_proven_best(candidate, bound.value),
+            accelerator_share=partition.placement.share if partition.placement else None,
         )
+
+
+def _is_proven_best(candidate: Candidate, bound: float) -> bool:
+    goal, partition, heaviest = candidate.goal, candidate.partition, candidate.max_load
+    if goal.named_cuts is not None or goal.fill or goal.unsupported or len(partition.runs) == 1:
+        return False
+    return heaviest <= PROVEN_WITHIN * bound or is_the_best(
+        partition, goal, candidate.costs, heaviest
+    )
 
 
 def _planned_parts(candidate: Candidate, cost: Load) -> Iterator[PlannedPart]:
     partition, schedule = candidate.partition, candidate.partition.schedule
     paid, per_token = link_loads(partition, candidate.goal), bytes_per_token(schedule.analysis)
     stages = zip(partition.contents, partition.runs, candidate.speeds, paid, strict=True)
-    for contents, run, speed, link_cost in stages:
+    for index, (contents, run, speed, link_cost) in enumerate(stages):
         size = sum(item.size for item in contents.items)
         yield PlannedPart(
             nodes=sum(isinstance(item.proto, NodeProto) for item in contents.items),
@@ -65,6 +77,8 @@ def _planned_parts(candidate: Candidate, cost: Load) -> Iterator[PlannedPart]:
             crossing_bytes=sum(schedule.analysis.sizes.get(name, 0) for name in contents.boundary),
             link_cost=link_cost,
             memory_per_token=sum(per_token.get(name, 0) for name in contents.outputs),
+            cpu_only=bool(partition.forced_by(index)),
+            forced_by=tuple(partition.forced_by(index)),
         )
 
 

@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from .plan import Plan
 
 _MOST_LISTED, _NAME_WIDTH, _NAMES_WIDTH, _PLACE_WIDTH = 6, 74, 48, 60
+_RUNS_ON = "runs on"
 
 
 def plan_table(plan: "Plan", every_tensor: bool = False) -> str:
     rows = part_rows(plan)
-    lines = [headline(plan), "", *columns(rows, ">" * len(rows[0])), ""]
+    alignment = "".join("<" if heading == _RUNS_ON else ">" for heading in rows[0])
+    lines = [headline(plan), "", *columns(rows, alignment), ""]
     if plan.boundaries:
         lines += [*columns(_cut_rows(plan, every_tensor), ">><<<"), ""]
     return "\n".join([*lines, *(line for remark in remarks(plan) for line in wrapped(remark))])
@@ -36,15 +38,16 @@ def _cut_rows(plan: "Plan", every_tensor: bool) -> list[list[str]]:
 
 def headline(plan: "Plan") -> str:
     parts = plural(len(plan.parts), "part")
-    return (
-        f"{printable(plan.model)}: {format_size(plan.size)} in {parts}, balanced by {plan.balance}"
-    )
+    aim = f"balanced by {plan.balance}" if plan.accelerator_share is None else "for an accelerator"
+    return f"{printable(plan.model)}: {format_size(plan.size)} in {parts}, {aim}"
 
 
 def part_rows(plan: "Plan") -> list[list[str]]:
     """Return a heading, then a row for each part."""
     size, cost = (sum(getattr(part, key) for part in plan.parts) or 1 for key in ("size", "cost"))
-    rows = [["part", "nodes", "size", "share", "memory", "cost", "share", "speed", "links"]]
+    rows = [
+        ["part", "nodes", "size", "share", "memory", "cost", "share", "speed", "links", _RUNS_ON]
+    ]
     rows += [
         [
             str(index),
@@ -56,10 +59,12 @@ def part_rows(plan: "Plan") -> list[list[str]]:
             f"{part.cost / cost:.1%}",
             f"{part.speed:g}",
             cost_format(plan)(part.link_cost),
+            f"CPU: {printable(', '.join(part.forced_by))}" if part.cpu_only else "accelerator",
         ]
         for index, part in enumerate(plan.parts)
     ]
     unused = {"speed": all(p.speed == 1 for p in plan.parts), "links": not _has_links(plan)}
+    unused[_RUNS_ON] = plan.accelerator_share is None
     shown = [not unused.get(heading) for heading in rows[0]]
     return [list(compress(row, shown)) for row in rows]
 
@@ -71,9 +76,13 @@ def remarks(plan: "Plan") -> list[str]:
     cause = f"held up by {plan.held_by}" if plan.held_by else "which is an even share"
     shapes = [f"{name} {list(shape)}" for name, shape in plan.input_shapes.items()]
     at = f", at {first_few(shapes, 2, ', ')}" if shapes else ""
+    placed = plural(sum(not part.cpu_only for part in plan.parts), "part")
     return [
         f"Heaviest part{per_speed}{links}: {amount(plan.heaviest)}, {plan.gap:.1%} above the "
-        f"lower bound of {amount(plan.lower_bound)}, {cause}.",
+        f"lower bound of {amount(plan.lower_bound)}, {cause}."
+        if plan.accelerator_share is None
+        else f"The accelerator runs {plan.accelerator_share:.1%} of the FLOPs, in {placed}.",
+        *(["It is proven the best plan over all orders of the nodes."] if plan.proven_best else []),
         f"Predicted speed-up as a pipeline: {plan.speedup:.2f}x{at}.",
         *_context(plan),
         *([f"Rewrites: {first_few(plan.rewrites, _MOST_LISTED, '; ')}."] if plan.rewrites else []),

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from ..cuts.analysis import Analysis
 from ..graph.flow import Flow
 from ..model.model import Model
+from .copy_dequantize import CopyDequantize
 from .dedupe import Dedupe
 from .duplicates import DuplicateFinder
 from .fix_dims import FixDims
@@ -22,6 +23,7 @@ REWRITERS: Mapping[str, Rewriter] = {
         FixDims(),
         Strip(),
         Dedupe(),
+        CopyDequantize(),
         OpenIf(),
         Inline(),
         SliceForest(),

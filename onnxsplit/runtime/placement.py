@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from ..arguments import listed, option, whole_number
 from ..errors import InputError, InputTypeError
@@ -61,27 +61,35 @@ def one_for_each_part(manifest: Manifest, devices: Devices | None) -> list[Devic
         return [part.device or "cpu" for part in manifest.parts]
     is_pair = isinstance(devices, tuple) and len(devices) == 2 and isinstance(devices[1], dict)
     specs = listed("devices", [devices] if isinstance(devices, str) or is_pair else devices)
-    count = len(manifest.parts)
-    if not 0 < len(specs) <= count:
+    count, placed = len(manifest.parts), sum(not part.cpu_only for part in manifest.parts)
+    if len(specs) == count > placed:  # on Ray, a CPU part may be given its node
+        pairs = zip(specs, manifest.parts, strict=True)
+        return [spec if _is_a_cpu(spec) or not part.cpu_only else "cpu" for spec, part in pairs]
+    if not 0 < len(specs) <= max(placed, 1):
+        others = "" if placed == count else " that need not be on the CPU"
         raise InputError(
-            f"{plural(len(specs), 'device')} given for {plural(count, 'part')}. "
+            f"{plural(len(specs), 'device')} given for {plural(placed, 'part')}{others}. "
             "Give one for each part, or fewer for them to share."
         )
-    return shared_out(specs, count)
+    pairs = zip(shared_out(specs, manifest), manifest.parts, strict=True)
+    return [cast(DeviceSpec, "cpu" if part.cpu_only else spec) for spec, part in pairs]
 
 
 def is_on_cpus(manifest: Manifest, devices: Devices | None) -> bool:
+    return all(map(_is_a_cpu, one_for_each_part(manifest, devices)))
+
+
+def _is_a_cpu(spec: DeviceSpec) -> bool:
     """On Ray, a device's name may end in `@resource`."""
-    specs = one_for_each_part(manifest, devices)
-    names = (spec[0] if isinstance(spec, tuple) and spec else spec for spec in specs)
-    return all(
-        str(name).partition("@")[0].lower() in ("cpu", CPU_PROVIDER.lower()) for name in names
-    )
+    name = spec[0] if isinstance(spec, tuple) and spec else spec
+    return str(name).partition("@")[0].lower() in ("cpu", CPU_PROVIDER.lower())
 
 
-def shared_out(devices: Sequence[T], n_parts: int) -> list[T]:
-    """Return each part's device. With fewer devices than parts, neighbours share one."""
-    return [devices[index * len(devices) // n_parts] for index in range(n_parts)]
+def shared_out(devices: Sequence[T], manifest: Manifest) -> list[T | None]:
+    """Return each part's device, or None if it is `cpu_only`. Neighbours may have to share one."""
+    placed = [index for index, part in enumerate(manifest.parts) if not part.cpu_only]
+    dealt = {index: devices[k * len(devices) // len(placed)] for k, index in enumerate(placed)}
+    return [dealt.get(index) for index in range(len(manifest.parts))]
 
 
 def threads_for_each_part(manifest: Manifest, threads: Threads | None) -> list[int | None]:

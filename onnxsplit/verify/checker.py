@@ -20,7 +20,13 @@ from ..plan.goal import Goal
 from ..probe.workload import Workload
 from ..progress import in_background
 from ..rewrite.apply import REWRITERS
-from .claims import check_asked_sizes, check_roles, check_sizes, check_wiring
+from .claims import (
+    check_accelerators_parts,
+    check_asked_sizes,
+    check_roles,
+    check_sizes,
+    check_wiring,
+)
 from .compare import Inconclusive, Mismatch
 from .contents import check_alone, check_contents
 from .declarations import check_declarations
@@ -90,6 +96,8 @@ def _verify(
             roles = roles or found
         if goal and goal.relay != manifest.relay:
             raise VerificationError(f"the parts are not wired as {option('relay')} asks")
+        if goal and goal.unsupported:
+            check_accelerators_parts(folder, manifest, goal.unsupported)
         if goal and goal.fix_dims:
             check_asked_sizes(manifest, declared, asked.dims, asked.feeds(roles))
         if rewritten and rewritten.fixed_shapes:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from ..cuts.unsupported import Unsupported
 from ..errors import VerificationError
 from ..folder.manifest import CacheEntry, Manifest, PartEntry, real_path
 from ..graph.flow import Flow
@@ -11,10 +12,11 @@ from ..graph.operators import SHAPE_READERS
 from ..inputs.initial import empty_shape
 from ..inputs.roles import CACHE, DATA, Roles
 from ..model.model import Model, weight_name
-from ..model.walk import names_read
+from ..model.walk import every_node, names_read
 from ..ort.feeds import Feeds
 from ..ort.ports import Port
 from ..ort.values import shape_of
+from ..parts.read import read_part
 from ..rewrite.fix_dims import FixDims
 from ..roles.carried import extends_in_place
 
@@ -36,8 +38,19 @@ def check_part(folder: Path, manifest: Manifest, entry: PartEntry, part: Model) 
         raise VerificationError(
             f"{name!r} holds the weight {min(ignored)!r}, and would ignore a feed that overrides it"
         )
+    if entry.cpu_only != bool(entry.forced_by):
+        _false(f"{name!r} is for the CPU only, or is forced there, and not both")
+    if absent := entry.forced_by and set(entry.forced_by) - {n.op_type for n in every_node(part)}:
+        _false(f"{min(absent)} keeps {name!r} on the CPU, which has no such node")
     if unlisted := set(part.data_files) - {real_path(folder / each) for each in entry.files}:
         raise VerificationError(f"the manifest does not list {min(unlisted).name!r}, of {name!r}")
+
+
+def check_accelerators_parts(folder: Path, manifest: Manifest, unsupported: Unsupported) -> None:
+    for entry in (entry for entry in manifest.parts if not entry.cpu_only):
+        nodes = every_node(read_part(folder, entry).model)
+        if node := next(filter(unsupported.includes, nodes), None):
+            raise VerificationError(f"{entry.files[0]!r} holds the unsupported {node.op_type}")
 
 
 def check_sizes(folder: Path, manifest: Manifest) -> None:

@@ -112,7 +112,7 @@ class Runs:
                 except RunError as error:
                     return [str(error)] * len(samples)
                 with closing(stage):
-                    used |= stage.uses_device
+                    used |= stage.uses_device and stage.device == device
                     for place, request in enumerate(requests):
                         if place in faults:
                             continue
@@ -178,4 +178,5 @@ class Runs:
     def _open_part(self, entry: PartEntry, device: Device, settings: Settings) -> Stage:
         path = self._folder / entry.files[0]
         part = encode_mapped(seeded(read_file(path))) if self._needs_seeds else path
+        device = CPU if entry.cpu_only else device
         return Stage(part, entry.files[0], device, settings, entry.shape_only_inputs)

@@ -1,5 +1,7 @@
 """Cuts by the names that people have, and the words in which a plan describes them."""
 
+from itertools import permutations
+
 import numpy as np
 import onnx
 import pytest
@@ -165,3 +167,39 @@ def test_what_follows_an_end_node_on_a_light_head_comes_after_the_cut(names):
         **dict.fromkeys("uvw", (8, 8)),
     )
     assert plan_split(model, cut_points=[names]).boundaries == (("a", "b"),)
+
+
+def two_towers():
+    layers = (f"{t}{k + 1} = MatMul({t}{k}, w{t}{k})" for t in "ab" for k in range(4))
+    weights = {f"w{t}{k}": (8, 8) for t in "ab" for k in range(4)}
+    body = f"a0 = Neg(x)  b0 = Abs(x)  {' '.join(layers)}  y = Add(a4, b4)"
+    return parse(f"g (float[N,8] x) => (float[N,8] y) {{ {body} }}", **weights)
+
+
+@pytest.mark.parametrize("cuts", list(permutations([["a1", "b1"], ["a2"], ["b2", "a3"], ["b3"]])))
+def test_cuts_that_can_all_be_met_are_met_in_any_order(cuts):
+    plan = plan_split(two_towers(), cut_points=cuts)
+    assert sorted(names[0] for names in plan.boundaries) == ["a1", "a2", "b2", "b3"]
+    assert plan.boundaries[0] == ("a1", "b1")
+
+
+def test_cuts_that_cross_are_refused_as_such():
+    with pytest.raises(InputError, match="do not cross each other"):
+        plan_split(two_towers(), cut_points=[["a1", "b2"], ["a2", "b1"]])
+
+
+def test_a_name_that_fix_dims_makes_a_constant_is_passed_over():
+    model = parse(
+        """g (int64[1,s] ids) => (float[1,s,8] y) {
+            words = Gather(table, ids)  length = Shape<start=1>(ids)
+            places = Slice(table, zero, length, zero)  both = Add(words, places)
+            y = MatMul(both, w) }""",
+        table=(50, 8),
+        w=(8, 8),
+        zero=np.int64([0]),
+    )
+    static = {"fix_dims": True, "dims": {"s": 5}}
+    for names in (["words", "places"], ["length,words"]):
+        assert plan_split(model, cut_points=[names], **static).boundaries == (("words",),)
+    with pytest.raises(InputError, match="has made it a constant"):
+        plan_split(model, cut_points=["places"], **static)

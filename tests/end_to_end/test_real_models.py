@@ -6,11 +6,13 @@ ONNXSPLIT_MODELS=DIR pytest tests/end_to_end/test_real_models.py
 
 import json
 import os
+import re
 import runpy
 import shutil
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from onnxsplit import OnnxSplitting, Pipeline, inspect_model, plan_split, split_to_folder
@@ -198,3 +200,25 @@ def test_slicing_evens_out_heavy_weights(published, out, name, n_parts):
         sizes.append([file.stat().st_size for file in part_files(out)])
     assert max(sizes[1]) <= 1.10 * np.mean(sizes[1]) and sum(sizes[1]) <= 1.02 * sum(sizes[0])
     assert result.verification.passed
+
+
+def table_of(name):
+    """Return the operators in one of the tables that onnxruntime ships."""
+    text = (Path(onnxruntime.__file__).parent / "tools/mobile_helpers" / name).read_text("utf-8")
+    return re.findall(r"^\|([\w.]+:\w+)", text, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("name", "table", "most", "share"),
+    [
+        ("minilm", "coreml_supported_mlprogram_ops.md", 15, 0.97),
+        ("kokoro", "coreml_supported_mlprogram_ops.md", 7, 0.90),
+        ("piper", "nnapi_supported_ops.md", 7, 0.55),
+        ("smollm2-gqa", None, None, 0.98),
+    ],
+)
+def test_most_flops_go_to_an_accelerator(published, tmp_path, name, table, most, share):
+    names = {"supported": table_of(table)} if table else {"unsupported": "GroupQueryAttention"}
+    result = split_to_folder(published(name), tmp_path / "out", max_parts=most, **names)
+    assert result.verification.passed and result.plan.accelerator_share >= share
+    assert len(result.plan.parts) <= (most or 62)

@@ -201,3 +201,16 @@ def test_directml_gets_one_thread_at_a_time_and_no_memory_patterns():
     for each in (directml, devices.CPU):
         options = sessions._session_options(sessions.Settings(), each)
         assert options.enable_mem_pattern == each.is_cpu
+
+
+def test_parts_for_the_cpu_only_stay_there(tmp_path, device):
+    model = parse(
+        "g (float[n,64] x) => (float[n,64] y) { a = MatMul(x, w)  b = Erf(a)  y = MatMul(b, w) }",
+        w=(64, 64),
+    )
+    result = split_to_folder(model, tmp_path / "out", unsupported="Erf", providers=device)
+    with Pipeline(tmp_path / "out", device) as pipe:
+        assert [stage.device.is_cpu for stage in pipe._engine.chain.stages] == [False, True, False]
+        feeds = {"x": normal(2, 64)}
+        assert_same(session(model).run(None, feeds), pipe.run(None, feeds), 1e-2)
+    assert result.verification.passed

@@ -1,0 +1,126 @@
+"""The prefixes of a graph: sets of units that can run first. Each is a place for a cut.
+
+Tarnawski et al. (NeurIPS 2020) call them ideals. Here a set of units is the bits of an integer.
+"""
+
+from bisect import bisect_right, insort
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Members = NDArray[np.bool_]
+"""A row for each prefix, and a column for each unit."""
+
+
+class _Prefix(NamedTuple):
+    """A prefix, with the units by which it can grow and shrink."""
+
+    units: int
+    weight: float
+    ready: int
+    last: int
+
+
+@dataclass(frozen=True)
+class Precedence:
+    """Which units each unit reads. They are numbered in an order in which they can run.
+
+    All need the first.
+    """
+
+    needs: Sequence[int]
+
+    @cached_property
+    def readers(self) -> list[int]:
+        readers = [0] * len(self.needs)
+        for unit, needed in enumerate(self.needs):
+            for each in _units_in(needed):
+                readers[each] |= 1 << unit
+        return readers
+
+    def prefixes_near(
+        self, start: int, weights: Sequence[float], lightest: float, heaviest: float, most: int
+    ) -> tuple[list[int], bool]:
+        """Return the prefixes within a range of weights, those nearest to `start` first.
+
+        The second result tells whether they are all. One leads to any other, a unit at a time, by
+        way of prefixes that lie less than one unit outside the range. So the search never leaves
+        the stretch between two articulation points unless the range does.
+        """
+        found = [self._described(start, weights)]
+        seen = {start}
+        for prefix in found:
+            for other in self._neighbours(prefix, weights, lightest, heaviest, seen):
+                if len(found) == most:
+                    return _within(found, lightest, heaviest), False
+                seen.add(other.units)
+                found.append(other)
+        return _within(found, lightest, heaviest), True
+
+    def filled(self, weights: Sequence[float], rooms: Sequence[float]) -> list[int]:
+        """Return the prefix after each room, if each takes the heaviest ready unit that fits."""
+        ready, prefix, prefixes = [(weights[0], 0)], 0, []
+        for room in rooms:
+            while fitting := bisect_right(ready, (room, len(weights))):
+                weight, unit = ready.pop(fitting - 1)
+                room, prefix = room - weight, prefix | 1 << unit
+                for reader in _units_in(self._ready_among(self.readers[unit], prefix)):
+                    insort(ready, (weights[reader], reader))
+            prefixes.append(prefix)
+        return prefixes
+
+    def members(self, prefixes: Sequence[int]) -> Members:
+        width = len(self.needs) // 8 + 1
+        packed = b"".join(prefix.to_bytes(width, "little") for prefix in prefixes)
+        rows = np.frombuffer(packed, np.uint8).reshape(len(prefixes), width)
+        return np.unpackbits(rows, axis=1, count=len(self.needs), bitorder="little").view(bool)
+
+    def _described(self, units: int, weights: Sequence[float]) -> _Prefix:
+        inside, everything = list(_units_in(units)), (1 << len(self.needs)) - 1
+        ready = self._ready_among(everything & ~units, units)
+        return _Prefix(
+            units, sum(weights[u] for u in inside), ready, self._last_among(units, units)
+        )
+
+    def _neighbours(
+        self, prefix: _Prefix, weights: Sequence[float], low: float, high: float, seen: set[int]
+    ) -> Iterator[_Prefix]:
+        units, weight, ready, last = prefix
+        for unit in _units_in(ready if weight <= high else 0):
+            if (more := units | 1 << unit) not in seen:
+                now_ready = ready & ~more | self._ready_among(self.readers[unit], more)
+                now_last = last & ~self.needs[unit] | 1 << unit
+                yield _Prefix(more, weight + weights[unit], now_ready, now_last)
+        for unit in _units_in(last if weight >= low else 0):
+            if (fewer := units & ~(1 << unit)) not in seen:
+                now_ready = ready & ~self.readers[unit] | 1 << unit
+                now_last = last & fewer | self._last_among(self.needs[unit], fewer)
+                yield _Prefix(fewer, weight - weights[unit], now_ready, now_last)
+
+    def _ready_among(self, units: int, prefix: int) -> int:
+        return sum(1 << unit for unit in _units_in(units) if not self.needs[unit] & ~prefix)
+
+    def _last_among(self, units: int, prefix: int) -> int:
+        return sum(1 << unit for unit in _units_in(units) if not self.readers[unit] & prefix)
+
+
+def contains(smaller: Members, larger: Members) -> Members:
+    """Tell, for each prefix of `smaller` and each of `larger`, whether it lies within that."""
+    doubtful = smaller.any(0) & ~larger.all(0)
+    inside, outside = smaller[:, doubtful], ~larger[:, doubtful]
+    return np.asarray(inside.astype(np.float32) @ outside.T.astype(np.float32) == 0)
+
+
+def _within(prefixes: Sequence[_Prefix], lightest: float, heaviest: float) -> list[int]:
+    return [prefix.units for prefix in prefixes if lightest <= prefix.weight <= heaviest]
+
+
+def _units_in(units: int) -> Iterator[int]:
+    while units:
+        unit = units.bit_length() - 1
+        units ^= 1 << unit
+        yield unit

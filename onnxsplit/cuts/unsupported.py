@@ -1,0 +1,130 @@
+"""What an accelerator lacks: the operator types, nodes and scopes that the caller has named."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from onnx import FunctionProto, NodeProto, defs
+
+from ..arguments import option
+from ..errors import InputError, suggest
+from ..model.model import Item, standard
+from ..model.walk import all_nodes, every_node
+from ..ort.library import import_ort
+from .analysis import Analysis
+
+Operator = tuple[str | None, str]
+"""A domain, or None for any, and a type."""
+
+_WITH_A_DOMAIN = re.compile(r"([\w.-]*)(?:::?|\.)(\w+)")
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """Tells which nodes must run on the CPU."""
+
+    operators: frozenset[Operator]
+    supported: frozenset[Operator] | None
+    values: frozenset[str]
+    """What the named nodes give. Unlike a node's name or index, that outlasts a rewrite."""
+    notes: Sequence[str] = ()
+
+    def includes(self, node: NodeProto) -> bool:
+        """A Constant is data, which no list of supported operators needs to name."""
+        spellings = _spellings(node)
+        if self.operators & spellings or not self.values.isdisjoint(node.output):
+            return True
+        is_data = ("", "Constant") in spellings
+        return self.supported is not None and not (is_data or self.supported & spellings)
+
+    def found_in(self, items: Iterable[Item[Any]]) -> list[str]:
+        """Return the types of the unsupported nodes among some nodes, subgraphs and functions."""
+        return sorted({node.op_type for node in _nodes_of(items) if self.includes(node)})
+
+
+def find_unsupported(
+    analysis: Analysis, names: Sequence[str], supported: Sequence[str] | None
+) -> Unsupported:
+    """A name is an operator type if it can be, and otherwise a node, a tensor or a scope."""
+    nodes = list(every_node(analysis.model))
+    present = {spelling for node in nodes for spelling in _spellings(node)}
+    by_name: dict[str, list[str]] = {}
+    for node in nodes:
+        for name in (node.name, *node.output):
+            by_name.setdefault(name, []).extend(node.output)
+    operators, values = set(), set[str]()
+    for name in names:
+        if operator := _operator(name, present):
+            operators.add(operator)
+        elif made := by_name.get(name) or _made_in_scopes(analysis, name):
+            values.update(filter(None, made))
+        else:
+            near = _near_operator(name, present)
+            raise InputError(
+                f"{name!r}, in {option('unsupported')}, is no operator, and the model has no "
+                f"such node or scope.{suggest(name, [near] if near else by_name)}"
+            )
+    if supported is None:
+        return Unsupported(frozenset(operators), None, frozenset(values))
+    listed = {name: _operator(name, present) for name in supported}
+    known = frozenset(filter(None, listed.values()))
+    left = {node.op_type for node in nodes if not known & _spellings(node)}
+    notes = [_on_a_stranger(name, present, left) for name in listed if not listed[name]]
+    return Unsupported(frozenset(operators), known, frozenset(values), notes)
+
+
+def _on_a_stranger(name: str, present: Collection[Operator], left: Collection[str]) -> str:
+    """Vendors' tables have slips and operators of their own. Refuse one only where it matters."""
+    near = _near_operator(name, present)
+    remark = f"{name!r}, in {option('supported')}, is no operator."
+    remark += f" Did you mean {near!r}?" if near else ""
+    if near in left:
+        raise InputError(remark)
+    return remark
+
+
+def _operator(name: str, present: Collection[Operator]) -> Operator | None:
+    spelled = _WITH_A_DOMAIN.fullmatch(name)
+    operator = (standard(spelled[1]), spelled[2]) if spelled else (None, name)
+    return operator if operator in present or operator in _defined() else None
+
+
+def _near_operator(name: str, present: Collection[Operator]) -> str | None:
+    types = {op_type.lower(): op_type for _, op_type in (*_defined(), *present)}
+    spelled = _WITH_A_DOMAIN.fullmatch(name)
+    near = difflib.get_close_matches((spelled[2] if spelled else name).lower(), types, 1, 0.7)
+    return types[near[0]] if near else None
+
+
+@cache
+def _defined() -> set[Operator]:
+    """Return the operators of onnx and of onnxruntime."""
+    contrib = import_ort().capi.onnxruntime_pybind11_state.get_all_operator_schema()
+    schemas = [*defs.get_all_schemas(), *contrib]
+    return {(domain, each.name) for each in schemas for domain in (None, each.domain)}
+
+
+def _made_in_scopes(analysis: Analysis, name: str) -> list[str]:
+    """A scope that only weights show runs from its first such step to its last."""
+    flow, steps = analysis.flow, set()
+    for scope in analysis.scopes.all_named(name):
+        steps.update(scope.steps)
+        if scope.by_weights:
+            last = scope.steps[-1]
+            steps.update(*(flow.between(first, last) for first in scope.steps))
+    return [value for step in steps for value in flow.writes[step]]
+
+
+def _spellings(node: NodeProto) -> set[Operator]:
+    return {(None, node.op_type), (standard(node.domain), node.op_type)}
+
+
+def _nodes_of(items: Iterable[Item[Any]]) -> Iterator[NodeProto]:
+    for item in items:
+        if isinstance(item.proto, NodeProto):
+            yield from all_nodes([item.proto])
+        elif isinstance(item.proto, FunctionProto):
+            yield from all_nodes(item.proto.node)

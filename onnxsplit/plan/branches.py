@@ -1,0 +1,182 @@
+"""Searching over all orders, so that a cut may fall at another depth in each parallel branch."""
+
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from ..balance.load import Floats, Load
+from ..balance.prefixes import Members
+from ..balance.stages import TOO_LARGE, Stages
+from ..cuts.fusion import fused_pairs
+from ..cuts.partition import Partition
+from ..cuts.schedule import ONE_ORDER_FROM, Schedule
+from ..cuts.units import Units
+from .goal import Goal
+from .loads import Costs, load_of
+
+PROVEN_WITHIN = 1.001
+"""A plan counts as the best if none is lighter by this factor."""
+
+_GRAIN = 0.002
+"""The share of an even load that a unit may take in from light steps."""
+_MOST_PREFIXES, _MOST_CELLS = 8000, 2_000_000
+"""For an exact search of one cut: its prefixes, and those times the units."""
+_NEAREST, _ROUNDS = 400, 12
+"""Otherwise, this many prefixes around each cut are tried, and again around a better answer."""
+_FILLINGS = 8
+_ROUNDING = 1 + 1e-9
+
+
+class _Places(NamedTuple):
+    """The prefixes to try for each cut, and for both ends."""
+
+    prefixes: list[list[int]]
+    members: list[Members]
+    are_all: bool
+
+
+def lighter_order(
+    start: Partition, goal: Goal, costs: Costs, below: float = np.inf
+) -> list[int] | None:
+    """Return an order that has a plan within the caps, and lighter than `below`, if one is found.
+
+    That is the best order, if the graph is narrow enough. `start` itself need not fit.
+    """
+    schedule, n_parts = start.schedule, len(start.runs)
+    if len(schedule) >= ONE_ORDER_FROM or n_parts < 2:
+        return None
+    units = _units_to_plan_with(schedule, goal, costs, n_parts)
+    stages = _stages(units, schedule, goal, costs, n_parts)
+    cuts, most, parts = [units.prefix_at(p) for p in start.positions[1:-1]], _MOST_PREFIXES, None
+    for _ in range(_ROUNDS):
+        places = _places(units, stages, cuts, below, most)
+        if (heaviest := stages.least_heaviest(places.members, below)) == np.inf:
+            break
+        chosen = stages.narrowest_within(places.members, heaviest * _ROUNDING)
+        cuts = [prefixes[index] for prefixes, index in zip(places.prefixes, chosen, strict=True)]
+        cuts = cuts[1:-1]
+        if heaviest < TOO_LARGE:
+            parts = (~units.precedence.members(cuts)).sum(0).tolist()
+        if places.are_all and below < TOO_LARGE:
+            break
+        below, most = heaviest / _ROUNDING, _MOST_PREFIXES if places.are_all else _NEAREST
+    return None if parts is None else units.order_of(parts)
+
+
+def is_the_best(partition: Partition, goal: Goal, costs: Costs, heaviest: float) -> bool:
+    """Tell whether a search of all orders shows that no plan of these nodes is lighter.
+
+    The search leaves the lightest steps out, which can only make other plans look better.
+    """
+    schedule, n_parts = partition.schedule, len(partition.runs)
+    allowance = (PROVEN_WITHIN - 1) / 2 * heaviest * min(goal.speeds_for(n_parts))
+    unused = sum(item.size for item in schedule.analysis.step_constants.leftovers)
+    # Unused weights are charged to the last step, which another order may not have last.
+    if len(schedule) >= ONE_ORDER_FROM or (costs is None and unused > allowance):
+        return False
+    amounts = load_of(schedule, costs).amounts
+    by_amount = np.argsort(amounts)
+    lightest = () if goal.bandwidths else by_amount[np.cumsum(amounts[by_amount]) <= allowance]
+    ignored = {schedule.order[position] for position in lightest}
+    units = Units(schedule, lambda step, unit: step in ignored)
+    stages = _stages(units, schedule, goal, costs, n_parts, ignored, peaks=False)
+    cuts, below = [units.prefix_at(p) for p in partition.positions[1:-1]], heaviest / PROVEN_WITHIN
+    places = _places(units, stages, cuts, below, _MOST_PREFIXES, settle=False)
+    return places.are_all and stages.least_heaviest(places.members, below) == np.inf
+
+
+def _units_to_plan_with(schedule: Schedule, goal: Goal, costs: Costs, n_parts: int) -> Units:
+    """A step joins the one that it is fused with, and a light step any that it can."""
+    flow, types = schedule.analysis.flow, schedule.analysis.types
+    pairs = list(fused_pairs(flow))
+    leaders, followers = {first for first, _ in pairs}, {second for _, second in pairs}
+    for name in flow.producer.keys() - types.keys():  # which cannot cross
+        followers.update(flow.readers.get(name, ()))
+    loads = [load_of(schedule, costs), *(load for load, _ in _caps(schedule, goal, n_parts))]
+    shares = np.max([load.amounts * n_parts / (load.totals[-1] or 1) for load in loads], 0)
+    share_of = dict(zip(schedule.order, shares.tolist(), strict=True))
+    taken_in: dict[int, float] = defaultdict(float)
+
+    def joins(step: int, unit: int) -> bool:
+        if step in followers:
+            return True
+        if step in leaders or taken_in[unit] + share_of[step] > _GRAIN:
+            return False
+        taken_in[unit] += share_of[step]
+        return True
+
+    return Units(schedule, joins)
+
+
+def _caps(schedule: Schedule, goal: Goal, n_parts: int) -> list[tuple[Load, Sequence[float]]]:
+    caps: list[tuple[Load, Sequence[float]]] = []
+    if goal.max_size:
+        caps.append((schedule.file_size, [goal.max_size] * n_parts))
+    if goal.max_memory:
+        caps.append((schedule.memory, goal.memory_for(n_parts)))
+    return caps
+
+
+def _stages(
+    units: Units,
+    schedule: Schedule,
+    goal: Goal,
+    costs: Costs,
+    n_parts: int,
+    ignored: Container[int] = (),
+    peaks: bool = True,
+) -> Stages:
+    """Live activations depend on the order. With `peaks`, each stage keeps room for this one's."""
+    caps = []
+    for load, each in _caps(schedule, goal, n_parts):
+        peak = float(load.peaks.max()) if peaks and load.peaks is not None else 0
+        caps.append((units.load(load, ignored), [max(cap - peak, 1) for cap in each]))
+    return Stages(
+        units.load(load_of(schedule, costs), ignored),
+        goal.speeds_for(n_parts),
+        caps,
+        units.tensors(),
+        goal.link_prices(n_parts),
+        goal.relay,
+    )
+
+
+def _places(
+    units: Units, stages: Stages, cuts: Sequence[int], below: float, most: int, settle: bool = True
+) -> _Places:
+    """A cut must leave no more before it, or after it, than the stages there can take.
+
+    Where that leaves too many prefixes, `settle` for those nearest to the present `cuts`, and for
+    a few that come of filling one stage after another.
+    """
+    weights, rooms = _room(stages, below)
+    listed, total, most = weights.tolist(), weights.sum(), min(most, _MOST_CELLS // len(units))
+    prefixes, are_all = [[0]], True
+    for cut, before in zip(cuts, accumulate(rooms), strict=False):
+        lightest = total / _ROUNDING - (sum(rooms) - before) * _ROUNDING
+        near, is_complete = units.precedence.prefixes_near(
+            cut, listed, lightest, before * _ROUNDING, most if are_all else _NEAREST
+        )
+        are_all &= is_complete
+        if not (are_all or settle):
+            return _Places([], [], False)
+        prefixes.append(near)
+    if not are_all:
+        scales = np.linspace(min(total / sum(rooms), 1), 1, _FILLINGS).tolist()
+        filled = (units.precedence.filled(listed, [k * r for r in rooms[:-1]]) for k in scales)
+        pairs = zip(prefixes[1:], zip(*filled, strict=True), strict=True)
+        prefixes[1:] = [[*near[:_NEAREST], *others] for near, others in pairs]
+    prefixes.append([(1 << len(units)) - 1])
+    return _Places(prefixes, [units.precedence.members(each) for each in prefixes], are_all)
+
+
+def _room(stages: Stages, below: float) -> tuple[Floats, list[float]]:
+    """Return the units' weights, and the most that each stage can hold of them."""
+    if below < TOO_LARGE or not stages.caps:
+        return stages.load.least, [below * speed for speed in stages.speeds]
+    load, caps = stages.caps[0]
+    overshoot = 2 if below == np.inf else below / TOO_LARGE
+    return load.least, [cap * overshoot for cap in caps]
