@@ -43,19 +43,29 @@ class Precedence:
         return readers
 
     def prefixes_near(
-        self, start: int, weights: Sequence[float], lightest: float, heaviest: float, most: int
+        self,
+        start: int,
+        weights: Sequence[float],
+        lightest: float,
+        heaviest: float,
+        most: int,
+        enough: int,
     ) -> tuple[list[int], bool]:
         """Return the prefixes within a range of weights, those nearest to `start` first.
 
         The second result tells whether they are all. One leads to any other, a unit at a time, by
         way of prefixes that lie less than one unit outside the range. So the search never leaves
         the stretch between two articulation points unless the range does.
+
+        It gives up at `most`, or at `enough` once so many units are ready that there may be more.
         """
         found = [self._described(start, weights)]
         seen = {start}
         for prefix in found:
+            if 2 ** prefix.ready.bit_count() > most:
+                most = enough
             for other in self._neighbours(prefix, weights, lightest, heaviest, seen):
-                if len(found) == most:
+                if len(found) >= most:
                     return _within(found, lightest, heaviest), False
                 seen.add(other.units)
                 found.append(other)

@@ -11,9 +11,6 @@ from numpy.typing import NDArray
 from .load import Floats, Positions
 from .prefixes import Members, contains
 
-TOO_LARGE = 1e100
-"""A stage that passes a cap weighs this, times how far it does. So fitting comes first."""
-
 _ROWS_AT_ONCE = 256
 
 
@@ -106,15 +103,14 @@ class Stages:
     relay: bool
 
     def table(self, part: int, starts: Members, stops: Members) -> Floats:
-        """It is infinite where a start does not lie within a stop."""
+        """It is infinite where a start does not lie within a stop, or a stage passes a cap."""
         table = self.load.table(starts, stops) / self.speeds[part]
         if self.prices:
             received, sent = self.tensors.moved(starts, stops, self.relay)
             before, after = [0, *self.prices, 0][part : part + 2]
             table += received * before + sent * after
         for load, caps in self.caps:
-            filled = load.table(starts, stops) / caps[part]
-            table = np.where(filled > 1, np.maximum(table, TOO_LARGE * filled), table)
+            table[load.table(starts, stops) > caps[part]] = np.inf
         return np.where(contains(starts, stops), table, np.inf)
 
     def least_heaviest(self, places: Sequence[Members], below: float) -> float:
@@ -123,7 +119,7 @@ class Stages:
         def heaviest(before: Floats, table: Floats, stops: Members) -> Floats:
             return np.where(table < below, np.maximum(before, table), np.inf)
 
-        return self._best_row(places, heaviest)[0]
+        return self._best_row(places, heaviest)[0] if places else np.inf
 
     def narrowest_within(self, places: Sequence[Members], heaviest: float) -> list[int]:
         """Return the index of each place, in the plan with the fewest bytes across its cuts."""

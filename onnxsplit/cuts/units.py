@@ -25,7 +25,7 @@ class Units:
         self._first_positions = [-1]
         needs, ancestors = [0], [1 << START]
         for position, step in enumerate(schedule.order):
-            read = {START, *(self.of_step[source] for source in sources[step])}
+            read = {self.of_step[source] for source in sources[step]} or {START}
             unit, needed = max(read), sum(1 << each for each in read)
             if needed & ~ancestors[unit] or not joins(step, unit):
                 unit = len(needs)

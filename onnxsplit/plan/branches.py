@@ -9,7 +9,7 @@ import numpy as np
 
 from ..balance.load import Floats, Load
 from ..balance.prefixes import Members
-from ..balance.stages import TOO_LARGE, Stages
+from ..balance.stages import Stages
 from ..cuts.fusion import fused_pairs
 from ..cuts.partition import Partition
 from ..cuts.schedule import ONE_ORDER_FROM, Schedule
@@ -22,9 +22,9 @@ PROVEN_WITHIN = 1.001
 
 _GRAIN = 0.002
 """The share of an even load that a unit may take in from light steps."""
-_MOST_PREFIXES, _MOST_CELLS = 8000, 2_000_000
-"""For an exact search of one cut: its prefixes, and those times the units."""
-_NEAREST, _ROUNDS = 400, 12
+_MOST_PREFIXES, _MOST_CELLS, _MOST_STAGES = 8000, 2_000_000, 50_000_000
+"""For an exact search: one cut's prefixes, those times the units, and all pairs of prefixes."""
+_NEAREST, _ROUNDS = 200, 6
 """Otherwise, this many prefixes around each cut are tried, and again around a better answer."""
 _FILLINGS = 8
 _ROUNDING = 1 + 1e-9
@@ -58,11 +58,10 @@ def lighter_order(
         chosen = stages.narrowest_within(places.members, heaviest * _ROUNDING)
         cuts = [prefixes[index] for prefixes, index in zip(places.prefixes, chosen, strict=True)]
         cuts = cuts[1:-1]
-        if heaviest < TOO_LARGE:
-            parts = (~units.precedence.members(cuts)).sum(0).tolist()
-        if places.are_all and below < TOO_LARGE:
+        parts = (~units.precedence.members(cuts)).sum(0).tolist()
+        if places.are_all:
             break
-        below, most = heaviest / _ROUNDING, _MOST_PREFIXES if places.are_all else _NEAREST
+        below, most = heaviest / PROVEN_WITHIN, _NEAREST
     return None if parts is None else units.order_of(parts)
 
 
@@ -154,29 +153,31 @@ def _places(
     """
     weights, rooms = _room(stages, below)
     listed, total, most = weights.tolist(), weights.sum(), min(most, _MOST_CELLS // len(units))
-    prefixes, are_all = [[0]], True
+    if total > sum(rooms) * _ROUNDING or weights.max() > max(rooms) * _ROUNDING:
+        return _Places([], [], True)
+    prefixes, are_all, pairs = [[0]], True, 0
     for cut, before in zip(cuts, accumulate(rooms), strict=False):
         lightest = total / _ROUNDING - (sum(rooms) - before) * _ROUNDING
         near, is_complete = units.precedence.prefixes_near(
-            cut, listed, lightest, before * _ROUNDING, most if are_all else _NEAREST
+            cut, listed, lightest, before * _ROUNDING, most if are_all else _NEAREST, _NEAREST
         )
-        are_all &= is_complete
+        pairs += len(near) * len(prefixes[-1])
+        are_all &= is_complete and pairs <= _MOST_STAGES
         if not (are_all or settle):
             return _Places([], [], False)
         prefixes.append(near)
     if not are_all:
         scales = np.linspace(min(total / sum(rooms), 1), 1, _FILLINGS).tolist()
         filled = (units.precedence.filled(listed, [k * r for r in rooms[:-1]]) for k in scales)
-        pairs = zip(prefixes[1:], zip(*filled, strict=True), strict=True)
-        prefixes[1:] = [[*near[:_NEAREST], *others] for near, others in pairs]
+        both = zip(prefixes[1:], zip(*filled, strict=True), strict=True)
+        prefixes[1:] = [[*near[:_NEAREST], *others] for near, others in both]
     prefixes.append([(1 << len(units)) - 1])
     return _Places(prefixes, [units.precedence.members(each) for each in prefixes], are_all)
 
 
 def _room(stages: Stages, below: float) -> tuple[Floats, list[float]]:
     """Return the units' weights, and the most that each stage can hold of them."""
-    if below < TOO_LARGE or not stages.caps:
+    if below < np.inf:
         return stages.load.least, [below * speed for speed in stages.speeds]
     load, caps = stages.caps[0]
-    overshoot = 2 if below == np.inf else below / TOO_LARGE
-    return load.least, [cap * overshoot for cap in caps]
+    return load.least, list(caps)

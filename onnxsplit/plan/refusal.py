@@ -19,7 +19,7 @@ from .search import Search
 def refusal(search: Search, overhead: int = 0) -> InfeasibleError:
     """`overhead` is what a part's files need beyond its nodes and weights."""
     goal = replace(search.goal, n_parts=search.goal.n_parts or search.goal.devices)
-    search = replace(search, goal=goal)
+    search = replace(search, goal=goal, orders={})
     name, most = search.schedules.analysis.model.name, search.most_parts()
     if goal.n_parts and goal.n_parts > most:
         return InfeasibleError(

@@ -23,6 +23,7 @@ TOLERANCE = 1.15
 """How much heavier a plan may be, to keep to articulation points or to preferred positions."""
 
 _FEW_TENSORS = 8
+_MOST_SEARCHES = 4
 _WORTH_ANOTHER_ORDER = 1.005
 
 
@@ -47,6 +48,8 @@ class Search:
     """The positions, in the only schedule, at which there must be a cut."""
     interleaves: bool = True
     """Whether to look beyond the schedules, for an order that interleaves parallel branches."""
+    orders: dict[int, list[list[int] | None]] = field(default_factory=dict)
+    """What that has found so far, by the number of parts."""
 
     def excluding(self, schedule: Schedule, runs: Sequence[Run]) -> "Search":
         known = self.oversized.get(schedule, ())
@@ -152,8 +155,12 @@ class Search:
             return None
         if not (so_far or goal.max_size or goal.max_memory):
             return None
-        start = so_far.partition if so_far else _evenly(first, n_parts)
-        if (order := lighter_order(start, self._with_real_cap(), costs, below)) is None:
+        # A cap on the files has the search repeated, and its answer seldom changes.
+        orders = self.orders.setdefault(n_parts, [])
+        if len(orders) < _MOST_SEARCHES:
+            start = so_far.partition if so_far else _evenly(first, n_parts)
+            orders.append(lighter_order(start, self._with_real_cap(), costs, below))
+        if (order := next(filter(None, reversed(orders)), None)) is None:
             return None
         schedule = self.schedules.of(order)
         found = self._balance(schedule, self.offered(schedule), n_parts, costs, bound)

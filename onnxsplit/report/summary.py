@@ -46,7 +46,7 @@ def summarise(candidate: Candidate) -> Plan:
             outline=_outline(partition, cost),
             cuts=tuple(_planned_cuts(partition)),
             context=context_of(analysis),
-            proven_best=_is_proven_best(candidate, bound.value),
+            proven_best=not pieces and _is_proven_best(candidate, bound.value),
             accelerator_share=partition.placement.share if partition.placement else None,
         )
 

@@ -29,7 +29,7 @@ from ..ort.devices import CPU
 from ..ort.difference import bytes_in, says_something
 from ..ort.feeds import Feeds
 from ..ort.sessions import Settings
-from ..ort.values import Values
+from ..ort.values import Values, shape_of
 from ..progress import in_background, phase
 from ..runtime.divisions import Divisions, single_axes
 from ..runtime.engine import Engine
@@ -130,6 +130,7 @@ class StepsCheck:
             caches = text.empty_caches()
             caches |= initial_values(roles, self._manifest.inputs, loop.feeds[0] | caches)
             for feeds in loop.feeds:
+                self._check_fixed_sizes(caches)
                 made = run(feeds | caches)
                 loop.outputs.append(defined_part(roles, feeds, made))
                 caches = _next_caches(roles, feeds | caches, made)
@@ -140,6 +141,13 @@ class StepsCheck:
             self._refusal = "in steps, the model's outputs are all NaN or empty"
             return None
         return loop
+
+    def _check_fixed_sizes(self, caches: Values) -> None:
+        """The model's file stays dynamic, while its parts may have been made static."""
+        for port in (port for port in self._manifest.inputs if port.name in caches):
+            sizes = zip(port.shape or (), shape_of(caches[port.name]), strict=False)
+            if any(isinstance(fixed, int) and fixed != size for fixed, size in sizes):
+                raise InputError(f"{port.name!r} outgrows its fixed shape, {port.shape}")
 
     def _compare_with_single_pass(self, run: Run, loop: _Loop) -> str:
         roles, text = self._roles, loop.text

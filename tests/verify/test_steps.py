@@ -13,6 +13,7 @@ from onnxsplit.ort.stage import Stage
 from onnxsplit.runtime import carriers
 
 from ..models import stateful
+from ..models.decoder import fused_decoder
 from ..support import normal, parse, saved
 
 
@@ -112,3 +113,10 @@ def test_what_the_model_does_not_repeat_is_named_and_the_rest_is_compared(
     check = check_named(verify_folder(tmp_path / "out"), "cpu")
     assert check.status == ("failed" if is_damaged else "passed")
     assert ("'y'" if is_damaged else "does not repeat, 'noise', was not compared") in check.detail
+
+
+def test_static_parts_whose_caches_would_have_to_grow_are_verified_without_steps(tmp_path):
+    path = saved(fused_decoder(), tmp_path / "m.onnx")
+    dims = {"batch": 1, "seq": 1, "past": 1, "total": 2}
+    verification = split_to_folder(path, tmp_path / "out", 2, fix_dims=True, dims=dims).verification
+    assert verification.passed and "outgrows" in verification.checks[-1].detail
