@@ -37,7 +37,7 @@ class Islands:
     costs: Sequence[float]
     unsupported: Sequence[bool]
 
-    def levels(self, most: int | None) -> Levels | None:
+    def levels(self, most: int | None) -> Levels:
         """Return the most cost on the accelerator in the fewest levels, and in `most` at most.
 
         Each node is as early as it can be. The ends of the graph are tried on both sides, since an
@@ -46,7 +46,8 @@ class Islands:
         ends = product([CPU, ACCELERATOR], repeat=2)
         tried = (self._between(first, last, most) for first, last in ends)
         fitting = [found for found in tried if len(set(found.of_node)) <= (most or len(self.costs))]
-        return min(fitting, key=self._rank, default=None)
+        on_the_cpu = Levels([CPU] * len(self.costs), [CPU] * len(self.costs))
+        return min(fitting, key=self._rank, default=on_the_cpu)
 
     def _rank(self, levels: Levels) -> tuple[float, int, float]:
         pairs = zip(self.costs, levels.of_node, self._sides, strict=True)
@@ -59,16 +60,16 @@ class Islands:
         while True:
             earliest = self._earliest(sides, first)
             latest = self._latest(sides, top := _on_side(max(earliest), last))
+            levels = self._settled(sides, first, latest)
+            used = set(levels.of_node)
+            surplus = 0 if most is None else len(used) - most
             islands = self._held_by_each_island(sides, earliest, latest)
             weights = {level: sum(self.costs[n] for n in nodes) for level, nodes in islands.items()}
-            used = {level for level, end in zip(earliest, latest, strict=True) if level == end}
-            surplus = 0 if most is None else len(used) - most
-            ends = {min(used, default=0), max(used, default=0)} if surplus <= 0 else set()
-            staying = {first, top, *(k for k in ends if weights.get(k, 0) > self._end_allowance)}
-            others = sorted(islands.keys() - staying, key=weights.__getitem__)
-            going = list(self._to_give_back(others, weights, lost, surplus))
-            if not going:
-                return self._settled(sides, first, latest)
+            ends = (min(used), max(used)) if surplus <= 0 else ()
+            heavy_ends = {end for end in ends if weights.get(end, 0) > self._end_allowance}
+            may_go = sorted(islands.keys() - {first, top} - heavy_ends, key=weights.__getitem__)
+            if not (going := list(self._to_give_back(may_go, weights, lost, surplus))):
+                return levels
             # An island that goes may leave its neighbours other nodes, so only some go at once.
             for level in going[: len(going) // 4 + 1]:
                 lost += weights[level]

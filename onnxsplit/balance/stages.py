@@ -97,7 +97,8 @@ class Stages:
     load: UnitLoad
     speeds: Sequence[float]
     caps: Sequence[tuple[UnitLoad, Sequence[float]]]
-    tensors: Tensors
+    tensors: Callable[[], Tensors]
+    """Only links and the choice among equal plans need them."""
     prices: Sequence[float]
     """The load that a byte puts on each link, if links count."""
     relay: bool
@@ -106,7 +107,7 @@ class Stages:
         """It is infinite where a start does not lie within a stop, or a stage passes a cap."""
         table = self.load.table(starts, stops) / self.speeds[part]
         if self.prices:
-            received, sent = self.tensors.moved(starts, stops, self.relay)
+            received, sent = self.tensors().moved(starts, stops, self.relay)
             before, after = [0, *self.prices, 0][part : part + 2]
             table += received * before + sent * after
         for load, caps in self.caps:
@@ -125,7 +126,7 @@ class Stages:
         """Return the index of each place, in the plan with the fewest bytes across its cuts."""
 
         def crossing(before: Floats, table: Floats, stops: Members) -> Floats:
-            return np.where(table <= heaviest, before + self.tensors.bytes_across(stops), np.inf)
+            return np.where(table <= heaviest, before + self.tensors().bytes_across(stops), np.inf)
 
         return self._best_row(places, crossing)[1]
 

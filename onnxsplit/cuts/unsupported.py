@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -11,6 +12,7 @@ from onnx import FunctionProto, NodeProto, defs
 
 from ..arguments import option
 from ..errors import InputError, suggest
+from ..graph.flow import Flow
 from ..model.model import Item, standard
 from ..model.walk import all_nodes, every_node
 from ..ort.library import import_ort
@@ -29,20 +31,29 @@ class Unsupported:
     operators: frozenset[Operator]
     supported: frozenset[Operator] | None
     values: frozenset[str]
-    """What the named nodes give. Unlike a node's name or index, that outlasts a rewrite."""
+    """What the named nodes of the main graph give. Rewrites keep those names, and those nodes."""
     notes: Sequence[str] = ()
 
-    def includes(self, node: NodeProto) -> bool:
-        """A Constant is data, which no list of supported operators needs to name."""
-        spellings = _spellings(node)
-        if self.operators & spellings or not self.values.isdisjoint(node.output):
-            return True
-        is_data = ("", "Constant") in spellings
-        return self.supported is not None and not (is_data or self.supported & spellings)
+    def names(self, node: NodeProto) -> bool:
+        """Tell whether the caller named a node of the main graph, or its type."""
+        return bool(self.operators & _spellings(node)) or not self.values.isdisjoint(node.output)
 
     def found_in(self, items: Iterable[Item[Any]]) -> list[str]:
         """Return the types of the unsupported nodes among some nodes, subgraphs and functions."""
-        return sorted({node.op_type for node in _nodes_of(items) if self.includes(node)})
+        found: set[str] = set()
+        for item in items:
+            found.update(node.op_type for node in _nodes_of(item) if self._lacks_the_type_of(node))
+            if isinstance(item.proto, NodeProto) and self.names(item.proto):
+                found.add(item.proto.op_type)
+        return sorted(found)
+
+    def _lacks_the_type_of(self, node: NodeProto) -> bool:
+        """A Constant is data, which no list of supported operators needs to name."""
+        spellings = _spellings(node)
+        if self.operators & spellings:
+            return True
+        is_data = ("", "Constant") in spellings
+        return self.supported is not None and not (is_data or self.supported & spellings)
 
 
 def find_unsupported(
@@ -51,10 +62,7 @@ def find_unsupported(
     """A name is an operator type if it can be, and otherwise a node, a tensor or a scope."""
     nodes = list(every_node(analysis.model))
     present = {spelling for node in nodes for spelling in _spellings(node)}
-    by_name: dict[str, list[str]] = {}
-    for node in nodes:
-        for name in (node.name, *node.output):
-            by_name.setdefault(name, []).extend(node.output)
+    by_name = _holders(analysis.flow)
     operators, values = set(), set[str]()
     for name in names:
         if operator := _operator(name, present):
@@ -74,6 +82,25 @@ def find_unsupported(
     left = {node.op_type for node in nodes if not known & _spellings(node)}
     notes = [_on_a_stranger(name, present, left) for name in listed if not listed[name]]
     return Unsupported(frozenset(operators), known, frozenset(values), notes)
+
+
+def _holders(flow: Flow) -> dict[str, list[str]]:
+    """Return, by the name of a node or a tensor, what the nodes that hold it give.
+
+    A node in a subgraph or a function stands for the If, the Loop or the calls that it is in. A
+    dequantiser also stands for its readers, since each will have a copy.
+    """
+    outer: dict[str, list[str]] = defaultdict(list)
+    inner: dict[str, list[str]] = defaultdict(list)
+    for index, item in enumerate(flow.model.nodes):
+        made = list(flow.writes[index])
+        if flow.ops[index] == "DequantizeLinear":
+            made += [v for name in made for r in flow.readers.get(name, ()) for v in flow.writes[r]]
+        functions = (flow.functions.items[each] for each in flow.functions.called_by(item.proto))
+        for node in (node for each in (item, *functions) for node in _nodes_of(each)):
+            for name in (node.name, *node.output):
+                (outer if node is item.proto else inner)[name] += made
+    return inner | outer
 
 
 def _on_a_stranger(name: str, present: Collection[Operator], left: Collection[str]) -> str:
@@ -122,9 +149,7 @@ def _spellings(node: NodeProto) -> set[Operator]:
     return {(None, node.op_type), (standard(node.domain), node.op_type)}
 
 
-def _nodes_of(items: Iterable[Item[Any]]) -> Iterator[NodeProto]:
-    for item in items:
-        if isinstance(item.proto, NodeProto):
-            yield from all_nodes([item.proto])
-        elif isinstance(item.proto, FunctionProto):
-            yield from all_nodes(item.proto.node)
+def _nodes_of(item: Item[Any]) -> Iterator[NodeProto]:
+    if isinstance(item.proto, FunctionProto):
+        return all_nodes(item.proto.node)
+    return all_nodes([item.proto] if isinstance(item.proto, NodeProto) else [])

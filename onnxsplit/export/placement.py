@@ -28,6 +28,6 @@ def gpu_of_each_part(gpus: Iterable[int] | None, manifest: Manifest) -> list[int
         split = f", or split the model with {option('n_parts', len(chosen))}"
         raise InputError(
             f"{len(chosen)} GPUs are named, but there are parts for only {placed}. "
-            f"Name fewer{split if placed == len(manifest.parts) else ''}."
+            f"Name fewer{split if manifest.accelerator_share is None else ''}."
         )
     return shared_out(chosen[:placed], manifest)

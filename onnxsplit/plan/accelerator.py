@@ -18,7 +18,6 @@ from ..rewrite.copy_dequantize import CopyDequantize, shared_dequantizers
 from ..rewrite.editor import Editor
 from ..rewrite.inline import Inline
 from ..rewrite.request import Indivisible, Rewrite
-from ..units import plural
 from .flops import estimate_flops
 
 
@@ -26,11 +25,10 @@ def rewrites_to_prepare(analysis: Analysis, unsupported: Unsupported) -> list[Re
     """Return the next that let more run on the accelerator: open calls, then copy dequantisers."""
     flow, inline, requests = analysis.flow, Inline(), []
     calls = [step for step in flow.steps if flow.functions.items and inline.handles(flow, step)]
-    by_name = replace(unsupported, supported=None)
     editor = Editor(analysis.model) if calls else None
     for step in calls:
         holds_one = unsupported.found_in(analysis.step_constants.items_of([step]))
-        if editor and holds_one and step in flow.live and not by_name.includes(flow.nodes[step]):
+        if editor and holds_one and step in flow.live and not unsupported.names(flow.nodes[step]):
             with suppress(Indivisible):
                 requests.append(inline.finest(analysis, editor, step, 0))
     if requests or not shared_dequantizers(flow) or not unsupported.found_in(flow.model.nodes):
@@ -55,10 +53,6 @@ def alternating_runs(
         needs[last], lacking[last] = list(range(last)), True
     costs = [sum(flops[step] for step in group if step in flow.live) for group in groups]
     levels = Islands(needs, costs, lacking).levels(most)
-    if levels is None:
-        raise InfeasibleError(
-            f"cannot place {flow.model.name!r} in {plural(most or 0, 'part')}. Allow more."
-        )
     level_of = with_fewer_crossings(levels, list(_tensors(analysis, group_of)))
     runs: dict[int, list[int]] = {level: [] for level in sorted(set(level_of))}
     for step in order:

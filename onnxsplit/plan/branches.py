@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
+from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -137,7 +138,7 @@ def _stages(
         units.load(load_of(schedule, costs), ignored),
         goal.speeds_for(n_parts),
         caps,
-        units.tensors(),
+        cache(units.tensors),
         goal.link_prices(n_parts),
         goal.relay,
     )

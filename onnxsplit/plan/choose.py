@@ -48,33 +48,29 @@ def choose_partition(
 
 
 def _around(unsupported: Unsupported, search: Search, costs: Costs) -> Partition:
-    """Alternate between the accelerator and the CPU, and divide further as the goal asks.
-
-    Where caps then make too many parts, fewer islands are tried.
-    """
+    """Alternate between the accelerator and the CPU. Where caps make too many parts, do so less."""
     goal, first = search.goal, search.schedules.first
-    most = goal.n_parts or goal.max_parts
     if not len(first):
         return Partition(first, [0, 0])
-    islands, first_refusal = most, None
-    while islands != 0:
-        runs = alternating_runs(first.analysis, unsupported, first.order, islands)
+    most_runs = most_parts = goal.n_parts or goal.max_parts
+    while True:
+        runs = alternating_runs(first.analysis, unsupported, first.order, most_runs)
         schedules = Schedules(first.analysis, goal.relay, list(chain(*runs)))
         positions = [0, *accumulate(map(len, runs))]
         if not (goal.max_size or goal.max_memory) and goal.n_parts in (None, len(runs)):
             return Partition(schedules.first, positions)
-        try:
-            within = Search(schedules, goal, required=positions[1:-1], interleaves=False)
+        within = Search(schedules, goal, required=positions[1:-1], interleaves=False)
+        needed = within.fewest_parts() or 0
+        if most_parts is None or needed <= most_parts or len(runs) == 1:
             partition = _searched(within, costs, _ROUNDS)
-            if len(partition.runs) <= (most or len(partition.runs)):
+            if (needed := len(partition.runs)) <= (most_parts or needed):
                 return partition
+        if len(runs) == 1:
             raise InfeasibleError(
-                f"the caps need {len(partition.runs)} parts. Raise {option('max_parts')} to that."
+                f"the caps need {needed} parts, even with all on the CPU. Raise them, or "
+                f"{option('max_parts')}."
             )
-        except InfeasibleError as error:
-            first_refusal, islands = first_refusal or error, len(runs) - 1 if most else 0
-    assert first_refusal
-    raise first_refusal
+        most_runs = max(len(runs) - max((needed - (most_parts or 0)) // 2, 1), 1)
 
 
 def _searched(search: Search, costs: Costs, exact_rounds: int) -> Partition:

@@ -176,7 +176,7 @@ def _names(argument: str, given: Names) -> tuple[str, ...]:
 
 def _lines_of(file: str) -> list[str]:
     try:
-        lines = Path(file).expanduser().read_text("utf-8-sig").splitlines()
+        lines = Path(os.path.expanduser(file)).read_text("utf-8-sig").splitlines()
     except OSError as error:
         raise InputError(f"cannot read the names in {file!r}: {error.strerror}.") from error
     except UnicodeDecodeError as error:

@@ -194,14 +194,13 @@ def _heavy(candidate: Candidate, fraction: float, wrappers: bool) -> list[int]:
     """Return the wrappers, or the other steps, that outweigh a fraction of an even load."""
     flow, loads = candidate.analysis.flow, _step_loads(candidate)
     least, unsupported = fraction * _even_load(candidate), candidate.goal.unsupported
-    named = unsupported.values if unsupported else frozenset()  # their pieces would have no name
     return [
         step
         for step in flow.steps
         if loads[step] > least
         and divider_of(flow, step).opens_wrappers == wrappers
         and step in flow.live
-        and named.isdisjoint(flow.writes[step])
+        and not (unsupported and unsupported.names(flow.nodes[step]))  # and not its pieces
     ]
 
 

@@ -19,6 +19,7 @@ from ..errors import InfeasibleError, RunError
 from ..folder.publish import check_writable
 from ..model.model import Model
 from ..model.write import encode_mapped, with_weights_in_files
+from ..ort.devices import CPU
 from ..ort.feeds import Feeds
 from ..ort.library import NO_MEMORY
 from ..ort.sessions import InMemoryModel, Settings
@@ -150,7 +151,7 @@ def _time_parts(
                 stage = Stage(
                     encode_mapped(mapped),
                     f"part {index}",
-                    workload.device,
+                    CPU if manifest.parts[index].cpu_only else workload.device,
                     settings,
                     manifest.parts[index].shape_only_inputs,
                 )

@@ -48,9 +48,9 @@ def check_part(folder: Path, manifest: Manifest, entry: PartEntry, part: Model) 
 
 def check_accelerators_parts(folder: Path, manifest: Manifest, unsupported: Unsupported) -> None:
     for entry in (entry for entry in manifest.parts if not entry.cpu_only):
-        nodes = every_node(read_part(folder, entry).model)
-        if node := next(filter(unsupported.includes, nodes), None):
-            raise VerificationError(f"{entry.files[0]!r} holds the unsupported {node.op_type}")
+        part = read_part(folder, entry).model
+        if found := unsupported.found_in([*part.nodes, *part.functions]):
+            raise VerificationError(f"{entry.files[0]!r} holds the unsupported {found[0]}")
 
 
 def check_sizes(folder: Path, manifest: Manifest) -> None:

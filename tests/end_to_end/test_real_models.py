@@ -1,7 +1,7 @@
 """Published models. Five are downloaded; the others run where they have been exported:
 
 python -m tests.models.real DIR resnet50 smollm2-kv smollm2-gqa smollm2-int4 t5-merged
-ONNXSPLIT_MODELS=DIR pytest tests/end_to_end/test_real_models.py
+ONNXSPLIT_MODELS=DIR pytest -m slow tests/end_to_end/test_real_models.py
 """
 
 import json
@@ -28,6 +28,8 @@ from ..support import (
     passes_checker,
     run_model,
 )
+
+pytestmark = pytest.mark.slow
 
 BEST_OF_FOUR = {
     "resnet50": 1.06,

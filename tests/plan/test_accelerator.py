@@ -211,6 +211,28 @@ def test_an_accelerators_part_holds_none_at_any_depth(tmp_path, middle, names):
         assert (b"Erf" in path.read_bytes()) == part.cpu_only
 
 
+@pytest.mark.parametrize("options", [{}, {"n_parts": 3}, {"max_size": "20kB"}])
+@pytest.mark.parametrize("name", ["bad", "Block", "local.Block"])
+def test_a_name_within_a_call_keeps_the_call_whole_and_on_the_cpu(name, options):
+    model = parse(
+        """g (float[n,64] x) => (float[n,64] y) {
+            t = MatMul(x, u)  b = local.Block(t, v)  y = MatMul(b, w) }
+            <domain: "local", opset_import: ["": 21]>
+            Block(p, m) => (r) { ["bad"] t = Erf(p)  r = MatMul(t, m) }""",
+        '"": 21, "local": 1',
+        **dict.fromkeys("uvw", (64, 64)),
+    )
+    assert sides(plan_split(model, unsupported=name, **options)) == ["+", "Block", "+"]
+
+
+def test_one_part_is_always_possible():
+    model = parse(
+        "g (float[n,8] x) => (float[n,8] y, float[n,8] z) { y = MatMul(x, w)  z = Erf(x) }",
+        w=(8, 8),
+    )
+    assert sides(plan_split(model, unsupported="Erf", max_parts=1)) == ["Erf"]
+
+
 def test_a_dead_node_that_would_be_a_part_is_named():
     model = row(256, 256)
     model.graph.node.append(onnx.helper.make_node("Erf", ["x2"], ["dead"]))
@@ -233,6 +255,7 @@ def test_a_quantised_operator_stays_whole_also_where_a_dequantiser_is_shared(tmp
     result = split_to_folder(model, tmp_path / "out", unsupported="Softmax")
     assert result.verification.passed and sides(result.plan) == ["+", "Softmax", "+"]
     assert [set(names) for names in result.plan.boundaries] == [{"q0", "q1"}, {"q0", "q2"}]
+    assert "Add" in sides(plan_split(model, unsupported="d0"))
 
 
 @pytest.mark.parametrize(
@@ -249,6 +272,8 @@ def test_a_cap_and_a_most_that_conflict():
     assert len(plan_split(model, unsupported="Erf", max_size="300kB", max_parts=3).parts) == 3
     with pytest.raises(InfeasibleError, match="max_parts"):
         plan_split(model, unsupported="Erf", max_size="300kB", max_parts=2)
+    with pytest.raises(InfeasibleError, match="alone needs"):
+        plan_split(model, unsupported="Erf", max_size="100kB", max_parts=30)
 
 
 @pytest.fixture

@@ -58,6 +58,7 @@ def test_only_the_call_that_breaks_a_cap_is_opened(head_is_a_call):
     assert large < 5 * small and len(plan.rewrites) == 1 + head_is_a_call
 
 
+@pytest.mark.slow
 def test_calls_that_must_all_be_opened():
     small, large = (calls_made(many_calls(count), count + 20)[0] for count in (50, 200))
     assert large < 8 * small
