@@ -27,7 +27,7 @@ _MOST_PREFIXES, _MOST_CELLS, _MOST_STAGES = 8000, 2_000_000, 50_000_000
 """For an exact search: one cut's prefixes, those times the units, and all pairs of prefixes."""
 _NEAREST, _ROUNDS = 200, 6
 """Otherwise, this many prefixes around each cut are tried, and again around a better answer."""
-_FILLINGS = 8
+_FILLINGS, _EVEN_ENOUGH = 4, 1.01
 _ROUNDING = 1 + 1e-9
 
 
@@ -52,6 +52,7 @@ def lighter_order(
     units = _units_to_plan_with(schedule, goal, costs, n_parts)
     stages = _stages(units, schedule, goal, costs, n_parts)
     cuts, most, parts = [units.prefix_at(p) for p in start.positions[1:-1]], _MOST_PREFIXES, None
+    even = stages.load.least.sum() / sum(stages.speeds)
     for _ in range(_ROUNDS):
         places = _places(units, stages, cuts, below, most)
         if (heaviest := stages.least_heaviest(places.members, below)) == np.inf:
@@ -60,7 +61,7 @@ def lighter_order(
         cuts = [prefixes[index] for prefixes, index in zip(places.prefixes, chosen, strict=True)]
         cuts = cuts[1:-1]
         parts = (~units.precedence.members(cuts)).sum(0).tolist()
-        if places.are_all:
+        if places.are_all or heaviest <= _EVEN_ENOUGH * even:
             break
         below, most = heaviest / PROVEN_WITHIN, _NEAREST
     return None if parts is None else units.order_of(parts)
