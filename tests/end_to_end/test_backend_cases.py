@@ -11,6 +11,8 @@ from onnxsplit import InfeasibleError, split_onnx
 from ..models.backend import node_cases
 from ..support import assert_same, normal, run_model, run_parts, session
 
+pytestmark = pytest.mark.slow
+
 LIGHT = sorted((Path(onnx.__file__).parent / "backend/test/data/light").glob("*.onnx"))
 
 

@@ -75,6 +75,7 @@ def test_onnx_alone_is_wrong_wherever_we_doubt_it(op_type):
     assert not all(holds(onnx_types(m), m, feeds, outputs_of(m, feeds)) for m, feeds in cases)
 
 
+@pytest.mark.slow
 def test_what_we_infer_holds_on_onnxs_own_cases_which_cover_the_other_operators():
     covered = {name.rpartition(":")[2] for name in RECIPES}
     for case in node_cases():

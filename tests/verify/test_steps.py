@@ -117,6 +117,6 @@ def test_what_the_model_does_not_repeat_is_named_and_the_rest_is_compared(
 
 def test_static_parts_whose_caches_would_have_to_grow_are_verified_without_steps(tmp_path):
     path = saved(fused_decoder(), tmp_path / "m.onnx")
-    dims = {"batch": 1, "seq": 1, "past": 1, "total": 2}
+    dims = {"batch": 1, "seq": 1, "past": 5, "total": 6}
     verification = split_to_folder(path, tmp_path / "out", 2, fix_dims=True, dims=dims).verification
     assert verification.passed and "outgrows" in verification.checks[-1].detail
