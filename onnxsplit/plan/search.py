@@ -136,11 +136,10 @@ class Search:
         for schedule in self.schedules:
             if found := self._balance(schedule, self.offered(schedule), n_parts, costs, bound):
                 results.append(found)
-                widest = schedule.crossing_count[found.partition.positions].max()
                 if (
                     found.preferred
                     and found.max_load <= self._slack * bound
-                    and widest <= _FEW_TENSORS
+                    and _widest(found.partition) <= _FEW_TENSORS
                 ):
                     break
         return results
@@ -166,7 +165,8 @@ class Search:
         found = self._balance(schedule, self.offered(schedule), n_parts, costs, bound)
         if not (found and so_far):
             return found
-        price = TOLERANCE if so_far.preferred and not found.preferred else 1
+        is_far_wider = _widest(found.partition) > max(2 * _widest(so_far.partition), _FEW_TENSORS)
+        price = TOLERANCE if is_far_wider or (so_far.preferred and not found.preferred) else 1
         return found if found.max_load * price < so_far.max_load else None
 
     def _with_real_cap(self) -> Goal:
@@ -202,6 +202,11 @@ class Search:
                 if max_load <= TOLERANCE * bound:
                     break
         return _near_the_lightest(results, TOLERANCE)[0] if results else None
+
+
+def _widest(partition: Partition) -> float:
+    """Return the most tensors that cross one cut."""
+    return float(partition.schedule.crossing_count[partition.positions].max())
 
 
 def _evenly(schedule: Schedule, n_parts: int) -> Partition:
