@@ -1,7 +1,8 @@
 """Encoding a model, with its payloads streamed back in or stored beside it."""
 
 import os
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -26,6 +27,7 @@ from .wire import Kind
 ExternalData = Literal["auto", "always", "never"]
 Place = Callable[[Payload], tuple[str, int] | None]
 """Gives the file and offset at which a tensor's data is to be found, or None to embed it."""
+Pieces = list[bytes | Payload]
 
 _NEAR_THE_LIMIT = MAX_MESSAGE_BYTES - (64 << 20)
 _PAGE, _CACHE_LINE, _PAGE_ALIGNED_FROM = 4096, 64, 1 << 20
@@ -46,7 +48,7 @@ class EncodedModel:
 
 def encode_files(model: Model, name: str, external_data: ExternalData) -> EncodedModel:
     """Lay a model out as the file `name`, `name.data` if it gets that, and its contexts."""
-    data: list[bytes | Payload] = []
+    data: Pieces = []
     end = 0
 
     def append(payload: Payload) -> tuple[str, int]:
@@ -126,33 +128,51 @@ def node_proto(item: Item[NodeProto], store: Store) -> NodeProto:
 
 
 def _encode(model: Model, place: Place | None) -> Payload:
+    """Return a model's bytes. With `place`, they point at the weights rather than hold them."""
     header = copy_of(model.header)
     header.ClearField("graph")
-    pieces: list[bytes | Payload] = []
+    in_the_graph: dict[int, Pieces] = defaultdict(list)
     for proto_type, items in groupby([*model.nodes, *model.weights], lambda i: type(i.proto)):
         kind = Kind(proto_type.__name__)
+        tag = _GRAPH_TAGS[kind]
         for marked, run in groupby([item.encoded for item in items], has_markers):
             if not marked:
-                pieces.append(wire.repeated(_GRAPH_TAGS[kind], run))
+                in_the_graph[tag].append(wire.repeated(tag, run))
             for encoded in run if marked else ():
-                pieces += _field(_GRAPH_TAGS[kind], kind, encoded, model.store, place)
-    graph = Joined(*pieces, model.header.graph.SerializeToString())
-    pieces = [header.SerializeToString(), wire.head(wire.GRAPH, graph.size), graph]
+                in_the_graph[tag] += _field(tag, kind, encoded, model.store, place)
+    graph = _in_field_order(model.header.graph.SerializeToString(), in_the_graph)
+    functions: Pieces = []
     for function in model.functions:
-        pieces += _field(wire.FUNCTION, Kind.FUNCTION, function.encoded, model.store, place)
-    return Joined(*pieces)
+        functions += _field(wire.FUNCTION, Kind.FUNCTION, function.encoded, model.store, place)
+    fields = {wire.GRAPH: [wire.head(wire.GRAPH, graph.size), graph], wire.FUNCTION: functions}
+    return _in_field_order(header.SerializeToString(), fields)
+
+
+def _in_field_order(message: bytes, fields: Mapping[int, Pieces]) -> Payload:
+    """Add fields, by their tags, to a message at the places where protobuf would write them.
+
+    Any order is valid, but OpenVINO recognises a model by its first three fields.
+    """
+    reader, start = wire.Reader(InMemory(message)), 0
+    pieces: Pieces = []
+    for tag in sorted(fields):
+        later = (first for other, first, _, _ in reader.fields(start, len(message)) if other > tag)
+        stop = next(later, len(message))
+        pieces += [message[start:stop], *fields[tag]]
+        start = stop
+    return Joined(*pieces, message[start:])
 
 
 def _field(
     tag: int, kind: Kind, encoded: bytes, store: Store, place: Place | None = None
-) -> list[bytes | Payload]:
+) -> Pieces:
     """Return a message as the field `tag`, with each marker replaced by what it stands for."""
     if not has_markers(encoded):
         return [wire.field(tag, encoded)]
     if kind is Kind.SPARSE:
         place = None  # onnx.checker reads the indices, and so refuses external ones
     outside = _external_fields(encoded, store, place) if kind is Kind.TENSOR and place else None
-    pieces: list[bytes | Payload] = []
+    pieces: Pieces = []
     for inner, start, body, end in wire.Reader(InMemory(encoded)).fields(0, len(encoded)):
         if inner == MARKER and (content := store.get(encoded[start:end])):
             if kind is Kind.ATTRIBUTE:  # the content is the whole attribute, and this a stub

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import count
 
 from onnx import GraphProto, ModelProto, ValueInfoProto
 
@@ -25,7 +26,7 @@ class Part:
 def build_parts(partition: Partition, types: Mapping[str, ValueType] | None = None) -> list[Part]:
     """`types` are what the parts declare: by default, all that is known to hold."""
     analysis = partition.schedule.analysis
-    types = analysis.types if types is None else types
+    types = _with_named_axes(partition, analysis.types if types is None else types)
     model, flow = analysis.model, analysis.flow
     node_ranks = {model.nodes[node]: rank for rank, node in enumerate(flow.order)}
     weight_places = {item: index for index, item in enumerate(model.weights)}
@@ -55,6 +56,24 @@ def build_parts(partition: Partition, types: Mapping[str, ValueType] | None = No
         )
         parts.append(Part(part, nodes, weights))
     return parts
+
+
+def _with_named_axes(partition: Partition, types: Mapping[str, ValueType]) -> dict[str, ValueType]:
+    """Give each open axis at a boundary, if it has no name, one that no other axis has.
+
+    That claims nothing. But tract refuses an axis with no name, and no tool can fix its size. The
+    names start as onnx's own do, which tells tract not to hold an output to them.
+    """
+    flow, named = partition.schedule.analysis.flow, dict(types)
+    prefix, numbers = "unk__boundary_", count()
+    declared = flow.model.header.graph.SerializeToString()
+    while prefix.encode() in declared:  # the model is itself a part
+        prefix += "_"
+    for name in (name for contents in partition.contents for name in contents.boundary):
+        if name in named and (dims := named[name].dims) and None in dims:
+            dims = tuple(f"{prefix}{next(numbers)}" if dim is None else dim for dim in dims)
+            named[name] = named[name]._replace(dims=dims)
+    return named
 
 
 def _header(
