@@ -15,6 +15,7 @@ from .errors import (
 
 if TYPE_CHECKING:
     from .api.bench import bench_folder
+    from .api.compare import compare_folders
     from .api.demo import demo_model
     from .api.export import export_folder
     from .api.inspect import inspect_model
@@ -22,8 +23,10 @@ if TYPE_CHECKING:
     from .api.onnxcustom import OnnxSegment, OnnxSplitting, split_onnx
     from .api.optimum import optimum_session
     from .api.plan import plan_split
+    from .api.run import run_folder
     from .api.split import SplitResult, split_to_folder
     from .api.verify import verify_folder
+    from .report.comparison import ComparedPart, Comparison
     from .report.inspection import Inspection
     from .report.plan import Plan
     from .runtime.pipeline import Pipeline
@@ -34,6 +37,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Benchmark",
+    "ComparedPart",
+    "Comparison",
     "DeviceError",
     "InfeasibleError",
     "InputError",
@@ -49,12 +54,14 @@ __all__ = [
     "Verification",
     "VerificationError",
     "bench_folder",
+    "compare_folders",
     "demo_model",
     "export_folder",
     "inspect_model",
     "merge_folder",
     "optimum_session",
     "plan_split",
+    "run_folder",
     "split_onnx",
     "split_to_folder",
     "verify_folder",
@@ -63,6 +70,7 @@ __all__ = [
 # Imported on first use: `--help` needs no onnx, and a pipeline needs only onnxruntime.
 _HOMES = {
     ".api.bench": ["bench_folder"],
+    ".api.compare": ["compare_folders"],
     ".api.demo": ["demo_model"],
     ".api.export": ["export_folder"],
     ".api.inspect": ["inspect_model"],
@@ -70,8 +78,10 @@ _HOMES = {
     ".api.onnxcustom": ["OnnxSegment", "OnnxSplitting", "split_onnx"],
     ".api.optimum": ["optimum_session"],
     ".api.plan": ["plan_split"],
+    ".api.run": ["run_folder"],
     ".api.split": ["SplitResult", "split_to_folder"],
     ".api.verify": ["verify_folder"],
+    ".report.comparison": ["ComparedPart", "Comparison"],
     ".report.inspection": ["Inspection"],
     ".report.plan": ["Plan"],
     ".runtime.pipeline": ["Pipeline"],

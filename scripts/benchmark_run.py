@@ -9,6 +9,8 @@ import argparse
 import multiprocessing
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 import timeit
@@ -283,6 +285,33 @@ def memory(model: Path, out: Path, cap: str, batch: int = 1, length: int = 128) 
     return {"peak over estimate": peak / estimate, "latency over default sessions": slower}
 
 
+def command_peak(*command: object) -> float:
+    """Return the megabytes that a Python program, with all that it imports, holds at most."""
+    program = (
+        "import runpy, sys; name = sys.argv.pop(1); run = runpy.run_path if name.endswith('.py') "
+        "else runpy.run_module\ntry: run(name, run_name='__main__')\n"
+        "except SystemExit as end: assert not end.code\n"
+        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program, *map(str, command)])
+    return int(printed.split()[-1]) * 1024e-6
+
+
+def one_part_at_a_time(model: Path, out: Path) -> Figures:
+    samples, boards, outputs = (out.with_name(name) for name in ("samples", "boards", "outputs"))
+    onnxsplit.split_to_folder(model, out, 6, verify=False, force=True)
+    onnxsplit.export_folder(out, boards, to="boards", force=True)
+    samples.mkdir(exist_ok=True)
+    for number in range(16):
+        np.savez(samples / f"{number}.npz", **feeds_for(model))
+    run = ["onnxsplit", "run", out, "--inputs", samples, "-o", outputs]
+    return {
+        "MB for run": command_peak(*run),
+        "MB for run.py": command_peak(boards / "run.py", samples, outputs),
+        "MB with all parts open": command_peak(*run, "--micro-batch", 1),
+    }
+
+
 CASES: list[tuple[Callable[..., Figures], str, dict[str, Any]]] = [
     *((latency, name, {"n_parts": 4}) for name in ("resnet50", "minilm")),
     (latency, "minilm", {"n_parts": 4, "sliced": True}),
@@ -303,6 +332,7 @@ CASES: list[tuple[Callable[..., Figures], str, dict[str, Any]]] = [
     (memory, "minilm", {"cap": "200MB", "batch": 8, "length": 256}),
     *((memory, name, {"cap": "300MB"}) for name in ("smollm2-kv", "smollm2-gqa")),
     (memory, "smollm2-int4", {"cap": "100MB"}),
+    (one_part_at_a_time, "vit", {}),
 ]
 
 

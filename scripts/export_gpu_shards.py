@@ -10,7 +10,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import onnxsplit
-from onnxsplit.api.export import batch_size_for
+from onnxsplit.api.export import check_target
 from onnxsplit.cli.commands import split, split_arguments
 from onnxsplit.cli.main import exit_status, prepare_process, run_command
 from onnxsplit.cli.parser import export_options, parse_split
@@ -20,12 +20,12 @@ from onnxsplit.folder.publish import Destination
 
 
 def export_shards(options: Namespace) -> int:
-    gpus = None if options.to == "triton" and options.gpus is None else choose_gpus(options.gpus)
+    gpus = None if options.to != "gpus" and options.gpus is None else choose_gpus(options.gpus)
     if gpus and not (options.n_parts is not None or options.cut or _is_placed(options)):
         options.n_parts = len(gpus)
     options.bare = True  # an export holds no configs, so they need not limit the split
     Destination(options.output, "output", options.force)  # refuses now, and not after the split
-    batch_size_for(options.to, options.max_batch)
+    check_target(options.to, options.gpus, options.max_batch)
     if options.dry_run:
         return split(options)
     arguments = split_arguments(options) | {"verify": options.verify is not False}

@@ -116,6 +116,11 @@ def feeds_of(path):
         return {k: v.astype(object) if v.dtype.kind == "U" else v for k, v in arrays.items()}
 
 
+def claimed(shape):
+    """Give None for each axis whose name was made up for a boundary, and so claims nothing."""
+    return shape and [None if str(dim).startswith("unk__boundary_") else dim for dim in shape]
+
+
 def passes_checker(model, full=True):
     try:
         onnx.checker.check_model(model, full_check=full)

@@ -1,8 +1,11 @@
 """The manual's markup is sound, its links lead somewhere, and its examples run."""
 
 import doctest
+import os
 import re
 import shlex
+import subprocess
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -28,6 +31,29 @@ def blocks(page, language):
     return [block.astext() for block in found if language in block["classes"]]
 
 
+def shell(script):
+    """Run lines of the manual in the current folder, as a user would in a clone."""
+    if not Path("scripts").exists():
+        os.symlink(ROOT / "scripts", "scripts")
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    done = subprocess.run(
+        ["bash", "-ec", script], env=os.environ | {"PATH": path}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-5000:]
+    return done.stdout
+
+
+def follow(page):
+    """Run a page's commands and programs in order, and give what they printed."""
+    printed = []
+    for block in tree(page).findall(nodes.literal_block):
+        if "sh" in block["classes"]:
+            printed.append(shell(block.astext()))
+        elif "python" in block["classes"]:
+            printed.append(shell(f"python -c {shlex.quote(block.astext())}"))
+    return "".join(printed)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files_and_python_examples_run(page, tmp_path, monkeypatch):
     links = [link.get("refuri", "") for link in tree(page).findall(nodes.reference)]
@@ -35,7 +61,7 @@ def test_links_lead_to_files_and_python_examples_run(page, tmp_path, monkeypatch
     assert all((page.parent / link.partition("#")[0]).exists() for link in links)
     monkeypatch.chdir(tmp_path)
     saved(demo_model(), "model.onnx")
-    if page.name != "deploy.rst":  # whose examples need other programs: see test_deploy.py
+    if page.stem not in ("deploy", "quantise"):  # which need more: see end_to_end/
         exec("\n".join(blocks(page, "python")), {})
 
 
@@ -60,7 +86,7 @@ def test_the_readmes_commands_run(cli):
 
 
 @pytest.mark.parametrize(
-    "command", ["", "demo", "inspect", "verify", "export", "run", "bench", "merge"]
+    "command", ["", "demo", "inspect", "verify", "export", "run", "compare", "bench", "merge"]
 )
 def test_every_option_is_in_the_manual(command, capsys):
     with pytest.raises(SystemExit):
@@ -77,10 +103,12 @@ def test_the_manuals_own_loop_runs_parts(awkward, cli):
     assert_same(run_model(path, feeds_of(path)), example["run_parts"]("out", feeds_of(path)), 1e-5)
 
 
-def test_the_examples_in_docstrings_run():
+def test_the_examples_in_docstrings_run(tmp_path, monkeypatch):
     files = [path for path in (ROOT / "onnxsplit").rglob("*.py") if ">>> " in path.read_text()]
     assert files
     for path in files:
         module = import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+        (folder := tmp_path / module.__name__).mkdir()
+        monkeypatch.chdir(folder)
         failed, attempted = doctest.testmod(module)
         assert attempted and not failed

@@ -82,10 +82,11 @@ def bench_folder(
             fixed, workload = as_it_was_split(flow, manifest, workload)
             feeds, _ = workload.first_accepted(fixed, roles, partial(pipe.run, None))
         if flow and ray is None:
-            first = next((k for k, part in enumerate(manifest.parts) if not part.cpu_only), 0)
+            first = next(iter(manifest.placed_parts), 0)
             device = parse_device(one_for_each_part(manifest, devices)[first])
             settings = Settings(
-                threads=threads_for_each_part(manifest, threads)[0], custom_ops=workload.custom_ops
+                threads=threads_for_each_part(manifest, threads)[first],
+                custom_ops=workload.custom_ops,
             )
             try:
                 with ExitStack() as on_failure:

@@ -1,4 +1,4 @@
-"""`merge_folder`."""
+"""`merge_folder`: from a parts folder back to one model."""
 
 import os
 from dataclasses import replace
@@ -7,8 +7,7 @@ from typing import get_args
 
 from ..arguments import check_choice, option
 from ..errors import InputError
-from ..folder.checksums import intact_checksums
-from ..folder.manifest import FolderPath, Manifest, open_folder, part_path, real_path
+from ..folder.manifest import FolderPath, open_folder, real_path
 from ..folder.publish import staged_files
 from ..model.contexts import context_names, context_nodes
 from ..model.model import Model
@@ -16,7 +15,10 @@ from ..model.payload import FileRange
 from ..model.stream import write_files
 from ..model.write import ExternalData, encode_files
 from ..parts.merge import merge_parts
-from ..parts.read import read_part, with_its_contexts
+from ..parts.merge_edited import merge_edited
+from ..parts.opsets import Upgrade, common_opsets
+from ..parts.read import StoredParts, placed
+from ..verify.upgrade import check_upgrade
 
 
 def merge_folder(
@@ -25,18 +27,42 @@ def merge_folder(
     *,
     external_data: ExternalData = "auto",
     force: bool = False,
+    allow_edited: bool = False,
 ) -> list[Path]:
-    """Write the parts in `folder` as the one model `output`, and return its files.
+    """Join the parts into one model again, with each weight stored once.
 
-    Nodes and weights return to their first order, and each is stored once.
+    Args:
+        folder: The parts folder.
+        output: The ``.onnx`` file to write.
+        external_data: Whether weights go in a data file: ``"auto"``, ``"always"`` or ``"never"``.
+        force: Replace the file if it exists.
+        allow_edited: Take parts that another tool has converted, with a warning that they are
+            unverified. Their clashes of names, opsets and functions are settled.
+
+    Returns:
+        The files that were written, the model first.
+
+    Raises:
+        InputError: A part is damaged, edited parts no longer fit, or `output` is in the way.
+
+    Example:
+        >>> import onnxsplit
+        >>> _ = onnxsplit.split_to_folder(onnxsplit.demo_model(), "parts", 4, verify=False)
+        >>> [path.name for path in onnxsplit.merge_folder("parts", "whole.onnx")]
+        ['whole.onnx']
     """
     check_choice("external_data", external_data, get_args(ExternalData))
     folder, manifest = open_folder(folder)
     path = Path(output)
     if path.is_dir():
         raise InputError(f"{str(path)!r} is a folder. Name a file with {option('output')}.")
-    merged = merge_parts(manifest, [read_part(folder, entry) for entry in manifest.parts])
-    contexts = _contexts(folder, manifest, merged, path)
+    stored = StoredParts(folder, manifest, allow_edited)
+    manifest = stored.manifest
+    if allow_edited:
+        merged = _merged_by_name(stored)
+    else:
+        merged = merge_parts(manifest, list(map(placed, manifest.parts, stored.models)))
+    contexts = _contexts(stored, merged, path)
     encoded = encode_files(replace(merged, context_files=contexts), path.name, external_data)
     targets = [path.parent / name for name in encoded.files]
     sources = {real_path(folder / name) for name in manifest.files}
@@ -51,14 +77,22 @@ def merge_folder(
                 f"{str(target)!r} exists. Pass {option('force', True)}, or name another file "
                 f"with {option('output')}."
             )
-    if manifest.checksums:
-        intact_checksums(folder, manifest)
-    with staged_files(targets, encoded.size) as staging:
+    with staged_files(path.parent, list(encoded.files), encoded.size, "output") as staging:
         write_files(staging, encoded.files)
+    stored.warn_if_edited()
     return targets
 
 
-def _contexts(folder: Path, manifest: Manifest, merged: Model, path: Path) -> dict[str, FileRange]:
+def _merged_by_name(stored: StoredParts) -> Model:
+    opsets = common_opsets(stored.models)
+    upgrades = [Upgrade(part, opsets) for part in stored.models]
+    merged = merge_edited(stored.manifest, [each.model for each in upgrades], opsets)
+    if any(each.converts_nodes for each in upgrades):
+        check_upgrade(stored.folder, stored.manifest, merged)
+    return merged
+
+
+def _contexts(stored: StoredParts, merged: Model, path: Path) -> dict[str, FileRange]:
     """Return the files that EPContext nodes name, but for those that are beside `path` already."""
     names, files = context_names(context_nodes(merged)), {}
     if path.name in names:
@@ -66,9 +100,10 @@ def _contexts(folder: Path, manifest: Manifest, merged: Model, path: Path) -> di
             f"{path.name!r} is the name of the model's compiled code. Name another file with "
             f"{option('output')}."
         )
-    for entry in manifest.parts if names else ():
-        for name in set(names).intersection(with_its_contexts(folder, entry).beside):
-            file, copy = FileRange.of(part_path(folder, entry).parent / name), path.parent / name
+    for entry in stored.manifest.parts:
+        for name in set(names).intersection(entry.beside):
+            file = FileRange.of((stored.folder / entry.files[0]).parent / name)
+            copy = path.parent / name
             if not (copy.is_file() and file.equals(FileRange.of(copy))):
                 files[name] = file
     return dict(sorted(files.items()))

@@ -1,7 +1,7 @@
 """What each command does: a library call, then its result. Each returns an exit status."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,13 +9,11 @@ from typing import Any
 import onnxsplit
 
 from ..errors import InputError
-from ..folder.manifest import NAME, open_folder, real_path, source_of
-from ..folder.publish import check_writable, whole_file
-from ..inputs.initial import load_step
+from ..folder.manifest import NAME, open_folder
+from ..folder.publish import check_result_file, whole_file
 from ..model.folder import model_name, open_model_folder
 from ..model.read import read_to_split
 from ..report.text import printable
-from ..runtime.divisions import roles_of
 from ..units import plural
 from .console import warn
 from .results import (
@@ -49,7 +47,7 @@ def split(options: Namespace) -> int:
 def demo(options: Namespace) -> int:
     folder = options.output or Path("demo.parts")
     model, encoded = folder / "demo.onnx", onnxsplit.demo_model().SerializeToString()
-    _check_result_file(options.report, _is_a_page, lambda: [model], folder)
+    check_result_file(options.report, _is_a_page, lambda: [model], folder)
     if folder.is_file() or (model.exists() and model.read_bytes() != encoded):
         raise InputError(f"{str(model)!r} is in the way. Choose another folder with -o.")
     # A demo may replace itself, and nothing else, without --force.
@@ -97,27 +95,33 @@ def export(options: Namespace) -> int:
         force=options.force,
         to=options.to,
         max_batch=options.max_batch,
+        allow_edited=options.allow_edited,
     )
     show_export(options, folders)
     return DONE
 
 
 def run(options: Namespace) -> int:
-    from ..export.runner import holds_arrays, save
-
-    folder, manifest = open_folder(options.folder)
-    protected = [
+    if options.output is None and options.boundaries is None:
+        raise InputError("nothing would be kept of the run. Pass -o, --boundaries or both.")
+    written = onnxsplit.run_folder(
+        options.folder,
         options.inputs,
-        source_of(folder, manifest),
-        *(folder / name for name in manifest.files),
-    ]
-    _check_result_file(options.output, holds_arrays, lambda: protected, folder)
-    feeds = load_step(options.inputs, manifest.inputs, roles_of(folder, manifest, {}))
-    with onnxsplit.Pipeline(folder, **_placement(options), custom_ops=options.custom_ops) as pipe:
-        outputs = pipe.run(None, feeds)
-    with whole_file(options.output) as file:
-        save(file, {p.name: value for p, value in zip(manifest.outputs, outputs, strict=True)})
-    show(options, f"Wrote {plural(len(outputs), 'output')} to {printable(str(options.output))}")
+        options.output,
+        boundaries=options.boundaries,
+        custom_ops=options.custom_ops,
+        **_placement(options),
+    )
+    places = (each for each in (options.output, options.boundaries) if each)
+    show(options, f"Wrote {plural(len(written), 'file')}: {printable(', '.join(map(str, places)))}")
+    return DONE
+
+
+def compare(options: Namespace) -> int:
+    found = onnxsplit.compare_folders(
+        options.folder, options.edited, devices=options.devices, **_workload(options)
+    )
+    show(options, str(found), found.to_dict())
     return DONE
 
 
@@ -137,7 +141,11 @@ def bench(options: Namespace) -> int:
 
 def merge(options: Namespace) -> int:
     files = onnxsplit.merge_folder(
-        options.folder, options.output, external_data=options.external_data, force=options.force
+        options.folder,
+        options.output,
+        external_data=options.external_data,
+        force=options.force,
+        allow_edited=options.allow_edited,
     )
     show(options, "\n".join(f"Wrote {printable(str(path))}" for path in files))
     return DONE
@@ -145,7 +153,7 @@ def merge(options: Namespace) -> int:
 
 COMMANDS: dict[str, Callable[[Namespace], int]] = {
     command.__name__: command
-    for command in (split, demo, inspect, verify, export, run, bench, merge)
+    for command in (split, demo, inspect, verify, export, run, compare, bench, merge)
 }
 
 
@@ -176,22 +184,6 @@ def _placement(options: Namespace) -> dict[str, Any]:
     return {name: getattr(options, name) for name in ("devices", "threads", "micro_batch", "ray")}
 
 
-def _check_result_file(
-    path: Path | None,
-    is_of_its_kind: Callable[[Path], bool],
-    protected: Callable[[], Iterable[Path | None]],
-    parts_folder: Path | None = None,
-) -> None:
-    """Refuse before the work, not after it; and write only over an earlier report or outputs."""
-    if path is None:
-        return
-    check_writable(path, parts_folder)
-    target = real_path(path)
-    is_foreign = target.exists() and not (target.is_file() and is_of_its_kind(target))
-    if is_foreign or target in (real_path(source) for source in protected() if source):
-        raise InputError(f"writing {str(path)!r} would destroy it. Name another file.")
-
-
 def _is_a_page(path: Path) -> bool:
     with path.open("rb") as file:
         return path.suffix.lower() in (".html", ".htm") or file.read(15) == b"<!doctype html>"
@@ -205,7 +197,7 @@ def _check_report(options: Namespace, parts_folder: Path | None = None) -> None:
         if parts_folder and options.model.is_dir():
             yield from (parts_folder / name for name in open_model_folder(options.model).companions)
 
-    _check_result_file(options.report, _is_a_page, sources, parts_folder)
+    check_result_file(options.report, _is_a_page, sources, parts_folder)
 
 
 def _parts_folder(options: Namespace) -> Path:

@@ -139,12 +139,19 @@ def _verify(parser: ArgumentParser) -> None:
 
 
 def _export(parser: ArgumentParser) -> None:
-    export_options(_on_a_folder(parser))
+    add = _on_a_folder(parser)
+    export_options(add)
+    _allow_edited(add)
 
 
 def export_options(add: Add) -> None:
-    _output(add, "OUT", "the folder for the gpu-N folders, or the model repository")
-    add("--to", choices=["gpus", "triton"], default="gpus", help="what is to run the parts")
+    _output(add, "OUT", "the folder to write")
+    add(
+        "--to",
+        choices=["gpus", "boards", "triton"],
+        default="gpus",
+        help="what is to run the parts",
+    )
     meaning = "default: the GPUs of this machine; for Triton, the CPU"
     add("--gpus", metavar="0,1,2,3", type=_gpu_numbers, help=meaning)
     add("--max-batch", metavar="ROWS", type=int, help="have Triton join requests into batches")
@@ -152,10 +159,21 @@ def export_options(add: Add) -> None:
 
 def _run(parser: ArgumentParser) -> None:
     add = _on_a_folder(parser)
-    add("--inputs", metavar="FILE", type=_path, required=True, help=_INPUTS)
-    add("-o", "--output", metavar="OUT.npz", type=_path, required=True, help="where outputs go")
+    add("--inputs", metavar="FILE|FOLDER", type=_path, required=True, help=_SAMPLES)
+    meaning = "the .npz for the outputs, or a folder for those of several samples"
+    add("-o", "--output", metavar="OUT", type=_path, help=meaning)
+    meaning = "write each part's feeds as DIR/part-NN/SAMPLE.npz, for a calibrator"
+    add("--boundaries", metavar="DIR", type=_path, help=meaning)
     _devices(add)
     _custom_ops(add)
+
+
+def _compare(parser: ArgumentParser) -> None:
+    add = _on_a_folder(parser)
+    add("edited", metavar="EDITED", type=_path, help="a copy in which some parts were converted")
+    add("--devices", metavar="cuda:0,cuda:1", type=_words, help="where the edited parts run")
+    _json(add)
+    _workload(add, "FILE|FOLDER", _SAMPLES)
 
 
 def _bench(parser: ArgumentParser) -> None:
@@ -173,6 +191,7 @@ def _merge(parser: ArgumentParser) -> None:
     add = _on_a_folder(parser)
     _output(add, "MODEL", "the .onnx file to write")
     _external_data(add)
+    _allow_edited(add)
 
 
 _COMMANDS: dict[str, tuple[str, Callable[[ArgumentParser], None]]] = {
@@ -180,14 +199,16 @@ _COMMANDS: dict[str, tuple[str, Callable[[ArgumentParser], None]]] = {
     "inspect": ("Show cut points, the heaviest weights, and what each N would give.", _inspect),
     "verify": ("Prove that a parts folder equals its model.", _verify),
     "export": (
-        "Make one self-contained folder for each GPU, or a Triton model repository.",
+        "Make a self-contained folder for each GPU or board, or a Triton repository.",
         _export,
     ),
-    "run": ("Run the parts on some inputs.", _run),
+    "run": ("Run samples through the parts, one part at a time.", _run),
+    "compare": ("Measure the accuracy that each converted part has lost.", _compare),
     "bench": ("Time the parts as a pipeline, beside the whole model.", _bench),
     "merge": ("Join the parts into one model again.", _merge),
 }
 _INPUTS = "an .npz, an .npy or a test_data_set folder"
+_SAMPLES = "an .npz, an .npy, a test_data_set folder, or a folder of .npz samples"
 
 
 def _on_a_folder(parser: ArgumentParser) -> Add:
@@ -223,8 +244,13 @@ def _providers(add: Add) -> None:
     add("--providers", metavar="cpu,cuda", type=_words, help=meaning)
 
 
-def _workload(add: Add) -> None:
-    add("--inputs", metavar="FILE", type=_path, help=f"{_INPUTS} (default: generated)")
+def _allow_edited(add: Add) -> None:
+    meaning = "take parts that another tool has converted, if their inputs and outputs still fit"
+    add("--allow-edited", action="store_true", help=meaning)
+
+
+def _workload(add: Add, metavar: str = "FILE", meaning: str = _INPUTS) -> None:
+    add("--inputs", metavar=metavar, type=_path, help=f"{meaning} (default: generated)")
     add("--dim", metavar="batch=1,seq=128", action="extend", type=_dims, help="sizes by name")
     _custom_ops(add)
 

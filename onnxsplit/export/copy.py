@@ -1,27 +1,33 @@
 """What all exports do: copy the parts into a new layout, which is a parts folder too."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..folder.checksums import checksums_of, intact_checksums
+from ..folder.checksums import checksums_of
 from ..folder.manifest import Manifest, PartEntry
 from ..folder.publish import Destination
 from ..model.payload import FileRange, InMemory, Payload
 from ..model.stream import write_files
-from ..parts.read import with_its_contexts
+from ..parts.read import StoredParts
 
 
 class Export:
-    """A parts folder that was found intact, and the place that it is to be copied to."""
+    """The parts of a folder, and the place that they are to be copied to."""
 
-    def __init__(self, folder: Path, manifest: Manifest, output: Path, force: bool) -> None:
+    def __init__(
+        self, folder: Path, manifest: Manifest, output: Path, force: bool, allow_edited: bool
+    ) -> None:
         self.folder, self.output = folder, output
         sources = [folder / name for name in manifest.part_files]
         self._destination = Destination(output, "output", force, sources)
-        parts = [with_its_contexts(folder, entry) for entry in manifest.parts]
-        self.manifest = replace(manifest, parts=parts)
-        self.checksums = intact_checksums(folder, self.manifest)
+        self.stored = StoredParts(folder, manifest, allow_edited)
+        self.manifest = self.stored.manifest
+
+    def checksums_of(self, index: int, names: Sequence[str]) -> dict[str, str]:
+        """Return the checksums of a part's files, under the new `names` of those files."""
+        checksums, files = self.stored.checksums(), self.manifest.parts[index].files
+        return {new: checksums[old] for new, old in zip(names, files, strict=True)}
 
     def write(
         self, parts: list[PartEntry], extra_files: Mapping[str, bytes], editable: bool
@@ -41,6 +47,8 @@ class Export:
         size = sum(payload.size for payload in files.values())
         with self._destination.staged(placed.files, size) as staging:
             write_files(staging, files)
-            checksums = {new: self.checksums[old] for new, old in origins.items()}
+            checksums: dict[str, str] = {}
+            for index, part in enumerate(parts):
+                checksums |= self.checksums_of(index, part.files)
             checksums |= checksums_of(staging, [] if editable else names)
             replace(placed, checksums=checksums).write(staging)

@@ -1,4 +1,4 @@
-"""One self-contained folder for each GPU."""
+"""A self-contained folder for each GPU or board, with its parts, their wiring and a runner."""
 
 import json
 from collections.abc import Sequence
@@ -7,27 +7,44 @@ from importlib import resources
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ..folder.manifest import Manifest, part_names
+from ..folder.manifest import Manifest, PartEntry, part_names
 from ..inputs.initial import empty_shape
 from ..inputs.roles import Roles
 from ..ort.devices import CPU_PROVIDER, CUDA_PROVIDER
 from ..ort.ports import element_of, numpy_type
 from ..runtime.divisions import roles_of
+from ..runtime.placement import shared_out
 from .copy import Export
 
 RUNNER, WIRING = "run.py", "stages.json"
 
 
-def export_to_gpus(export: Export, devices: Sequence[int | None]) -> list[Path]:
-    """`devices` has each part's GPU, or None for the CPU. Return the GPUs' folders."""
-    gpus = _hosts(devices)
-    manifest, parts, checksums = export.manifest, [], []
-    for part, name, gpu in zip(manifest.parts, part_names(len(gpus)), gpus, strict=True):
+def export_to_gpus(export: Export, gpus: Sequence[int | None]) -> list[Path]:
+    """Write a `gpu-N` for each GPU. `gpus` has each part's, or None for the CPU."""
+    return _write_folders(export, [f"gpu-{gpu}" for gpu in _hosts(gpus)], gpus, editable=False)
+
+
+def export_to_boards(export: Export) -> list[Path]:
+    """Write a `board-N` for each part. Its wiring names the CPU, and may be edited."""
+    manifest = export.manifest
+    boards = _hosts(shared_out(range(len(manifest.placed_parts)), manifest))
+    homes = [f"board-{board}" for board in boards]
+    return _write_folders(export, homes, [None] * len(homes), editable=True)
+
+
+def _write_folders(
+    export: Export, homes: Sequence[str], gpus: Sequence[int | None], editable: bool
+) -> list[Path]:
+    """Copy each part to its home, and return those folders."""
+    manifest, parts = export.manifest, []
+    checksums: list[dict[str, str]] = []
+    for part, name, home, gpu in zip(
+        manifest.parts, part_names(len(homes)), homes, gpus, strict=True
+    ):
         names = [name, *part.beside]
-        files = [f"gpu-{gpu}/{each}" for each in names]
-        parts.append(replace(part, files=files, device=None if part.cpu_only else f"cuda:{gpu}"))
-        recorded = (export.checksums[old] for old in part.files)
-        checksums.append(dict(zip(names, recorded, strict=True)))
+        files = [f"{home}/{each}" for each in names]
+        parts.append(replace(part, files=files, device=None if gpu is None else f"cuda:{gpu}"))
+        checksums.append(export.checksums_of(len(checksums), names))
     roles = roles_of(export.folder, manifest, {})
     model = {
         "parts": len(parts),
@@ -38,35 +55,33 @@ def export_to_gpus(export: Export, devices: Sequence[int | None]) -> list[Path]:
         "checksums": checksums,
     }
     runner = resources.files(__package__).joinpath("runner.py").read_bytes()
-    extra_files, homes = {RUNNER: runner}, {gpu: f"gpu-{gpu}" for gpu in gpus}
-    for gpu, home in homes.items():
-        stages = [
-            _stage(replace(manifest, parts=parts), index, gpu)
-            for index in range(len(parts))
-            if gpus[index] == gpu
-        ]
+    extra_files = {RUNNER: runner}
+    for home in dict.fromkeys(homes):
+        stages = [_stage(parts, k, gpus[k]) for k in range(len(parts)) if homes[k] == home]
         wiring = json.dumps(model | {"stages": stages}, indent=1) + "\n"
         extra_files |= {f"{home}/{RUNNER}": runner, f"{home}/{WIRING}": wiring.encode()}
-    export.write(parts, extra_files, editable=False)
-    return [export.output / home for home in homes.values()]
+    export.write(parts, extra_files, editable)
+    return [export.output / home for home in dict.fromkeys(homes)]
 
 
 def _hosts(devices: Sequence[int | None]) -> list[int]:
-    """A part for the CPU goes in the folder of the GPU before it, or else of the first."""
-    first = next((gpu for gpu in devices if gpu is not None), 0)
+    """Put each part for the CPU with the device before it, or else with the first."""
+    first = next((device for device in devices if device is not None), 0)
     hosts = [first]
-    for gpu in devices:
-        hosts.append(hosts[-1] if gpu is None else gpu)
+    for device in devices:
+        hosts.append(hosts[-1] if device is None else device)
     return hosts[1:]
 
 
-def _stage(manifest: Manifest, index: int, gpu: int) -> dict[str, Any]:
-    part, later = manifest.parts[index], manifest.parts[index + 1 :]
+def _stage(parts: Sequence[PartEntry], index: int, gpu: int | None) -> dict[str, Any]:
+    part, later = parts[index], parts[index + 1 :]
     return {
         "part": index,
         "file": PurePosixPath(part.files[0]).name,
-        "provider": CPU_PROVIDER if part.cpu_only else CUDA_PROVIDER,
-        "provider_options": {} if part.cpu_only else {"device_id": gpu},
+        "provider": CPU_PROVIDER if gpu is None else CUDA_PROVIDER,
+        "provider_options": {} if gpu is None else {"device_id": gpu},
+        "lean": part.lean,
+        "prepack": part.prepack,
         "inputs": [asdict(port) for port in part.inputs],
         "outputs": [asdict(port) for port in part.outputs],
         "read_later": sorted({port.name for each in later for port in each.inputs}),

@@ -13,7 +13,10 @@ def choose_gpus(gpus: Iterable[int] | None) -> list[int]:
     """The default is those of this machine."""
     example = option("gpus", [0, 1, 2, 3])
     if gpus is None and not count_gpus():
-        raise InputError(f"no NVIDIA GPU was found here. Name the target's with {example}.")
+        raise InputError(
+            f"no NVIDIA GPU was found here. Name the target's with {example}, or pass "
+            f"{option('to', 'boards')} for a folder for each part."
+        )
     chosen = range(count_gpus()) if gpus is None else listed("gpus", gpus)
     if not chosen:
         raise InputError(f"the list of GPUs is empty. Name them like {example}.")
@@ -23,7 +26,7 @@ def choose_gpus(gpus: Iterable[int] | None) -> list[int]:
 def gpu_of_each_part(gpus: Iterable[int] | None, manifest: Manifest) -> list[int | None]:
     """A part that is `cpu_only` has none."""
     chosen = choose_gpus(gpus)
-    placed = max(sum(not part.cpu_only for part in manifest.parts), 1)
+    placed = max(len(manifest.placed_parts), 1)
     if gpus is not None and len(chosen) > placed:
         split = f", or split the model with {option('n_parts', len(chosen))}"
         raise InputError(

@@ -1,12 +1,16 @@
 """Run exported parts with only onnxruntime and numpy: run.py INPUTS.npz OUTPUTS.npz
 
-Beside the gpu-N folders, this runs the whole model. Inside one, it runs that GPU's parts, and
-its output holds what the later folders need. Caches and states that are left out start empty.
+Beside the gpu-N or board-N folders, this runs the whole model. Inside one, it runs that folder's
+parts, and its output holds what the later folders need. One part is loaded at a time. For many
+samples, give two folders instead of two files. Caches and states that are left out start empty.
 """
 
 import argparse
+import copy
 import json
 import os
+import pickle
+import tempfile
 import zipfile
 import zlib
 from pathlib import Path
@@ -15,41 +19,78 @@ from typing import Any, BinaryIO
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
-import onnxruntime
 
 Json = dict[str, Any]
 Values = dict[str, Any]
 
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+
+class OnDisk:
+    """Holds each sample's values in a private folder, since memory may not hold them all."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files: dict[str, Path] = {}
+
+    def __getitem__(self, sample: str) -> Values:
+        with self._files[sample].open("rb") as file:
+            return dict(pickle.load(file))
+
+    def __setitem__(self, sample: str, values: Values) -> None:
+        path = self._files.setdefault(sample, self._folder / str(len(self._files)))
+        with path.open("wb") as file:
+            pickle.dump(values, file, pickle.HIGHEST_PROTOCOL)
+
 
 class Chain:
-    """The sessions of the parts in or below a folder, in running order."""
+    """The parts in or below a folder, in running order."""
 
     def __init__(self, folder: Path, cpu: bool = False, device_id: int | None = None) -> None:
         is_a_shard = (folder / "stages.json").exists()
-        paths = [folder / "stages.json"] if is_a_shard else sorted(folder.glob("gpu-*/stages.json"))
+        below = [path for kind in ("gpu", "board") for path in folder.glob(f"{kind}-*/stages.json")]
+        paths = [folder / "stages.json"] if is_a_shard else sorted(below)
         if not paths:
             raise ValueError(f"no stages.json is in or below {str(folder)!r}. Copy it again.")
         wirings = {path.parent: _read_wiring(path) for path in paths}
         stages = [(stage, home) for home, wiring in wirings.items() for stage in wiring["stages"]]
         stages.sort(key=lambda pair: pair[0]["part"])
         self.model = wirings[stages[0][1]]
-        self.starts_here = stages[0][0]["part"] == 0
         if not is_a_shard:
             _check_whole(folder, [stage["part"] for stage, _ in stages], self.model["parts"])
         for stage, home in stages:
             _check_files(home, self.model["checksums"][stage["part"]])
-        self.sessions = [(stage, _open(home, stage, cpu, device_id)) for stage, home in stages]
+        self._stages, self._cpu, self._device_id = stages, cpu, device_id
 
     def run(self, feeds: Values) -> Values:
-        values = _empty_caches(self.model, feeds) | feeds if self.starts_here else dict(feeds)
-        for stage, session in self.sessions:
-            names = [port["name"] for port in stage["outputs"]]
-            inputs = _inputs(stage, values)
-            # Keep an input that passes through: the output may only borrow its memory.
-            values |= dict(zip(names, session.run(names, inputs), strict=True)) | inputs
-            kept = [*self.model["model_outputs"], *stage["read_later"]]
-            values = {name: values[name] for name in kept if name in values}
-        return values
+        waiting = {"": self.start(feeds)}
+        self.run_all([""], waiting)
+        return waiting[""]
+
+    def start(self, feeds: Values) -> Values:
+        """Return the feeds, with empty caches if these parts begin the model and none is fed."""
+        begins_the_model = self._stages[0][0]["part"] == 0
+        return _empty_caches(self.model, feeds) | feeds if begins_the_model else dict(feeds)
+
+    def run_all(self, samples: list[str], waiting: OnDisk | dict[str, Values]) -> None:
+        """Load each part in turn, and take every sample through it."""
+        for stage, home in self._stages:
+            session = _open(home, stage, self._cpu, self._device_id)
+            for sample in samples:
+                try:
+                    waiting[sample] = self._advance(stage, session, waiting[sample])
+                except Exception as error:
+                    where = f"on the sample {sample!r}, " if len(samples) > 1 else ""
+                    raise RuntimeError(f"{where}{error}") from error
+            del session
+
+    def _advance(self, stage: Json, session: Any, values: Values) -> Values:
+        names = [port["name"] for port in stage["outputs"]]
+        # An output would keep the session's arena, or only borrow an input's memory.
+        outputs = copy.deepcopy(session.run(names, _inputs(stage, values)))
+        values = values | dict(zip(names, outputs, strict=True))
+        kept = [*self.model["model_outputs"], *stage["read_later"]]
+        return {name: values[name] for name in kept if name in values}
 
 
 def _read_wiring(path: Path) -> Json:
@@ -61,9 +102,9 @@ def _read_wiring(path: Path) -> Json:
 
 def _check_whole(folder: Path, found: list[int], count: int) -> None:
     if missing := [f"part {index}" for index in range(count) if index not in found]:
-        raise ValueError(f"{str(folder)!r} lacks {', '.join(missing)}. Copy every gpu-N folder.")
+        raise ValueError(f"{str(folder)!r} lacks {', '.join(missing)}. Copy every folder.")
     if len(found) > count:
-        raise ValueError(f"{str(folder)!r} has gpu-N folders of another export. Remove those.")
+        raise ValueError(f"{str(folder)!r} has folders of another export. Remove those.")
 
 
 def _check_files(home: Path, checksums: dict[str, str]) -> None:
@@ -108,38 +149,62 @@ def _inputs(stage: Json, values: Values) -> Values:
 
 
 def _open(home: Path, stage: Json, cpu: bool, device_id: int | None) -> Any:
+    import onnxruntime
+
     path, options = str(home / stage["file"]), onnxruntime.SessionOptions()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if cpu or stage["provider"] == "CPUExecutionProvider":
-        return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    if cpu or stage["provider"] == CPU:
+        if stage["lean"]:  # it was planned under a cap on memory
+            level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+            options.graph_optimization_level, options.enable_mem_pattern = level, False
+        if not stage["prepack"]:
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        return onnxruntime.InferenceSession(path, options, [CPU])
     provider, settings = stage["provider"], dict(stage["provider_options"])
     if device_id is not None:
         settings["device_id"] = device_id
     if provider not in onnxruntime.get_available_providers():
+        build = "onnxruntime-gpu" if provider == CUDA else "a build that has it"
         raise RuntimeError(
-            f"this onnxruntime has no {provider}. Install onnxruntime-gpu in its place, or pass "
-            "--cpu."
+            f"this onnxruntime has no {provider}. Install {build} in its place, or pass --cpu."
         )
     # Weights stay out of the arena, which grows by doubling.
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     onnxruntime.set_default_logger_severity(3)  # it warns of a plugin that is not needed
-    if hasattr(onnxruntime, "preload_dlls"):
+    if provider == CUDA and hasattr(onnxruntime, "preload_dlls"):
         onnxruntime.preload_dlls()
     try:
         session = onnxruntime.InferenceSession(
             path, options, [(provider, settings)], enable_fallback=0
         )
     except Exception as error:
+        place, remedy = provider, "Check its options in stages.json"
+        if provider == CUDA:
+            place = f"GPU {settings.get('device_id', 0)}"
+            remedy = "Name another GPU with --device-id (0, in a container that sees one)"
         raise RuntimeError(
-            f"cannot open {stage['file']} on GPU {settings['device_id']}: {str(error).strip()}\n"
-            "Name another GPU with --device-id (0, in a container that sees one), or pass --cpu."
+            f"cannot open {stage['file']} on {place}: {str(error).strip()}\n"
+            f"{remedy}, or pass --cpu."
         ) from error
     if provider not in session.get_providers():  # onnxruntime falls back without raising
         raise RuntimeError(
-            f"{provider} is installed, but did not start. Check the NVIDIA driver and the CUDA "
-            "and cuDNN libraries, or pass --cpu."
+            f"{provider} is installed, but did not start. Check the device's driver and libraries, "
+            "or pass --cpu."
         )
     return session
+
+
+def sample_files(folder: Path) -> dict[str, Path]:
+    """Return the .npz files in a folder, by the samples' names."""
+    samples: dict[str, Path] = {}
+    for path in sorted(folder.glob("[!.]*.[nN][pP][zZ]")):  # macOS adds hidden twins
+        if samples.setdefault(path.stem, path) != path:
+            raise ValueError(f"{str(folder)!r} has two samples named {path.stem!r}. Rename one.")
+    if not samples:
+        raise ValueError(
+            f"{str(folder)!r} holds no .npz samples. Save each one's inputs with np.savez."
+        )
+    return samples
 
 
 def save(file: BinaryIO, values: Values) -> None:
@@ -177,6 +242,26 @@ def _check_writable(path: Path, inputs: Path) -> None:
         raise ValueError(f"writing {str(path)!r} would destroy it. Name another file.")
 
 
+def _run_one(chain: Chain, inputs: Path, outputs: Path) -> None:
+    _check_writable(outputs, inputs)
+    _write_whole(outputs, chain.run(_read_feeds(inputs)))
+
+
+def _run_many(chain: Chain, inputs: Path, outputs: Path) -> None:
+    samples = sample_files(inputs)
+    if outputs.exists() and (not outputs.is_dir() or outputs.samefile(inputs)):
+        raise ValueError(f"{str(outputs)!r} cannot take the outputs. Name another folder.")
+    disk = next(place for place in (outputs, *outputs.parents) if place.is_dir())
+    with tempfile.TemporaryDirectory(prefix=".run-", dir=disk) as scratch:
+        waiting = OnDisk(Path(scratch))
+        for sample, path in samples.items():
+            waiting[sample] = chain.start(_read_feeds(path))
+        chain.run_all(list(samples), waiting)
+        outputs.mkdir(parents=True, exist_ok=True)
+        for sample in samples:
+            _write_whole(outputs / f"{sample}.npz", waiting[sample])
+
+
 def _write_whole(path: Path, values: Values) -> None:
     new = path.with_name(f".{path.name[:50]}.{os.getpid()}")
     try:
@@ -189,18 +274,16 @@ def _write_whole(path: Path, values: Values) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("inputs", type=Path, help="an .npz with one array per input")
-    parser.add_argument("outputs", type=Path, help="the .npz to write")
+    parser.add_argument("inputs", type=Path, help="an .npz with one array per input, or a folder")
+    parser.add_argument("outputs", type=Path, help="the .npz to write, or the folder")
     device = parser.add_mutually_exclusive_group()
     device.add_argument("--cpu", action="store_true", help="run on the CPU instead of the GPUs")
     device.add_argument("--device-id", metavar="N", type=int, help="run every part on this GPU")
     arguments = parser.parse_args()
     try:
-        outputs = Path(os.path.realpath(arguments.outputs))
-        _check_writable(outputs, arguments.inputs)
-        feeds = _read_feeds(arguments.inputs)
         chain = Chain(Path(__file__).parent, arguments.cpu, arguments.device_id)
-        _write_whole(outputs, chain.run(feeds))
+        run = _run_many if arguments.inputs.is_dir() else _run_one
+        run(chain, arguments.inputs, Path(os.path.realpath(arguments.outputs)))
     except Exception as error:
         parser.exit(2, f"error: {error}\n")
 

@@ -107,7 +107,8 @@ def _as_loaded(folder: Path, part: PartEntry) -> list[Port]:
     except RunError:  # it needs a GPU's kernels, or a library of operators
         return list(declared.values())
     # A session gives [] both for a scalar and for an unknown rank.
-    return list((declared | {port.name: port for port in stage.outputs if port.shape}).values())
+    loaded = {port.name: port for port in stage.outputs if port.shape}
+    return [loaded.get(name, port) for name, port in declared.items()]
 
 
 def _fault(port: Port) -> str | None:

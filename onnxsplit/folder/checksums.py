@@ -7,7 +7,7 @@ import json
 import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 from ..errors import InputError
@@ -35,23 +35,20 @@ def checksums_of(folder: Path, names: Iterable[str]) -> dict[str, str]:
 
 
 def damage(folder: Path, manifest: Manifest, found: Mapping[str, str]) -> str | None:
-    """Say which file is not as it was recorded, if any."""
-    for name, recorded in (manifest.checksums or {}).items():
-        if name in manifest.files and found.get(name) != recorded:
-            fault = "does not match its checksum" if name in found else "is missing"
-            return f"{name!r} {fault}"
+    """Say which file of a folder is missing or is not as it was recorded, if any."""
     missing = (name for name in manifest.editable if not (folder / name).is_file())
-    return next((f"{name!r} is missing" for name in missing), None)
+    return changed_file(manifest, manifest.files, found) or next(
+        (f"{name!r} is missing" for name in missing), None
+    )
 
 
-def intact_checksums(folder: Path, manifest: Manifest) -> dict[str, str]:
-    """Return the checksums of the parts' files, which are about to be copied, or raise."""
-    found = checksums_of(folder, manifest.part_files)
-    if fault := damage(folder, replace(manifest, extra_files=[], editable=[]), found):
-        raise InputError(
-            f"{str(folder)!r} is damaged: {fault}. Copy it again, or split the model again."
-        )
-    return found
+def changed_file(manifest: Manifest, names: Iterable[str], found: Mapping[str, str]) -> str | None:
+    """Say which of some files does not have its recorded checksum, if any."""
+    recorded = manifest.checksums or {}
+    for name in names:
+        if name in recorded and found.get(name) != recorded[name]:
+            return f"{name!r} {'does not match its checksum' if name in found else 'is missing'}"
+    return None
 
 
 def record(

@@ -51,6 +51,8 @@ class PartEntry:
     cpu_only: bool = False
     forced_by: list[str] = field(default_factory=list)
     """The types of its nodes that the accelerator lacks."""
+    edited: bool = False
+    """Whether another tool has changed it, so that what was proven of it no longer holds."""
 
     def settings(self, common: Settings) -> Settings:
         return replace(common, lean=self.lean, prepack=self.prepack)
@@ -124,6 +126,15 @@ class Manifest:
     """By file. Empty until the files have been read; None in a folder that predates them."""
 
     @property
+    def placed_parts(self) -> list[int]:
+        """The indices of the parts that are given a device, which are those not `cpu_only`."""
+        return [index for index, part in enumerate(self.parts) if not part.cpu_only]
+
+    @property
+    def is_edited(self) -> bool:
+        return any(part.edited for part in self.parts)
+
+    @property
     def part_files(self) -> list[str]:
         return list({name: None for part in self.parts for name in part.files})
 
@@ -177,7 +188,17 @@ def open_folder(location: FolderPath) -> tuple[Path, Manifest]:
         raise InputError(
             f"{str(path)!r} is damaged: {error}. Restore it, or split the model again."
         ) from error
-    return folder, manifest
+    parts = [
+        replace(part, edited=True) if _has_grown_or_shrunk(folder, part) else part
+        for part in manifest.parts
+    ]
+    return folder, replace(manifest, parts=parts)
+
+
+def _has_grown_or_shrunk(folder: Path, part: PartEntry) -> bool:
+    """Notice a converted part without reading it. One with a file missing is left to its reader."""
+    paths = [folder / name for name in part.files]
+    return all(map(os.path.isfile, paths)) and sum(map(os.path.getsize, paths)) != part.size
 
 
 def is_parts_folder(folder: Path) -> bool:

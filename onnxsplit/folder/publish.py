@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TextIO
@@ -128,15 +128,18 @@ def _prefixes(name: str) -> list[Path]:
 
 
 @contextmanager
-def staged_files(targets: Sequence[Path], size: int) -> Iterator[Path]:
-    """Yield an empty folder for some files, which take the targets' places at the end."""
-    main, shown = targets[0].absolute(), repr(str(targets[0]))
-    with _work_folder(main.with_name(_work_name(main)), shown) as work:
-        _check_space(work, size, shown, option("output"))
+def staged_files(folder: Path, names: Sequence[str], size: int, named_by: str) -> Iterator[Path]:
+    """Yield an empty folder for the files `names`, which take their places in `folder` at the end.
+
+    The first of them leaves first and arrives last. `named_by` is the argument that gave the place.
+    """
+    home, shown = folder.absolute(), repr(str(folder / names[0]))
+    with _work_folder(home / _work_name(Path(names[0].replace("/", "-"))), shown) as work:
+        _check_space(work, size, shown, option(named_by))
         yield work / "new"
-        names = {path: path.relative_to(main.parent) for path in map(Path.absolute, targets)}
-        moves = [(path, work / "old" / names[path]) for path in names if os.path.lexists(path)]
-        _move_all(work, moves + [(work / "new" / names[path], path) for path in reversed(names)])
+        moves = [(home / name, work / "old" / name) for name in names]
+        moves = [(old, away) for old, away in moves if os.path.lexists(old)]
+        _move_all(work, moves + [(work / "new" / name, home / name) for name in reversed(names)])
         count(PUBLISHED)
 
 
@@ -173,6 +176,22 @@ def check_writable(path: Path, parts_folder: Path | None = None) -> None:
     if target.is_symlink() or not os.access(target.parent, os.W_OK):
         fault = "its links form a loop" if target.is_symlink() else "its folder is read-only"
         raise InputError(f"cannot write {shown}: {fault}. Name another file.")
+
+
+def check_result_file(
+    path: Path | None,
+    is_of_its_kind: Callable[[Path], bool],
+    protected: Callable[[], Iterable[Path | None]],
+    parts_folder: Path | None = None,
+) -> None:
+    """Refuse a file for a report or for outputs, unless it is new or an earlier one of its kind."""
+    if path is None:
+        return
+    check_writable(path, parts_folder)
+    target = real_path(path)
+    is_foreign = target.exists() and not (target.is_file() and is_of_its_kind(target))
+    if is_foreign or target in (real_path(source) for source in protected() if source):
+        raise InputError(f"writing {str(path)!r} would destroy it. Name another file.")
 
 
 def _work_name(output: Path) -> str:

@@ -26,6 +26,10 @@ class DataFiles:
     def paths(self) -> tuple[Path, ...]:
         return tuple(path for path, _ in self._found.values())
 
+    @property
+    def locations(self) -> tuple[str, ...]:
+        return tuple(self._found)
+
     def locate(self, tensor: TensorProto) -> FileRange:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")

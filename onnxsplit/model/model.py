@@ -40,6 +40,8 @@ class Model:
     store: Store
     path: Path | None = None
     data_files: tuple[Path, ...] = ()
+    data_locations: tuple[str, ...] = ()
+    """Its data files as it names them, from its folder."""
     folder: ModelFolder | None = None
     """If its companions are to go along."""
     context_files: Mapping[str, FileRange] = field(default_factory=dict)

@@ -104,7 +104,7 @@ def read_file(path: Path) -> Model:
         raise not_a_model(path, "protobuf cannot parse it") from error
     if fault := _missing_from(model.header):
         raise not_a_model(path, fault)
-    return replace(model, path=path, data_files=files.paths)
+    return replace(model, path=path, data_files=files.paths, data_locations=files.locations)
 
 
 def _scan(source: FileRange, files: DataFiles) -> Model:

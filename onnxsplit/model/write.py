@@ -144,7 +144,8 @@ def _encode(model: Model, place: Place | None) -> Payload:
     functions: Pieces = []
     for function in model.functions:
         functions += _field(wire.FUNCTION, Kind.FUNCTION, function.encoded, model.store, place)
-    fields = {wire.GRAPH: [wire.head(wire.GRAPH, graph.size), graph], wire.FUNCTION: functions}
+    graph_field: Pieces = [wire.head(wire.GRAPH, graph.size), graph]
+    fields = {wire.GRAPH: graph_field, wire.FUNCTION: functions}
     return _in_field_order(header.SerializeToString(), fields)
 
 

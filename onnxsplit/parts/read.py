@@ -1,44 +1,100 @@
-"""Reading a part back from its folder."""
+"""Reading parts back from their folder, as they were written or as another tool has left them."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from itertools import chain
 from pathlib import Path
 
+from ..arguments import option
 from ..errors import InputError
-from ..folder.manifest import PartEntry, from_ranges
+from ..folder.checksums import changed_file, checksums_of
+from ..folder.manifest import Manifest, PartEntry, from_ranges
 from ..graph.interface import input_ports, output_ports
 from ..model.contexts import check_context_files, context_names, context_nodes
+from ..model.model import Model
 from ..model.read import read_file
 from ..ort.ports import Port
+from ..units import first_few
 from .build import Part
+from .edited import edited_entry, with_edited_parts
 
 
 def read_part(folder: Path, entry: PartEntry) -> Part:
-    part = read_file(folder / entry.files[0])
-    ranges = from_ranges(entry.nodes), from_ranges(entry.weights)
-    fault = None
-    if [sum(map(len, runs)) for runs in ranges] != [len(part.nodes), len(part.weights)]:
-        fault = "nodes or weights"
+    """Return a part with its places in the model, or raise InputError if it is not as listed."""
+    model = read_file(folder / entry.files[0])
+    if fault := _unlike_its_entry(entry, model):
+        raise InputError(f"{fault}. Split the model again.")
+    return placed(entry, model)
+
+
+def placed(entry: PartEntry, model: Model) -> Part:
+    """Return an unedited part, with the indices that its nodes and weights have in the model."""
+    nodes, weights = (list(chain(*from_ranges(text))) for text in (entry.nodes, entry.weights))
+    return Part(model, nodes, weights)
+
+
+class StoredParts:
+    """All the parts of a folder, read in order to be copied or merged."""
+
+    def __init__(self, folder: Path, manifest: Manifest, allow_edited: bool) -> None:
+        """Raise InputError if a part has changed, unless that is allowed and it still fits."""
+        self.folder = folder
+        self.models = [read_file(folder / entry.files[0]) for entry in manifest.parts]
+        self._checksums = checksums_of(folder, manifest.part_files if manifest.checksums else ())
+        entries = []
+        for entry, model in zip(manifest.parts, self.models, strict=True):
+            fault = _unlike_its_entry(entry, model) or changed_file(
+                manifest, entry.files, self._checksums
+            )
+            if fault and not allow_edited:
+                raise InputError(
+                    f"{str(folder)!r} is damaged: {fault}. Copy it again or, if you converted that "
+                    f"part, pass {option('allow_edited', True)}."
+                )
+            if allow_edited and (fault or entry.edited):
+                entry = edited_entry(folder, entry, model)
+            entries.append(_with_its_contexts(folder, entry, model))
+        self.manifest = replace(manifest, parts=entries)
+        """It lists each part's files and ports as they are now."""
+        if allow_edited and self.manifest.is_edited:
+            self.manifest = with_edited_parts(manifest, entries)
+
+    def checksums(self) -> dict[str, str]:
+        """Return the checksum that each file of the parts has now."""
+        unread = [name for name in self.manifest.part_files if name not in self._checksums]
+        self._checksums |= checksums_of(self.folder, unread)
+        return self._checksums
+
+    def warn_if_edited(self) -> None:
+        """Say that what was made of these parts is not proven."""
+        if names := [repr(part.files[0]) for part in self.manifest.parts if part.edited]:
+            warnings.warn(
+                f"NOT VERIFIED: the edits to {first_few(names, 4)} are unverified, so the result "
+                "may differ from the model.",
+                stacklevel=3,
+            )
+
+
+def _unlike_its_entry(entry: PartEntry, part: Model) -> str | None:
+    counts = [sum(map(len, from_ranges(text))) for text in (entry.nodes, entry.weights)]
+    if counts != [len(part.nodes), len(part.weights)]:
+        what = "nodes or weights"
     elif input_ports(part) != _plain(entry.inputs) or output_ports(part) != entry.outputs:
-        fault = "inputs or outputs"
-    if fault:
-        raise InputError(
-            f"{entry.files[0]!r} has other {fault} than the manifest lists: it was edited or "
-            "swapped. Split the model again."
-        )
-    return Part(part, list(chain(*ranges[0])), list(chain(*ranges[1])))
+        what = "inputs or outputs"
+    else:
+        return None
+    return f"{entry.files[0]!r} has other {what} than the manifest lists: it was edited or swapped"
 
 
-def with_its_contexts(folder: Path, entry: PartEntry) -> PartEntry:
-    """Read a part, and list its compiled code. Where that is the model's own, no manifest does."""
-    path, files, size = folder / entry.files[0], list(entry.files), entry.size
-    part = replace(read_part(folder, entry).model, path=path)
+def _with_its_contexts(folder: Path, entry: PartEntry, part: Model) -> PartEntry:
+    """List a part's compiled code. Where that is the model's own, no manifest does."""
+    home, files, size = (folder / entry.files[0]).parent, list(entry.files), entry.size
     check_context_files(part)
     for name in context_names(context_nodes(part)):
         if name not in entry.beside:
-            files.append((path.parent / name).relative_to(folder).as_posix())
-            size += (path.parent / name).stat().st_size
+            files.append((home / name).relative_to(folder).as_posix())
+            size += (home / name).stat().st_size
     return replace(entry, files=files, size=size)
 
 

@@ -47,7 +47,7 @@ class MicroBatches:
             proof = self._divisions.proof(ROWS, self._peculiarity(feeds, rows), trial)
             if fault := proof.fault_for(request.wanted):
                 _refuse(fault)
-            if reason := proof.unproven(request.wanted):
+            if reason := self._divisions.why_unproven(proof, request.wanted):
                 raise NoTrial(reason)
         except NoTrial as cause:
             results = yield from through(chain, request)  # first: the feeds may be at fault

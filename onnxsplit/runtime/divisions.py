@@ -1,7 +1,7 @@
 """What a pipeline knows of its model: the roles, and which divisions of a run are proven."""
 
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -58,14 +58,21 @@ class Divisions:
             self._tried.setdefault(key, _with_faults_of(record, trial()))
         return self._tried[key]
 
+    def why_unproven(self, proof: Proof, wanted: Sequence[str]) -> str | None:
+        """Say why some values cannot be had from a divided run, if that is so."""
+        outputs = {port.name for port in self._manifest.outputs}
+        if inner := next((name for name in wanted if name not in outputs), None):
+            return f"{inner!r} is a boundary tensor, and trials compare only the model's outputs"
+        return proof.unproven(wanted)
+
     def warn_once(self, cause: Hashable, message: str) -> None:
         if self._warned.setdefault(cause, mark := object()) is mark:  # threads may race here
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def roles_of(folder: Path, manifest: Manifest, corrections: Corrections) -> Roles:
-    """Return the manifest's, unless it has none or the caller says otherwise."""
-    if manifest.roles and not corrections:
+    """Return the manifest's, unless it has none, the caller corrects them or a part has changed."""
+    if manifest.roles and not corrections and not manifest.is_edited:
         return manifest.roles
     from ..parts.roles import roles_from_parts  # only this needs onnx, which is slow to import
 

@@ -51,7 +51,7 @@ class Joining:
             step = step._replace(feeds=self._stepper.as_arrays(step.feeds))
             if not (cause := self._why_unlike_a_trial(step)):
                 proof = proof or self._proven(step)
-                cause = proof.unproven(wanted) or ""
+                cause = self._divisions.why_unproven(proof, wanted) or ""
                 if not cause:
                     self._proof = proof
                     return (yield from self._joined(step, wanted, options, proof))

@@ -1,8 +1,10 @@
 """Opening each part of a folder on its device."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from ..arguments import listed, option, whole_number
@@ -11,7 +13,7 @@ from ..folder.manifest import FolderPath, Manifest, open_folder, part_path
 from ..limits import MAX_THREADS
 from ..ort.devices import CPU_PROVIDER, DeviceSpec, parse_device, require
 from ..ort.sessions import Libraries, Settings, library_paths
-from ..ort.stage import AnyStage, Stage
+from ..ort.stage import Stage
 from ..units import plural
 from .chain import Chain
 
@@ -29,31 +31,54 @@ def open_chain(
     session_options: Callable[[Any], object] | None = None,
 ) -> Chain:
     folder, manifest = open_folder(location)
-    specs = one_for_each_part(manifest, devices)
     if not (session_options is None or callable(session_options)):
         raise InputTypeError("session_options is a function that changes a stage's SessionOptions.")
-    common = Settings(custom_ops=library_paths(custom_ops), customise=session_options)
-    settings = [
-        entry.settings(replace(common, threads=count))
-        for entry, count in zip(
-            manifest.parts, threads_for_each_part(manifest, threads), strict=True
-        )
-    ]
     if ray is not None:
+        specs = one_for_each_part(manifest, devices)
+        settings = _settings(manifest, threads, custom_ops, session_options)
         from .remote import open_remote_stages
 
         return Chain(manifest, open_remote_stages(ray, folder, manifest, specs, settings))
-    parsed = [parse_device(spec) for spec in specs]
+    openers = stage_openers(folder, manifest, devices, threads, custom_ops, session_options)
+    return Chain(manifest, open_all(openers))
+
+
+def open_all(openers: Iterable[Callable[[], Stage]]) -> list[Stage]:
+    """Open every stage, or else none."""
+    with ExitStack() as on_failure:
+        stages = [on_failure.enter_context(closing(open_stage())) for open_stage in openers]
+        on_failure.pop_all()
+    return stages
+
+
+def stage_openers(
+    folder: Path,
+    manifest: Manifest,
+    devices: Devices | None,
+    threads: Threads | None,
+    custom_ops: Libraries | None,
+    session_options: Callable[[Any], object] | None = None,
+) -> list[Callable[[], Stage]]:
+    """Return a function for each part that opens it. Every device and file is checked first."""
+    parsed = [parse_device(spec) for spec in one_for_each_part(manifest, devices)]
+    settings = _settings(manifest, threads, custom_ops, session_options)
     for device in parsed:
         require(device)
-    stages: list[AnyStage] = []
-    with ExitStack() as on_failure:
-        for entry, device, own in zip(manifest.parts, parsed, settings, strict=True):
-            path = part_path(folder, entry)
-            stages.append(Stage(path, entry.files[0], device, own, entry.shape_only_inputs))
-            on_failure.callback(stages[-1].close)
-        on_failure.pop_all()
-    return Chain(manifest, stages)
+    return [
+        partial(Stage, part_path(folder, part), part.files[0], device, own, part.shape_only_inputs)
+        for part, device, own in zip(manifest.parts, parsed, settings, strict=True)
+    ]
+
+
+def _settings(
+    manifest: Manifest,
+    threads: Threads | None,
+    custom_ops: Libraries | None,
+    session_options: Callable[[Any], object] | None,
+) -> list[Settings]:
+    common = Settings(custom_ops=library_paths(custom_ops), customise=session_options)
+    counts = zip(manifest.parts, threads_for_each_part(manifest, threads), strict=True)
+    return [part.settings(replace(common, threads=count)) for part, count in counts]
 
 
 def one_for_each_part(manifest: Manifest, devices: Devices | None) -> list[DeviceSpec]:
@@ -61,7 +86,7 @@ def one_for_each_part(manifest: Manifest, devices: Devices | None) -> list[Devic
         return [part.device or "cpu" for part in manifest.parts]
     is_pair = isinstance(devices, tuple) and len(devices) == 2 and isinstance(devices[1], dict)
     specs = listed("devices", [devices] if isinstance(devices, str) or is_pair else devices)
-    count, placed = len(manifest.parts), sum(not part.cpu_only for part in manifest.parts)
+    count, placed = len(manifest.parts), len(manifest.placed_parts)
     if len(specs) == count > placed:  # on Ray, a CPU part may be given its node
         pairs = zip(specs, manifest.parts, strict=True)
         return [spec if _is_a_cpu(spec) or not part.cpu_only else "cpu" for spec, part in pairs]
@@ -87,7 +112,7 @@ def _is_a_cpu(spec: DeviceSpec) -> bool:
 
 def shared_out(devices: Sequence[T], manifest: Manifest) -> list[T | None]:
     """Return each part's device, or None if it is `cpu_only`. Neighbours may have to share one."""
-    placed = [index for index, part in enumerate(manifest.parts) if not part.cpu_only]
+    placed = manifest.placed_parts
     dealt = {index: devices[k * len(devices) // len(placed)] for k, index in enumerate(placed)}
     return [dealt.get(index) for index in range(len(manifest.parts))]
 

@@ -72,7 +72,7 @@ class Prompts:
             (*single_axes(self._roles, step.feeds), *self._roles.special_in(step.feeds)),
             lambda: try_chunks(stepper, text_like(stepper, step.feeds, step.held), tolerance),
         )
-        if cause := proof.unproven(wanted):
+        if cause := self._divisions.why_unproven(proof, wanted):
             raise _RunsWhole(f"in a trial of chunks, {cause}")
         return proof
 

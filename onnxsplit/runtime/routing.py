@@ -30,6 +30,7 @@ class Router:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._outputs = [port.name for port in manifest.outputs]
+        self._emitted = {port.name for part in manifest.parts for port in part.outputs}
         last_use = {
             port.name: index
             for index, part in enumerate(manifest.parts)
@@ -44,8 +45,9 @@ class Router:
     ) -> Request:
         check_names(feeds, self._manifest.inputs)
         for name in output_names or ():
-            if name not in self._outputs:
-                raise InputError(f"the model has no output {name!r}.{suggest(name, self._outputs)}")
+            if name not in self._emitted:
+                near = suggest(name, self._outputs) or suggest(name, self._emitted)
+                raise InputError(f"the model has no output {name!r}, and no boundary has it.{near}")
         return Request(dict(feeds), output_names or self._outputs, call=Call(options=options))
 
     def inputs(self, index: int, request: Request) -> Values:

@@ -63,7 +63,8 @@ class Stepper:
         self._carried = {each.input for each in self.carriers}
         required = {port.name for port in self._ports if not port.optional}
         self._stay_fed = {role.name for role in roles.fed if _stays_fed(role, roles)} & required
-        in_place = {cache.input: cache.output for cache in engine.manifest.caches if cache.in_place}
+        caches = [] if engine.manifest.is_edited else engine.manifest.caches
+        in_place = {cache.input: cache.output for cache in caches if cache.in_place}
         # GroupQueryAttention writes a cache at the place that it counts from a mask or a count.
         counted = any(_gives_the_total(role) for role in roles.fed)
         self._in_place = [

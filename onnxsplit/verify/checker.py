@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ..arguments import option
+from ..arguments import option, worded
 from ..errors import DeviceError, InputError, RunError, VerificationError
 from ..folder.checksums import checksums_of, damage, record
 from ..folder.manifest import Manifest
@@ -61,6 +61,18 @@ def verify_stored(
 ) -> Verification:
     """Without a `source`, only damage can be found."""
     _check_rewrites_are_known(manifest)
+    verification = _verify_stored(folder, manifest, source, workload)
+    first, *others = verification.checks
+    if manifest.is_edited and first.status == "failed":
+        compare = worded("compare_folders", "onnxsplit compare")
+        detail = f"{first.detail}. If you converted it, `{compare}` measures the loss."
+        return Verification((replace(first, detail=detail), *others))
+    return verification
+
+
+def _verify_stored(
+    folder: Path, manifest: Manifest, source: Flow | None, workload: Workload
+) -> Verification:
     if source is None:
         found = checksums_of(folder, manifest.checksummed_files if manifest.checksums else ())
         damaged = damage(folder, manifest, found)

@@ -11,6 +11,7 @@ from ..graph.flow import Flow
 from ..graph.interface import input_ports, output_ports
 from ..graph.step_constants import item_name
 from ..model.contexts import context_names, context_nodes
+from ..model.equality import difference
 from ..model.model import Item, Model, function_id
 from ..model.payload import FileRange
 from ..parts.build import Part
@@ -19,7 +20,6 @@ from ..parts.read import read_part
 from ..progress import Advance, phase
 from .claims import check_part, check_sizes, check_wiring
 from .equivalence import Equivalence
-from .items import difference
 
 
 def check_contents(folder: Path, manifest: Manifest, source: Flow) -> Equivalence | None:

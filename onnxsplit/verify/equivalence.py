@@ -18,12 +18,12 @@ from onnx import NodeProto, TensorProto
 from ..errors import VerificationError
 from ..graph.flow import Flow
 from ..graph.operators import SHAPE_READERS, is_random
+from ..model.equality import same_attribute, same_tensor
 from ..model.model import Weight, copy_of, standard, weight_type
 from ..model.tensors import byte_size, to_array
 from ..model.walk import constant_value
 from ..progress import Advance
 from .forests import FORESTS, HIT_RATES, check_forest
-from .items import same_attribute, same_tensor
 from .origins import Body, Value, origin, slot_of
 from .slices import slices_difference
 

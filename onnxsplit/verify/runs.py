@@ -1,7 +1,8 @@
 """Running a model, or its parts, on some samples. Each holds one session at a time."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from ..probe.variants import other_samples
 from ..probe.workload import Workload
 from ..progress import note, phase
 from ..runtime.chain import Chain
+from ..runtime.placement import open_all
 from ..runtime.routing import Router
 from .compare import Inconclusive
 from .seeding import has_random_nodes, needs_seeds, seeded
@@ -50,8 +52,16 @@ class Runs:
     """Opens a model and the parts of a folder, with the same seeds for their random nodes."""
 
     def __init__(
-        self, folder: Path, manifest: Manifest, source: Flow, roles: Roles, workload: Workload
+        self,
+        folder: Path,
+        manifest: Manifest,
+        source: Flow,
+        roles: Roles,
+        workload: Workload,
+        is_a_file: bool = True,
     ) -> None:
+        """A merged model has the path of a part, and so not `is_a_file`."""
+        self._is_a_file = is_a_file
         self._folder, self._manifest = folder, manifest
         self._source, self._roles, self._workload = source, roles, workload
         self._needs_seeds = needs_seeds(source.model)
@@ -133,11 +143,8 @@ class Runs:
 
     def chain(self, settings: Settings) -> Chain:
         """Open all parts on the CPU, as a sequence needs them. They take what the model did."""
-        with ExitStack() as on_failure:
-            opened = (self._open_part(entry, CPU, settings) for entry in self._manifest.parts)
-            stages = [on_failure.enter_context(closing(stage)) for stage in opened]
-            on_failure.pop_all()
-        return Chain(self._manifest, stages)
+        openers = (partial(self._open_part, part, CPU, settings) for part in self._manifest.parts)
+        return Chain(self._manifest, open_all(openers))
 
     def _attempt(self, stage: Stage, feeds: Feeds) -> Values | str:
         try:
@@ -171,7 +178,7 @@ class Runs:
     def open_model(self, device: Device, settings: Settings) -> Stage:
         """Run the file itself wherever possible, so that the proof does not rest on our reader."""
         model = self._source.model
-        if self._needs_seeds:
+        if self._needs_seeds or not self._is_a_file:
             return Stage(encode_mapped(seeded(model)), "the model", device, settings)
         return Stage(model.path or encode_mapped(model), "the model", device, settings)
 

@@ -6,7 +6,6 @@ named `optimum` apart from the others.
 
 import os
 import subprocess
-import sys
 from itertools import product
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from onnxsplit import InputError, demo_model, split_to_folder
 from ..export.test_triton import with_triton
 from ..models import families, real
 from ..support import ROOT, assert_same, run_model, saved
-from ..test_docs import README, blocks
+from ..test_docs import README, blocks, shell
 
 if "ONNXSPLIT_TRITON_PYTHON" not in os.environ:
     pytest.skip("runs under `.ci/run servers`", allow_module_level=True)
@@ -32,18 +31,6 @@ FEEDS = {"input_ids": IDS, "attention_mask": np.ones_like(IDS)}
 def block(page, language, words):
     (found,) = (text for text in blocks(page, language) if words in text)
     return found
-
-
-def shell(script):
-    """Run lines of the manual in the current folder, as a user would in a clone."""
-    if not Path("scripts").exists():
-        os.symlink(ROOT / "scripts", "scripts")
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    done = subprocess.run(
-        ["bash", "-ec", script], env=os.environ | {"PATH": path}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-5000:]
-    return done.stdout
 
 
 @pytest.fixture(autouse=True)

@@ -254,7 +254,7 @@ def test_no_cut_is_advised_for_the_models_own_output(refused, awkward, tmp_path)
 
 
 def test_an_unknown_target_is_refused(parts, tmp_path):
-    with pytest.raises(InputError, match="gpus, triton"):
+    with pytest.raises(InputError, match="gpus, boards, triton"):
         export_folder(parts, tmp_path / "out", to="tritn")
 
 

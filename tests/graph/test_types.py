@@ -8,6 +8,7 @@ from onnxsplit import merge_folder, split_onnx, split_to_folder
 from onnxsplit.model.read import read_model
 from onnxsplit.probe.workload import Workload
 
+from .. import support
 from ..support import assert_chain_equals, default_session, normal, parse, passes_checker, run_parts
 
 
@@ -51,7 +52,7 @@ def declared_at(model, cut):
         dim.dim_param or (dim.dim_value if dim.HasField("dim_value") else None)
         for dim in tensor.shape.dim
     ]
-    return dims if tensor.HasField("shape") else None
+    return support.claimed(dims) if tensor.HasField("shape") else None
 
 
 def around(body, inputs="float[b,32] x", hints="", functions=""):

@@ -3,8 +3,8 @@
 Writes DIR/NAME/model.onnx and its feeds, DIR/NAME/model.inputs.npz. The first five are
 downloads and need only huggingface_hub. The others are exported from published weights:
 
-    resnet50, smollm2-*   torch 2.13, transformers 5, onnxscript, onnxruntime-genai
-    t5-merged             torch 2.13, transformers 4.57, optimum-onnx
+    resnet50, vit, smollm2-*   torch 2.13, transformers 5, onnxscript, onnxruntime-genai
+    t5-merged                  torch 2.13, transformers 4.57, optimum-onnx
 
 The small-* models come from the same exporters, with random weights: see `.ci/steps/decoders`.
 """
@@ -81,11 +81,11 @@ def export_single_input(model, name: str, shape: tuple, path: Path, **options) -
     return {name: x}
 
 
-def resnet50(path: Path) -> Feeds:
-    """Residual CNN: the weight sits in the last blocks, the time does not."""
+def classifier(repo: str, path: Path) -> Feeds:
+    """Image classifier. In resnet50 the weight sits in the last blocks, and the time does not."""
     from transformers import AutoModelForImageClassification
 
-    model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    model = AutoModelForImageClassification.from_pretrained(repo)
     axes = {"pixel_values": {0: "batch"}, "y": {0: "batch"}}
     options = {"dynamo": False, "opset_version": 17, "dynamic_axes": axes}
     return export_single_input(model, "pixel_values", (1, 3, 224, 224), path, **options)
@@ -214,7 +214,8 @@ MODELS: dict[str, Builder] = {
     "kokoro": partial(kokoro, "onnx/model.onnx"),
     "kokoro-int8": partial(kokoro, "onnx/model_quantized.onnx"),
     "piper": piper,
-    "resnet50": resnet50,
+    "resnet50": partial(classifier, "microsoft/resnet-50"),
+    "vit": partial(classifier, "google/vit-base-patch16-224"),
     "smollm2-kv": partial(decoder_with_cache, SMOLLM, True),
     "smollm2-gqa": partial(genai_decoder, SMOLLM, "fp32"),
     "smollm2-int4": partial(genai_decoder, SMOLLM, "int4"),

@@ -250,6 +250,18 @@ def test_a_forked_child_is_refused(tmp_path):
     assert "does not survive a fork" in said.stdout and not said.stderr
 
 
+def test_run_takes_a_model_of_three_gpus_size_through_one(cli, cuda, tmp_path):
+    split_to_folder(layers(30, tmp_path / "m.onnx"), tmp_path / "out", 6, verify=False)
+    (tmp_path / "samples").mkdir()
+    for name in "ab":
+        np.savez(f"samples/{name}.npz", x0=normal(3, 1024))
+    cuda.reset(mib=(cuda.stand_in_used(0) + 10 * LAYER) // MIB)
+    line = ["run", "out", "--inputs", "samples", "-o", "y", "--devices", "cuda:0"]
+    assert "not enough memory" in cli(*line, "--micro-batch", 1)[2]  # which opens all parts
+    gc.collect()
+    assert cli(*line)[0] == 0 and np.load("y/b.npz")["x30"].shape == (3, 1024)
+
+
 def test_the_exported_runner_needs_no_more_than_the_weights(tmp_path):
     split_to_folder(layers(34, tmp_path / "m.onnx"), tmp_path / "out", 2, verify=False)
     export_folder(tmp_path / "out", tmp_path / "gpus", [1, 2])

@@ -65,7 +65,7 @@ def test_a_size_that_depends_on_the_data_stays_open(tmp_path):
     result = split_to_folder(
         model, tmp_path / "out", cut_points=["a"], fix_dims=True, dims={"N": 9}
     )
-    assert shapes_of(onnx.load(result.files[0])) == [[9], [1, None]]
+    assert shapes_of(onnx.load(result.files[0])) == [[9], [1, "unk__boundary_0"]]
     assert result.verification.passed and "depends on the data" in result.plan.notes[-1]
 
 
@@ -140,7 +140,7 @@ def test_only_the_axis_that_a_feed_slices_stays_open():
         one=np.int64([1]),
     )
     _, second = split_onnx(model, cut_points=["s"], fix_dims=True, dims={"N": 2})
-    assert shapes_of(second) == [[2, None], [2, None]]
+    assert shapes_of(second) == [[2, "unk__boundary_0"], [2, None]]
 
 
 def test_static_parts_are_timed_at_their_own_sizes(tmp_path):

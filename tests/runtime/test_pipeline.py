@@ -116,8 +116,8 @@ def test_lists_and_strided_arrays_are_fed_like_arrays(lookup):
 def test_wrong_names_are_refused(lookup):
     with pytest.raises(InputError, match="Did you mean 'ids'"):
         lookup.run(None, {"id": [1], **request(1)})
-    with pytest.raises(InputError, match="no output 'sum'"):
-        lookup.run(["sum"], request(1))
+    with pytest.raises(InputError, match="no output 'total'"):
+        lookup.run(["total"], request(1))
 
 
 def test_a_value_is_dropped_after_its_last_reader(awkward, tmp_path):

@@ -15,6 +15,7 @@ from onnxsplit.graph.value_type import ValueType
 from onnxsplit.verify import outputs
 from onnxsplit.verify.compare import Mismatch
 
+from .. import support
 from ..support import assert_chain_equals, normal, parse, python, saved
 
 
@@ -103,7 +104,8 @@ def test_a_declaration_that_a_run_contradicts_is_loosened(claimed, declared, tmp
     monkeypatch.setattr(types, "agreed", lambda operation, inferred: ValueType(1, claimed))
     result = split_to_folder(two_layers(), tmp_path / "out", 2)
     assert result.verification.passed and "contradicted" in result.plan.notes[0]
-    assert json.loads(result.files[-1].read_text())["parts"][1]["inputs"][0]["shape"] == declared
+    port = json.loads(result.files[-1].read_text())["parts"][1]["inputs"][0]
+    assert support.claimed(port["shape"]) == declared
     assert_chain_equals(two_layers(), tmp_path / "out", {"x": normal(3, 4, 5, 32)})
 
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, FunctionProto, NodeProto, SparseTensorProto, TensorProto
 
-from ..model.lists import loaded
-from ..model.model import Item, Weight, copy_of
-from ..model.store import Store, blank_markers, markers
-from ..model.tensors import raw_bytes, to_array
-from ..model.walk import all_tensors
+from .lists import loaded
+from .model import Item, Weight, copy_of
+from .store import Store, blank_markers, markers
+from .tensors import raw_bytes, to_array
+from .walk import all_tensors
 
 
 def difference(ours: Item[Any], our_store: Store, theirs: Item[Any], store: Store) -> str | None:

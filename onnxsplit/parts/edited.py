@@ -1,0 +1,103 @@
+"""Parts that another tool has converted: whether they still fit, and their new manifest."""
+
+import posixpath
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+from ..errors import InputError
+from ..folder.manifest import Manifest, PartEntry
+from ..graph.interface import input_ports, output_ports
+from ..model.model import Model
+from ..ort.ports import Port
+
+P = TypeVar("P", bound=Port)
+
+
+def edited_entry(folder: Path, entry: PartEntry, part: Model) -> PartEntry:
+    """Describe a converted part, or raise InputError if its ports are not those of `entry`.
+
+    It may have dropped inputs and gained outputs, which are ignored. Its types may be others.
+    """
+    name, home = entry.files[0], posixpath.dirname(entry.files[0])
+    inputs = {port.name: port for port in input_ports(part)}
+    outputs = {port.name: port for port in output_ports(part)}
+    known = {port.name for port in entry.inputs}
+    for port in inputs.values():
+        if port.name not in known and not port.optional:
+            _refuse(f"{name!r} has a new input, {port.name!r}, which nothing feeds")
+    for port in entry.outputs:
+        if port.name not in outputs:
+            _refuse(f"{name!r} has lost its output {port.name!r}")
+    data = (posixpath.normpath(posixpath.join(home, each)) for each in part.data_locations)
+    files = list(dict.fromkeys([name, *data]))
+    return replace(
+        entry,
+        files=files,
+        size=sum((folder / each).stat().st_size for each in files),
+        inputs=[
+            replace(_as_declared(name, port, inputs[port.name]), shape_only=False)
+            for port in entry.inputs
+            if port.name in inputs
+        ],
+        outputs=[_as_declared(name, port, outputs[port.name]) for port in entry.outputs],
+        nodes="",
+        weights="",
+        prepack=True,  # quantised weights need it
+        edited=True,
+    )
+
+
+def with_edited_parts(manifest: Manifest, entries: Sequence[PartEntry]) -> Manifest:
+    """Return the manifest of some converted parts, or raise InputError if they do not chain."""
+    givers: dict[str, tuple[Port, str]] = {}
+    """For each value, the port that gives it or is first fed it, and that port's part."""
+    inputs = {port.name: port for port in manifest.inputs}
+    for entry in entries:
+        name = entry.files[0]
+        for port in entry.inputs:
+            given, giver = givers.setdefault(port.name, (port, name))
+            if given.type != port.type:
+                _refuse(
+                    f"{port.name!r} is a {given.type} in {giver!r}, and a {port.type} in {name!r}",
+                    "Convert both alike, or keep the types of the parts' inputs and outputs.",
+                )
+            if port.from_part is None:
+                shape = _common_shape(name, inputs[port.name], port)
+                inputs[port.name] = replace(inputs[port.name], type=port.type, shape=shape)
+        givers |= {port.name: (port, name) for port in entry.outputs}
+    # A converter may have made a constant of a weight that a feed could override.
+    kept = {name: port for name, port in inputs.items() if name in givers or not port.is_a_weight}
+    roles = manifest.roles
+    return replace(
+        manifest,
+        inputs=list(kept.values()),
+        roles=roles and replace(roles, inputs=[r for r in roles.inputs if r.name in kept]),
+        outputs=[replace(port, type=givers[port.name][0].type) for port in manifest.outputs],
+        parts=list(entries),
+        divisions={},
+        caches=[replace(cache, in_place=False) for cache in manifest.caches],
+    )
+
+
+def _as_declared(part: str, original: P, edited: Port) -> P:
+    shape = _common_shape(part, original, edited)
+    return replace(original, type=edited.type, shape=shape, optional=edited.optional)
+
+
+def _common_shape(part: str, original: Port, edited: Port) -> list[int | str | None] | None:
+    """Return the original's shape, with any sizes that the edited port has fixed."""
+    if original.shape is None or edited.shape is None:
+        return edited.shape if original.shape is None else original.shape
+    pairs = list(zip(original.shape, edited.shape, strict=False))
+    conflicts = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+    if conflicts or len(original.shape) != len(edited.shape):
+        _refuse(f"{edited.name!r} has the shape {edited.shape} in {part!r}, not {original.shape}")
+    return [ours if isinstance(ours, int) else theirs for theirs, ours in pairs]
+
+
+def _refuse(
+    fault: str, advice: str = "Convert it again, and keep its inputs and outputs as they were."
+) -> NoReturn:
+    raise InputError(f"{fault}. {advice}")

@@ -1,0 +1,225 @@
+"""Joining parts that were converted apart, and so may use one name for different things."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+
+from ..errors import InputError
+from ..folder.manifest import Manifest, PartEntry
+from ..graph.flow import Flow
+from ..graph.value_type import forget_sizes, parse_type
+from ..model.equality import difference, same_tensor
+from ..model.model import FunctionId, Item, Model, Weight, called_id, copy_of, function_id
+from ..model.read import make_item
+from ..model.store import Store
+from ..model.walk import all_nodes, all_subgraphs, defined_names, rename
+from ..ort.ports import Port, element_of
+
+
+def merge_edited(manifest: Manifest, parts: Sequence[Model], opsets: Mapping[str, int]) -> Model:
+    """Return the parts, which are at `opsets`, one after another in one model.
+
+    Only a part's inputs and outputs mean the same in the others. Any other value, node or function
+    whose name is taken is shared if it is the same, and otherwise gets another name.
+    """
+    _check_fixed_sizes(manifest)
+    merger = _Merger(manifest, [Flow(part) for part in parts])
+    header = copy_of(parts[0].header)
+    header.ir_version = max(4, *(part.header.ir_version for part in parts))
+    metadata = {p.key: p.value for part in reversed(parts) for p in part.header.metadata_props}
+    helper.set_model_props(header, metadata)
+    _replace_all(header.opset_import, (helper.make_opsetid(*each) for each in opsets.items()))
+    _replace_all(header.graph.input, map(_declared, manifest.inputs))
+    _replace_all(header.graph.output, map(_declared, manifest.outputs))
+    _replace_all(header.graph.value_info, merger.hints.values())
+    header.graph.ClearField("quantization_annotation")
+    model = replace(
+        parts[0],
+        header=header,
+        nodes=merger.nodes,
+        weights=sorted(merger.weights.values(), key=_is_sparse),
+        functions=list(merger.functions.values()),
+        store=merger.store,
+        data_files=tuple(path for part in parts for path in part.data_files),
+    )
+    Flow(model)  # refuses parts that do not add up to a model
+    return model
+
+
+class _Merger:
+    """The nodes, weights and functions of all parts, under names that do not clash."""
+
+    def __init__(self, manifest: Manifest, flows: Sequence[Flow]) -> None:
+        self.store = Store()
+        self.nodes: list[Item[NodeProto]] = []
+        self.weights: dict[str, Item[Weight]] = {}
+        self.functions: dict[FunctionId, Item[FunctionProto]] = {}
+        self.hints: dict[str, ValueInfoProto] = {}
+        self._constants: dict[str, Item[NodeProto]] = {}
+        self._node_names: set[str] = set()
+        self._ports = {port.name for port in manifest.inputs}.union(*map(_ports_of, manifest.parts))
+        in_subgraphs = [
+            {name for graph in all_subgraphs(flow.nodes) for name in defined_names(graph)}
+            for flow in flows
+        ]
+        self._in_subgraphs = Counter(name for names in in_subgraphs for name in names)
+        self._defined = set(self._ports)
+        """The values that the merged graph has, or is to have."""
+        self._in_use = self._ports.union(
+            self._in_subgraphs, *({*flow.weights, *flow.producer} for flow in flows)
+        )
+        for flow, entry in zip(flows, manifest.parts, strict=True):
+            self.store.update(flow.model.store)
+            self._add_weights_that_are_ports(flow, _ports_of(entry))
+        for flow, entry, own in zip(flows, manifest.parts, in_subgraphs, strict=True):
+            self._add_part(flow, _ports_of(entry), own)
+
+    def _add_weights_that_are_ports(self, flow: Flow, ports: Collection[str]) -> None:
+        """These cannot be renamed, so all copies must be alike."""
+        for name in (name for name in flow.weights if name in ports):
+            self.weights.setdefault(name, flow.weights[name])
+            if not self._has_weight(name, flow.weights[name]):
+                raise InputError(
+                    f"{flow.model.name!r} and an earlier part hold different values for the input "
+                    f"{name!r}. Convert both alike."
+                )
+
+    def _add_part(self, flow: Flow, ports: Collection[str], own_inner: Collection[str]) -> None:
+        names: dict[str, str] = {}
+
+        def claim(name: str) -> str:
+            """A subgraph may not define a name that the graph around it has."""
+            in_others_subgraphs = self._in_subgraphs[name] > (name in own_inner)
+            if name not in ports and (name in self._defined or in_others_subgraphs):
+                names[name] = self._fresh(name)
+            self._defined.add(names.get(name, name))
+            return names.get(name, name)
+
+        for name, weight in flow.weights.items():
+            if name not in ports and not self._has_weight(name, weight):
+                new = claim(name)
+                self.weights[new] = weight if new == name else self._weight_named(weight, new)
+        calls = self._add_functions(flow)
+        for index in flow.order:
+            item = self._calling(flow.model.nodes[index], calls)
+            outputs = flow.writes[index]
+            is_constant = flow.constants.issuperset(outputs) and bool(outputs)
+            if is_constant and names.keys().isdisjoint(flow.reads[index]) and self._has(item):
+                continue
+            for name in outputs:
+                claim(name)
+            self.nodes.append(self._renamed(item, names, index in flow.control_flow))
+            if is_constant:
+                self._constants[names.get(outputs[0], outputs[0])] = self.nodes[-1]
+        self._add_hints(flow.model.header, names, {*flow.weights, *flow.producer} - {*ports})
+
+    def _add_hints(self, header: ModelProto, names: Mapping[str, str], own: set[str]) -> None:
+        """Keep types and ranks. Each tool numbers its unknown axes from 0, so those names clash."""
+        for hint in (copy_of(hint) for hint in header.graph.value_info if hint.name in own):
+            hint.name = names.get(hint.name, hint.name)
+            forget_sizes(hint.type)
+            if hint.name not in self._ports:
+                self.hints.setdefault(hint.name, hint)
+
+    def _add_functions(self, flow: Flow) -> dict[FunctionId, str]:
+        """Add a part's functions, those that others call first. Return their new names."""
+        items, calls = flow.functions.items, dict[FunctionId, str]()
+
+        def reach(name: FunctionId) -> int:
+            return len(flow.functions.called_by(_call_of(name)))
+
+        for name in sorted(items, key=reach):
+            item, new = self._calling(items[name], calls), name
+            earlier = self.functions.get(name)
+            if earlier and difference(item, self.store, earlier, self.store):
+                while new in self.functions or new in items:
+                    new = new[0], f"{new[1]}_", new[2]
+                function = copy_of(item.proto)
+                function.name = calls[name] = new[1]
+                item = make_item(function, self.store)
+            self.functions.setdefault(function_id(item.proto), item)
+        return calls
+
+    def _calling(self, item: Item[Any], calls: Mapping[FunctionId, str]) -> Item[Any]:
+        """Return a node or a function whose calls go to the functions' new names."""
+        if not calls:
+            return item
+        proto = copy_of(item.proto)
+        for node in all_nodes(proto.node if isinstance(proto, FunctionProto) else [proto]):
+            node.op_type = calls.get(called_id(node), node.op_type)
+        return make_item(proto, self.store)
+
+    def _renamed(
+        self, item: Item[NodeProto], names: Mapping[str, str], has_subgraphs: bool
+    ) -> Item[NodeProto]:
+        node = copy_of(item.proto)
+        if has_subgraphs or not names.keys().isdisjoint([*node.input, *node.output]):
+            rename(node, names, lambda name: self._fresh(name) if name in self._ports else name)
+        while node.name and node.name in self._node_names:
+            node.name += "_"
+        self._node_names.add(node.name)
+        return item if node == item.proto else make_item(node, self.store)
+
+    def _weight_named(self, item: Item[Weight], name: str) -> Item[Weight]:
+        weight = copy_of(item.proto)
+        (weight if isinstance(weight, TensorProto) else weight.values).name = name
+        return make_item(weight, self.store)
+
+    def _has_weight(self, name: str, item: Item[Weight]) -> bool:
+        earlier = self.weights.get(name)
+        if earlier is None or earlier is item:
+            return earlier is item
+        return same_tensor(item.proto, self.store, earlier.proto, self.store)
+
+    def _has(self, constant: Item[NodeProto]) -> bool:
+        """Tell whether an earlier part computes the same constant, under the same name."""
+        earlier = self._constants.get(next(filter(None, constant.proto.output)))
+        return earlier is not None and not difference(constant, self.store, earlier, self.store)
+
+    def _fresh(self, name: str) -> str:
+        while name in self._in_use:
+            name += "_"
+        self._in_use.add(name)
+        return name
+
+
+def _check_fixed_sizes(manifest: Manifest) -> None:
+    """A part that was made static would, once merged, be fed other sizes without a word."""
+    for entry in manifest.parts:
+        for port in entry.inputs:
+            emitted = [] if port.from_part is None else manifest.parts[port.from_part].outputs
+            given = next((each.shape for each in emitted if each.name == port.name), None)
+            sizes = zip(port.shape or (), given or (), strict=False)
+            if entry.edited and any(isinstance(a, int) and a != b for a, b in sizes):
+                raise InputError(
+                    f"{entry.files[0]!r} takes {port.name!r} only in the shape {port.shape}, and "
+                    f"the part before it gives {given}. Fix the sizes of all parts, or of none."
+                )
+
+
+def _ports_of(entry: PartEntry) -> set[str]:
+    return {port.name for port in (*entry.inputs, *entry.outputs)}
+
+
+def _declared(port: Port) -> ValueInfoProto:
+    proto = parse_type(port.type)
+    if element_of(port.type):
+        proto = helper.make_tensor_type_proto(proto.tensor_type.elem_type, port.shape)
+    return ValueInfoProto(name=port.name, type=proto)
+
+
+def _call_of(function: FunctionId) -> NodeProto:
+    domain, name, overload = function
+    return NodeProto(domain=domain, op_type=name, overload=overload)
+
+
+def _is_sparse(weight: Item[Weight]) -> bool:
+    return not isinstance(weight.proto, TensorProto)
+
+
+def _replace_all(field: Any, values: Iterable[Any]) -> None:
+    del field[:]
+    field.extend(values)

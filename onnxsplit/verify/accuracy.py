@@ -1,0 +1,183 @@
+"""Measuring how far converted parts are from the originals: alone, chained, and at the outputs."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import InputError, RunError
+from ..folder.manifest import Manifest, PartEntry
+from ..inputs.plain import defined_part
+from ..inputs.roles import Roles
+from ..ort.difference import arrays_in, difference, is_float
+from ..ort.ports import Port, element_of, numpy_type
+from ..ort.stage import Stage
+from ..ort.values import Values
+from ..progress import phase
+from ..runtime.in_turn import Waiting, on_sample
+from ..runtime.routing import Request, Router
+
+_TRUE, _CHAINED = "true", "chained"
+"""Two of the tracks that each sample takes: through the original parts, and through the edited."""
+
+
+@dataclass
+class Error:
+    """How far some tensors are from their true values, over all samples."""
+
+    share: float = 0.0
+    """The largest error, as a share of its tensor's range; or the share of labels that differ."""
+    _signal: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    _noise: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    @property
+    def decibels(self) -> float | None:
+        """The signal over the noise in the noisiest tensor, or None if no numbers differ."""
+        ratios = (self._signal[name] / noise for name, noise in self._noise.items() if noise)
+        return min(
+            (10 * math.log10(ratio) if ratio else -math.inf for ratio in ratios), default=None
+        )
+
+    def add(self, name: str, true: Any, found: Any) -> None:
+        """Count one tensor of one sample."""
+        true, found = ([_as_numbers(each) for each in arrays_in(value)] for value in (true, found))
+        apart = difference(true, found)
+        self.share = max(self.share, apart.error, apart.flipped / max(apart.labels, 1))
+        if apart.error == math.inf:
+            self._noise[name] = math.inf
+            return
+        for theirs, ours in zip(true, found, strict=True):
+            if is_float(theirs):
+                finite = np.isfinite(theirs)
+                theirs, ours = (each[finite].astype(np.float64) for each in (theirs, ours))
+                self._signal[name] += float(np.square(theirs).sum())
+                self._noise[name] += float(np.square(theirs - ours).sum())
+
+
+class Side(NamedTuple):
+    """The original parts, or the edited ones."""
+
+    entries: Sequence[PartEntry]
+    openers: Sequence[Callable[[], Stage]]
+    draws: Sequence[bool]
+    """Whether each has random nodes. Their numbers repeat only in a new session."""
+
+
+class Accuracy:
+    """Takes each sample along several tracks through the parts, with one part loaded at a time.
+
+    Besides the true and the chained track, each part that differs starts one of its own, which goes
+    on through the original parts.
+    """
+
+    def __init__(
+        self, manifest: Manifest, roles: Roles, samples: Sequence[str], waiting: Waiting
+    ) -> None:
+        """`waiting` holds each sample's feeds."""
+        self._manifest, self._roles, self._router = manifest, roles, Router(manifest)
+        self._samples, self._waiting = samples, waiting
+        self._outputs = [port.name for port in manifest.outputs]
+        self.alone = [Error() for _ in manifest.parts]
+        self.chained = [Error() for _ in manifest.parts]
+        self.at_outputs = [Error() for _ in manifest.parts]
+        self.whole = Error()
+        """Of the model's outputs, through all the edited parts."""
+
+    def measure(self, original: Side, edited: Side) -> None:
+        """Run both sides, and fill in the errors."""
+        for sample in self._samples:
+            for track in (_TRUE, _CHAINED):
+                self._waiting[f"{track}/{sample}"] = dict(self._waiting[sample])
+        own: dict[str, Error] = {}
+        with phase("compare", len(self._manifest.parts), "part") as advance:
+            for index, entry in enumerate(self._manifest.parts):
+                track = f"part {index}"
+                self._advance(edited, index, {_TRUE: track, _CHAINED: _CHAINED})
+                self._advance(original, index, {each: each for each in (_TRUE, *own)})
+                made = {port.name for port in entry.outputs} - {port.name for port in entry.inputs}
+                self._compare(track, made, self.alone[index])
+                self._compare(_CHAINED, made, self.chained[index])
+                if self.alone[index].share:
+                    own[track] = self.at_outputs[index]
+                else:
+                    self._drop(track)
+                advance(1)
+        for track, error in (*own.items(), (_CHAINED, self.whole)):
+            self._compare(track, self._outputs, error)
+
+    def _advance(self, side: Side, index: int, tracks: Mapping[str, str]) -> None:
+        """Take some tracks through a part. Each goes on under the name that `tracks` gives it."""
+        groups = [[each] for each in tracks] if side.draws[index] else [list(tracks)]
+        for group in groups:
+            with closing(side.openers[index]()) as stage:
+                run = partial(_run_as, self._manifest.parts[index], side.entries[index], stage)
+                for track in group:
+                    for sample in self._samples:
+                        request = Request(dict(self._waiting[f"{track}/{sample}"]), self._outputs)
+                        try:
+                            self._router.advance(index, request, run)
+                        except RunError as error:
+                            raise on_sample(error, sample, self._samples) from error
+                        self._waiting[f"{tracks[track]}/{sample}"] = request.values
+
+    def _compare(self, track: str, names: Iterable[str], error: Error) -> None:
+        for sample in self._samples:
+            feeds = self._waiting[sample]
+            true, found = (
+                defined_part(self._roles, feeds, self._waiting[f"{each}/{sample}"])
+                for each in (_TRUE, track)
+            )
+            for name in (name for name in names if name in true):
+                error.add(name, true[name], found[name])
+
+    def _drop(self, track: str) -> None:
+        for sample in self._samples:
+            self._waiting[f"{track}/{sample}"] = {}
+
+
+def check_convertible(original: PartEntry, edited: PartEntry) -> None:
+    """Raise InputError if a port has a new type, and a cast would not give the same numbers."""
+    types = {port.name: port.type for port in (*original.inputs, *original.outputs)}
+    for port in (*edited.inputs, *edited.outputs):
+        kinds = {_kind_of(each) for each in (port.type, types[port.name])}
+        if port.type != types[port.name] and (len(kinds) > 1 or None in kinds):
+            raise InputError(
+                f"{port.name!r} is a {port.type} in the edited {edited.files[0]!r}, and was a "
+                f"{types[port.name]}. A quantised boundary does not carry its scale, so quantise "
+                "the part with its inputs and outputs left as they were."
+            )
+
+
+def _kind_of(type_text: str) -> str | None:
+    """Types of one kind can stand for each other. Narrower integers hold quantised numbers."""
+    element = element_of(type_text)
+    if element in ("float", "double", "float16", "bfloat16"):
+        return "float"
+    return "index" if element in ("int32", "int64") else None
+
+
+def _run_as(original: PartEntry, entry: PartEntry, stage: Stage, inputs: Values) -> Values:
+    """Run a part that stands for `original`, with that one's types going in and coming out."""
+    fed = {
+        port.name: _cast(inputs[port.name], port) for port in entry.inputs if port.name in inputs
+    }
+    made = stage.run_to_host(fed)
+    return {port.name: _cast(made[port.name], port) for port in original.outputs}
+
+
+def _cast(value: Any, port: Port) -> Any:
+    if not _kind_of(port.type):
+        return value
+    with np.errstate(over="ignore"):
+        return value.astype(numpy_type(element_of(port.type) or ""), copy=False)
+
+
+def _as_numbers(array: Any) -> Any:
+    """Take narrow integers for quantised numbers, and not for labels."""
+    is_quantised = array.dtype.kind in "iu" and array.dtype.itemsize < 4
+    return array.astype(np.float32) if is_quantised else array

@@ -1,0 +1,38 @@
+"""Checking a merged model in which onnx has converted some nodes to a later opset."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from ..errors import InputError
+from ..folder.manifest import Manifest
+from ..graph.flow import Flow
+from ..model.model import Model
+from ..ort.devices import CPU
+from ..ort.sessions import Settings
+from ..probe.workload import Workload
+from .compare import Inconclusive, Mismatch, largest_error
+from .runs import Runs
+from .tolerances import OPTIMISED, OPTIMISED_COARSELY, half_tolerance, rounds_coarsely
+
+
+def check_upgrade(folder: Path, manifest: Manifest, merged: Model) -> None:
+    """Raise InputError if a run shows that the merged model differs from the chain of parts.
+
+    onnx's converter does not keep the meaning of every operator. If the model does not run on the
+    CPU, nothing is shown, and the merge stays as unverified as its parts are.
+    """
+    flow, workload, settings = Flow(merged), Workload.of(manifest.inputs), Settings(exact=True)
+    runs = Runs(folder, manifest, flow, workload.find_roles(flow), workload, is_a_file=False)
+    rounding = OPTIMISED_COARSELY if rounds_coarsely(merged) else OPTIMISED
+    tolerance = max(rounding, half_tolerance(merged, manifest))
+    try:
+        with suppress(Inconclusive):
+            samples, outputs = runs.reference(CPU, settings)
+            for made, chained in zip(outputs, runs.parts(CPU, settings, samples), strict=True):
+                if not isinstance(chained, str):
+                    largest_error(made, chained, tolerance)
+    except Mismatch as fault:
+        raise InputError(
+            f"onnx's converter changed the meaning of a part as it raised its opset: in the chain, "
+            f"{fault}. Convert all parts to one opset."
+        ) from fault
