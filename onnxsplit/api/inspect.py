@@ -7,7 +7,7 @@ from contextlib import suppress
 from ..arguments import check_choice
 from ..errors import InfeasibleError
 from ..graph.interface import input_ports, output_ports
-from ..graph.step_constants import item_name
+from ..graph.task_constants import item_name
 from ..model.read import ModelSource, read_model
 from ..ort.feeds import FeedSource
 from ..ort.sessions import Libraries
@@ -43,13 +43,13 @@ def inspect_model(
     for count in _COUNTS:
         with suppress(InfeasibleError):
             plans[count] = summarise(divide_heavy_nodes(whole.in_parts(count)))
-    schedule, size = whole.schedules.first, analysis.step_constants.total_size
+    ordering, size = whole.orderings.first, analysis.task_constants.total_size
     cut_points, places = [], {}
-    for point in schedule.articulation_points:
-        position = schedule.articulation_spans[point].start
+    for point in ordering.articulation_points:
+        position = ordering.articulation_spans[point].start
         crossing = sum(analysis.sizes.get(name, 0) for name in point)
-        cut_points.append(CutPoint(point[0], schedule.size.between(0, position) / size, crossing))
-        if place := schedule.place_of(position):
+        cut_points.append(CutPoint(point[0], ordering.size.between(0, position) / size, crossing))
+        if place := ordering.place_of(position):
             places[point[0]] = place
     items = heapq.nlargest(_HEAVIEST, [*source.weights, *source.nodes], key=lambda item: item.size)
     return Inspection(
@@ -60,7 +60,7 @@ def inspect_model(
         outputs=output_ports(source),
         cut_points=cut_points,
         heaviest={item_name(item): item.size for item in items},
-        most_parts=Search(whole.schedules, whole.goal).most_parts(),
+        most_parts=Search(whole.orderings, whole.goal).most_parts(),
         plans=plans,
         places=places,
         roles=analysis.roles,

@@ -11,10 +11,10 @@ from onnx import ModelProto, NodeProto
 
 from ..arguments import listed, whole_number
 from ..balance.balancer import best_cuts
-from ..balance.load import Run
+from ..balance.load import Span
+from ..cuts.ordering import Ordering, Orderings
 from ..cuts.partition import Partition
 from ..cuts.preferences import penalties_at
-from ..cuts.schedule import Schedule, Schedules
 from ..errors import InfeasibleError, InputError, suggest
 from ..graph.interface import input_ports
 from ..model.read import ModelSource, read_model
@@ -35,10 +35,10 @@ Log = Callable[[str], object]
 class OnnxSegment:
     """The nodes between two neighbouring places where a cut may fall."""
 
-    def __init__(self, schedule: Schedule, run: Run, begin: str | None, end: str | None) -> None:
-        self._analysis, constants = schedule.analysis, schedule.analysis.step_constants
-        self._items = constants.items_of(schedule.order[slice(*run)])
-        self._items.update(constants.leftovers if run[1] == len(schedule) else ())
+    def __init__(self, ordering: Ordering, span: Span, begin: str | None, end: str | None) -> None:
+        self._analysis, constants = ordering.analysis, ordering.analysis.task_constants
+        self._items = constants.items_of(ordering.order[slice(*span)])
+        self._items.update(constants.leftovers if span[1] == len(ordering) else ())
         self.begin, self.end = begin, end
         """The tensors at its ends; None at the ends of the model."""
         self.size = sum(item.size for item in self._items)
@@ -76,17 +76,17 @@ class OnnxSplitting:
     """
 
     def __init__(self, onnx_model: ModelSource, verbose: int = 0, fLOG: Log | None = None) -> None:
-        schedule = Schedules(Workload.of(()).analyse(read_model(onnx_model))).first
-        self._adopt(schedule, _segment_ends(schedule), _logger(verbose, fLOG))
+        ordering = Orderings(Workload.of(()).analyse(read_model(onnx_model))).first
+        self._adopt(ordering, _segment_ends(ordering), _logger(verbose, fLOG))
 
-    def _adopt(self, schedule: Schedule, ends: Mapping[int, str], log: Log) -> None:
+    def _adopt(self, ordering: Ordering, ends: Mapping[int, str], log: Log) -> None:
         """`ends` gives the main tensor at each position between two segments."""
-        self._schedule, self._ends, self._log = schedule, ends, log
-        self._positions = [0, *sorted(ends), len(schedule)]
-        self.cutting_points = list(_articulation_tensors(schedule))
+        self._ordering, self._ends, self._log = ordering, ends, log
+        self._positions = [0, *sorted(ends), len(ordering)]
+        self.cutting_points = list(_articulation_tensors(ordering))
         """The articulation tensors, in order."""
         self.segments = [
-            OnnxSegment(schedule, run, *map(ends.get, run)) for run in pairwise(self._positions)
+            OnnxSegment(ordering, span, *map(ends.get, span)) for span in pairwise(self._positions)
         ]
         found = plural(len(self.cutting_points), "cutting point")
         log(f"[onnxsplit] {found}, {plural(len(self.segments), 'segment')}")
@@ -108,8 +108,8 @@ class OnnxSplitting:
         if count == 1:
             return [0, len(self.segments)]
         positions = np.array(self._positions)
-        load = self._schedule.size.merged(positions)
-        penalties = penalties_at(self._schedule, positions)
+        load = self._ordering.size.merged(positions)
+        penalties = penalties_at(self._ordering, positions)
         return best_cuts(load, [1.0] * count, [], penalties) or []
 
     def make_onnx(self, extremities: Iterable[int]) -> list[ModelProto]:
@@ -120,7 +120,7 @@ class OnnxSplitting:
             raise InputError(f"extremities must rise from 0 to {count}, not {indices}.")
         positions = [self._positions[index] for index in indices]
         named = [[self._ends[position]] for position in positions[1:-1]]
-        return _protos(Partition(self._schedule, positions, named), self._log)
+        return _protos(Partition(self._ordering, positions, named), self._log)
 
     def _index_of(self, name: str) -> int:
         ends = [segment.end for segment in self.segments]
@@ -268,10 +268,10 @@ def split_onnx(
 def _stats(partition: Partition, log: Log) -> dict[str, Any]:
     """Segments here end at the cuts in use, wider ones included, and at articulation points."""
     mains = [next(iter(contents.boundary), "") for contents in partition.contents[:-1]]
-    ends = {p: name for p, name in _segment_ends(partition.schedule).items() if name not in mains}
+    ends = {p: name for p, name in _segment_ends(partition.ordering).items() if name not in mains}
     ends |= zip(partition.positions[1:-1], mains, strict=True)
     splitting = OnnxSplitting.__new__(OnnxSplitting)
-    splitting._adopt(partition.schedule, ends, log)
+    splitting._adopt(partition.ordering, ends, log)
     return {
         "split": splitting,
         "segments": [
@@ -288,18 +288,18 @@ def _stats(partition: Partition, log: Log) -> dict[str, Any]:
     }
 
 
-def _articulation_tensors(schedule: Schedule) -> dict[str, list[int]]:
-    points = schedule.articulation_points
+def _articulation_tensors(ordering: Ordering) -> dict[str, list[int]]:
+    points = ordering.articulation_points
     return {point[0]: positions for point, positions in points.items() if len(point) == 1}
 
 
-def _segment_ends(schedule: Schedule) -> dict[int, str]:
+def _segment_ends(ordering: Ordering) -> dict[int, str]:
     """Each articulation point gets the position, of those that it spans, where least crosses."""
 
     def crossing(position: int) -> tuple[float, float]:
-        return schedule.crossing_bytes[position], schedule.crossing_count[position]
+        return ordering.crossing_bytes[position], ordering.crossing_count[position]
 
-    points = _articulation_tensors(schedule)
+    points = _articulation_tensors(ordering)
     return {min(positions, key=crossing): name for name, positions in points.items()}
 
 

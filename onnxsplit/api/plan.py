@@ -139,5 +139,5 @@ def _notes_on_contexts(chosen: Candidate) -> list[str]:
         f"The EPContext nodes of part {index} have their code in a main node of another part, and "
         "may not load without it. Cut elsewhere, or compile each part by itself."
         for index, contents in enumerate(parts)
-        if borrows_its_code(flow.nodes[step] for step in contents.steps)
+        if borrows_its_code(flow.nodes[task] for task in contents.tasks)
     ]

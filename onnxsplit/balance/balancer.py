@@ -1,6 +1,6 @@
-"""The balancer: divide a row of segments into runs so that the heaviest is as light as can be.
+"""The balancer: divide a row of segments into spans so that the heaviest is as light as can be.
 
-It sees numbers only: loads that runs can share, unequal devices, and limits on other loads.
+It sees numbers only: loads that spans can share, unequal devices, and limits on other loads.
 """
 
 from bisect import bisect_left
@@ -13,7 +13,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from .load import Floats, Load, Run
+from .load import Floats, Load, Span
 
 SLACK = 1.02
 """A plan may be this much heavier than the best, if less crosses its cuts."""
@@ -29,8 +29,8 @@ class Limit:
 
     load: Load
     caps: Sequence[float]
-    forbidden: Sequence[Run] = ()
-    """Runs that no part may contain, whatever their load."""
+    forbidden: Sequence[Span] = ()
+    """Spans that no part may contain, whatever their load."""
 
     def allows(self, part: int, start: int, stop: int) -> bool:
         if self.forbidden and stop >= self._forbidden_stops[start]:
@@ -45,7 +45,7 @@ class Limit:
 
     @cached_property
     def _forbidden_stops(self) -> Floats:
-        """For each start, the first stop at which a part would contain a forbidden run."""
+        """For each start, the first stop at which a part would contain a forbidden span."""
         stops = np.full(len(self.load) + 1, np.inf)
         for start, stop in self.forbidden:
             stops[: start + 1] = np.minimum(stops[: start + 1], stop)
@@ -84,9 +84,9 @@ def least_max_load(load: Load, speeds: Sequence[float], limits: Sequence[Limit])
         cuts = any_plan([*limits, _at_most(load, speeds, max_load)])
         return None if cuts is None else max_load_of(load, speeds, cuts)
 
-    low, best, step = 0.0, within(np.inf), 2 * _noise(load) / min(speeds)
+    low, best, task = 0.0, within(np.inf), 2 * _noise(load) / min(speeds)
     # Each round first asks whether anything beats the best, so the result is exact.
-    while best and (better := within(best - step)) is not None:
+    while best and (better := within(best - task)) is not None:
         best = within(middle := (low + better) / 2)
         if best is None:
             low, best = middle, better
@@ -94,8 +94,8 @@ def least_max_load(load: Load, speeds: Sequence[float], limits: Sequence[Limit])
 
 
 def max_load_of(load: Load, speeds: Sequence[float], cuts: Sequence[int]) -> float:
-    runs = zip(pairwise(cuts), speeds, strict=True)
-    return max(load.between(*run) / speed for run, speed in runs)
+    spans = zip(pairwise(cuts), speeds, strict=True)
+    return max(load.between(*span) / speed for span, speed in spans)
 
 
 def any_plan(limits: Sequence[Limit]) -> list[int] | None:
@@ -122,7 +122,7 @@ def fewest_parts(limits: Sequence[Limit]) -> int | None:
 def _reach(limits: Sequence[Limit]) -> Iterator[Reachable]:
     """Yield, for no part, one part and so on, the places at which those parts can end.
 
-    Taking the longest run each time would be wrong: it may leave a small device a large segment.
+    Taking the longest span each time would be wrong: it may leave a small device a large segment.
     """
     size = len(limits[0].load)
     reachable = np.zeros(size + 1, bool)
@@ -144,13 +144,13 @@ def _fits(limits: Sequence[Limit], part: int, start: int, stop: int) -> bool:
 
 
 def last_stop(limits: Sequence[Limit], part: int, start: int) -> int:
-    """Return where the longest run that a part may hold from `start` on stops."""
+    """Return where the longest span that a part may hold from `start` on stops."""
     stops = range(start + 1, len(limits[0].load) + 1)
     return start + bisect_left(stops, True, key=lambda stop: not _fits(limits, part, start, stop))
 
 
 def first_start(limits: Sequence[Limit], part: int, stop: int) -> int:
-    """Return where the longest run that a part may hold up to `stop` starts."""
+    """Return where the longest span that a part may hold up to `stop` starts."""
     return bisect_left(range(stop), True, key=lambda start: _fits(limits, part, start, stop))
 
 

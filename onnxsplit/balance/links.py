@@ -1,7 +1,7 @@
 """Balancing where a stage also pays for what it receives and sends.
 
-A longer run may then be the lighter one, and a tensor that skips a stage costs that stage nothing.
-So every run is priced, in a table, and dynamic programming finds the best row of them.
+A longer span may then be the lighter one, and a tensor that skips a stage costs that stage nothing.
+So every span is priced, in a table, and dynamic programming finds the best row of them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ _ROUNDING = 1 + 1e-9
 
 @dataclass(frozen=True)
 class Transfers:
-    """Tensors, each of which a run moves if it starts and stops within two ranges."""
+    """Tensors, each of which a span moves if it starts and stops within two ranges."""
 
     sizes: Floats
     ranges: Positions
@@ -39,7 +39,7 @@ class Transfers:
         return Transfers(self.sizes, positions.searchsorted(self.ranges))
 
     def table(self, positions: Positions) -> Floats:
-        """Return the bytes of each run, by the indices of its start and stop in `positions`."""
+        """Return the bytes of each span, by the indices of its start and stop in `positions`."""
         top, bottom, left, right = self.merged(positions).ranges
         corners = np.zeros((len(positions) + 1, len(positions) + 1))
         np.add.at(corners, (top, left), self.sizes)
@@ -51,7 +51,7 @@ class Transfers:
 
 @dataclass(frozen=True)
 class Links:
-    """What runs receive and send, and the load that one byte puts on each link."""
+    """What spans receive and send, and the load that one byte puts on each link."""
 
     received: Transfers
     sent: Transfers
@@ -61,7 +61,7 @@ class Links:
         return Links(self.received.merged(positions), self.sent.merged(positions), self.prices)
 
     def tables(self, positions: Positions) -> Iterator[Floats]:
-        """Yield, for each part in turn, what each run would pay as that part."""
+        """Yield, for each part in turn, what each span would pay as that part."""
         received, sent = self.received.table(positions), self.sent.table(positions)
         for before, after in pairwise([0, *self.prices, 0]):
             yield received * before + sent * after

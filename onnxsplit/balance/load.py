@@ -1,4 +1,4 @@
-"""The load of a run of neighbouring steps, in any unit."""
+"""The load of a span of neighbouring tasks, in any unit."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,22 +10,22 @@ from numpy.typing import ArrayLike, NDArray
 
 Floats = NDArray[np.float64]
 Positions = NDArray[np.int64]
-Run = tuple[int, int]
-"""Neighbouring steps, by the positions at which they start and stop."""
+Span = tuple[int, int]
+"""Neighbouring tasks, by the positions at which they start and stop."""
 
 
 @dataclass(frozen=True)
 class Load:
-    """The sum of the steps' amounts, less what is paid twice, plus the highest of their peaks.
+    """The sum of the tasks' amounts, less what is paid twice, plus the highest of their peaks.
 
-    A run is never heavier than a run that contains it. The balancer relies on that.
+    A span is never heavier than a span that contains it. The balancer relies on that.
     """
 
     amounts: Floats
     earlier: Positions
     later: Positions
     refunds: Floats
-    """Given back to a run that holds both `earlier` and `later`. Sorted by `later`."""
+    """Given back to a span that holds both `earlier` and `later`. Sorted by `later`."""
     peaks: Floats | None = None
     shared: Sequence[tuple[float, Sequence[int]]] = ()
     """What the refunds were made from. A merged load no longer has it."""
@@ -37,13 +37,13 @@ class Load:
         shared: Iterable[tuple[float, Sequence[int]]] = (),
         peaks: ArrayLike | None = None,
     ) -> "Load":
-        """Each `shared` amount is charged once to any run that holds one of its steps."""
+        """Each `shared` amount is charged once to any span that holds one of its tasks."""
         own, shared = np.array(amounts, np.float64), list(shared)
         pairs = []
-        for amount, steps in shared:
-            for step in steps:
-                own[step] += amount
-            pairs += [(*pair, amount) for pair in pairwise(sorted(steps))]
+        for amount, tasks in shared:
+            for task in tasks:
+                own[task] += amount
+            pairs += [(*pair, amount) for pair in pairwise(sorted(tasks))]
         highest = None if peaks is None else np.array(peaks, np.float64)
         return cls(own, *_columns(pairs), highest, shared)
 
@@ -56,7 +56,7 @@ class Load:
 
     @cached_property
     def ceiling(self) -> float:
-        """No run is heavier, even before its refunds."""
+        """No span is heavier, even before its refunds."""
         return self.totals[-1] + (0.0 if self.peaks is None else float(self.peaks.max()))
 
     def between(self, start: int, stop: int) -> float:
@@ -70,7 +70,7 @@ class Load:
 
     @cached_property
     def alone(self) -> Floats:
-        """Each step's load as a run of its own."""
+        """Each task's load as a span of its own."""
         within = self.earlier == self.later
         load = np.diff(self.totals) - np.bincount(
             self.later[within], self.refunds[within], len(self)
@@ -78,7 +78,7 @@ class Load:
         return load if self.peaks is None else load + self.peaks
 
     def merged(self, positions: Positions) -> "Load":
-        """Make one step of those between neighbouring `positions`, which include both ends."""
+        """Make one task of those between neighbouring `positions`, which include both ends."""
         earlier, later = (
             positions.searchsorted(s, "right") - 1 for s in (self.earlier, self.later)
         )

@@ -1,1 +1,1 @@
-"""Where a cut may fall: the trunk, articulation points, schedules and partitions."""
+"""Where a cut may fall: the trunk, articulation points, orderings and partitions."""

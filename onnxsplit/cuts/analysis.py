@@ -6,7 +6,7 @@ from functools import cached_property
 from ..graph.flow import Flow
 from ..graph.inference import AskOnnxruntime, Inference
 from ..graph.shapes import Shape, estimate_shapes
-from ..graph.step_constants import StepConstants
+from ..graph.task_constants import TaskConstants
 from ..graph.types import infer_types
 from ..graph.value_type import ValueType
 from ..inputs.corrections import Corrections
@@ -41,16 +41,16 @@ class Analysis:
         return other
 
     @cached_property
-    def step_constants(self) -> StepConstants:
-        return StepConstants(self.flow)
+    def task_constants(self) -> TaskConstants:
+        return TaskConstants(self.flow)
 
     @cached_property
     def trunk(self) -> Trunk:
-        return Trunk(self.flow, self.step_constants)
+        return Trunk(self.flow, self.task_constants)
 
     @cached_property
     def scopes(self) -> Scopes:
-        return Scopes(self.flow, self.step_constants)
+        return Scopes(self.flow, self.task_constants)
 
     @cached_property
     def roles(self) -> Roles:

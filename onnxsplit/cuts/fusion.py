@@ -33,16 +33,16 @@ _FOLLOWERS = {
 
 
 def fused_pairs(flow: Flow) -> Iterator[tuple[int, int]]:
-    """Yield each (producer, reader) pair of steps that onnxruntime may turn into one kernel."""
+    """Yield each (producer, reader) pair of tasks that onnxruntime may turn into one kernel."""
     sources = flow.sources
-    for reader in flow.steps:
+    for reader in flow.tasks:
         for producer in sources[reader]:
             if _fuses(flow, producer, reader):
                 yield producer, reader
 
 
 def cache_groups(flow: Flow, caches: Iterable[Role]) -> Iterator[list[int]]:
-    """Yield, for each cache, the steps that read its data and the one that hands it back."""
+    """Yield, for each cache, the tasks that read its data and the one that hands it back."""
     for cache in caches:
         group = [r for r in flow.readers.get(cache.name, ()) if flow.ops[r] not in SHAPE_READERS]
         if cache.output and cache.output in flow.producer and cache.output not in flow.constants:

@@ -27,15 +27,15 @@ class _Cut(NamedTuple):
 def cut_at(
     analysis: Analysis, order: Sequence[int], named_cuts: Sequence[Names]
 ) -> tuple[list[list[int]], list[Names]]:
-    """Return each part's steps, and the leading tensors of each cut, in the order of the cuts."""
+    """Return each part's tasks, and the leading tensors of each cut, in the order of the cuts."""
     flow = analysis.flow
     cuts = _in_order(flow, [_resolve(analysis, names) for names in named_cuts])
     part_of = _parts(analysis, order, cuts, twigs_stay=True)
-    if not any(part == len(cuts) and step in flow.live for step, part in part_of.items()):
+    if not any(part == len(cuts) and task in flow.live for task, part in part_of.items()):
         part_of = _parts(analysis, order, cuts, twigs_stay=False)  # the last part is a light head
     groups: list[list[int]] = [[] for _ in range(len(cuts) + 1)]
-    for step in order:
-        groups[part_of[step]].append(step)
+    for task in order:
+        groups[part_of[task]].append(task)
     for part, cut in enumerate(cuts):
         _check(flow, cut, part, part_of, groups)
     return groups, [cut.leading or cut.names for cut in cuts]
@@ -50,8 +50,8 @@ def separated(flow: Flow, names: Names) -> Names:
         or named_exactly(flow, names[0])
     ):
         return list(dict.fromkeys(names))
-    pieces = (piece if piece in flow.producer else piece.strip() for piece in names[0].split(","))
-    return list(dict.fromkeys(filter(None, pieces))) or names
+    words = (word if word in flow.producer else word.strip() for word in names[0].split(","))
+    return list(dict.fromkeys(filter(None, words))) or names
 
 
 def named_exactly(flow: Flow, name: str) -> list[int]:
@@ -62,21 +62,21 @@ def named_exactly(flow: Flow, name: str) -> list[int]:
 
 
 def in_scope(analysis: Analysis, name: str) -> list[int]:
-    """Return a scope's steps. One known by its weights runs on to where the trunk next narrows."""
+    """Return a scope's tasks. One known by its weights runs on to where the trunk next narrows."""
     scopes, trunk = analysis.scopes, analysis.trunk
     members = scopes.members(name)
     if members is None or not members.by_weights:
-        return members.steps if members else []
-    flow, steps = analysis.flow, set(members.steps)
-    needed = flow.ancestors(value for step in steps for value in flow.writes[step])
+        return members.tasks if members else []
+    flow, tasks = analysis.flow, set(members.tasks)
+    needed = flow.ancestors(value for task in tasks for value in flow.writes[task])
     for point in trunk.articulation_points:
         end = flow.producer[point[0]]
         if end not in needed:
             between = flow.ancestors(point) - needed
             if not any(trunk.has_weights(s) or scopes.has_named_weight(s) for s in between):
-                steps.add(end)
+                tasks.add(end)
             break
-    return sorted(steps)
+    return sorted(tasks)
 
 
 def _resolve(analysis: Analysis, names: Names) -> _Cut:
@@ -116,11 +116,11 @@ def _in_order(flow: Flow, cuts: Sequence[_Cut]) -> list[_Cut]:
 
 
 def _refuse_unknown(flow: Flow, name: str) -> NoReturn:
-    for step in sorted(flow.control_flow):
-        if any(name == node.name or name in node.output for node in all_nodes([flow.nodes[step]])):
+    for task in sorted(flow.control_flow):
+        if any(name == node.name or name in node.output for node in all_nodes([flow.nodes[task]])):
             raise InputError(
-                f"cannot cut at {name!r}: it lies within {flow.label(step)}, in a subgraph that "
-                f"stays whole. Cut at {flow.writes[step][0]!r} instead."
+                f"cannot cut at {name!r}: it lies within {flow.label(task)}, in a subgraph that "
+                f"stays whole. Cut at {flow.writes[task][0]!r} instead."
             )
     near = suggest(name, flow.producer) or suggest(name, (node.name for node in flow.nodes))
     raise InputError(f"{flow.model.name!r} has no tensor, node or scope {name!r}.{near} {_hint()}")
@@ -136,17 +136,17 @@ def _parts(
     flow, trunk = analysis.flow, analysis.trunk
     leading = {name: k + 1 for k, cut in enumerate(cuts) for name in cut.leading}
     part_of: dict[int, int] = {}
-    for step in order:
-        part = next((k for k, cut in enumerate(cuts) if step in cut.before), len(cuts))
+    for task in order:
+        part = next((k for k, cut in enumerate(cuts) if task in cut.before), len(cuts))
         is_twig = (
-            twigs_stay and part == len(cuts) and step in trunk.steps and step not in trunk.core
+            twigs_stay and part == len(cuts) and task in trunk.tasks and task not in trunk.core
         )
-        measures = flow.ops[step] in SHAPE_READERS and leading.keys().isdisjoint(flow.reads[step])
-        if step not in flow.live or (flow.sources[step] and (is_twig or measures)):
-            earliest = max((part_of[source] for source in flow.sources[step]), default=0)
-            after_ends = [leading.get(name, 0) for name in flow.reads[step] if step in flow.live]
+        measures = flow.ops[task] in SHAPE_READERS and leading.keys().isdisjoint(flow.reads[task])
+        if task not in flow.live or (flow.sources[task] and (is_twig or measures)):
+            earliest = max((part_of[source] for source in flow.sources[task]), default=0)
+            after_ends = [leading.get(name, 0) for name in flow.reads[task] if task in flow.live]
             part = min(part, max([earliest, *after_ends]))
-        part_of[step] = part
+        part_of[task] = part
     return part_of
 
 
@@ -168,7 +168,7 @@ def _check(
             )
             advice = several if len(names) > 1 else _hint()
             raise InputError(f"cannot cut at {name!r}: no node after the cut reads it. {advice}")
-    if not all(flow.live.intersection(steps) for steps in groups[part : part + 2]):
+    if not all(flow.live.intersection(tasks) for tasks in groups[part : part + 2]):
         raise InputError(
             f"the cut at {', '.join(map(repr, names))} leaves a part with nothing to compute. "
             "Name each cut once, and none at the model's end."

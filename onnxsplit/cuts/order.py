@@ -1,4 +1,4 @@
-"""Orders of a model's steps that keep few values alive. Each position in one is a cut."""
+"""Orders of a model's tasks that keep few values alive. Each position in one is a cut."""
 
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,67 +19,67 @@ def candidate_orders(flow: Flow, trunk: Trunk, sizes: Mapping[str, int]) -> Iter
 
 
 def _base_orders(flow: Flow, trunk: Trunk, sizes: Mapping[str, int]) -> Iterator[list[int]]:
-    yield flow.steps
+    yield flow.tasks
     yield _depth_first(flow, trunk, heaviest_first=True)
     yield _depth_first(flow, trunk, heaviest_first=False)
     yield _fewest_bytes_alive(flow, sizes)
 
 
 def _around_the_core(flow: Flow, trunk: Trunk, base: Sequence[int]) -> list[int]:
-    """Keep the base order for the trunk's core, and place every other step by need.
+    """Keep the base order for the trunk's core, and place every other task by need.
 
     Twigs, dead nodes and readers of the trunk's shapes come as early as they can, which releases
     what they read. Side values come just before their first reader.
     """
     core, sources = trunk.core, flow.sources
-    slot = {step: 2 * place for place, step in enumerate(base) if step in core}
+    slot = {task: 2 * place for place, task in enumerate(base) if task in core}
     earliest = dict(slot)
     lazy = []
-    for step in flow.steps:
-        if step not in core:
-            earliest[step] = max((earliest[source] for source in sources[step]), default=-2)
-            measures_trunk = flow.ops[step] in SHAPE_READERS and trunk.steps & set(sources[step])
-            if measures_trunk or step in trunk.steps or step not in flow.live:
-                slot[step] = earliest[step] + 1
+    for task in flow.tasks:
+        if task not in core:
+            earliest[task] = max((earliest[source] for source in sources[task]), default=-2)
+            measures_trunk = flow.ops[task] in SHAPE_READERS and trunk.tasks & set(sources[task])
+            if measures_trunk or task in trunk.tasks or task not in flow.live:
+                slot[task] = earliest[task] + 1
             else:
-                lazy.append(step)
-    for step in reversed(lazy):
-        readers = [reader for name in flow.writes[step] for reader in flow.readers.get(name, ())]
-        slot[step] = min((slot[reader] for reader in readers), default=earliest[step] + 1)
-    return sorted(flow.steps, key=slot.__getitem__)
+                lazy.append(task)
+    for task in reversed(lazy):
+        readers = [reader for name in flow.writes[task] for reader in flow.readers.get(name, ())]
+        slot[task] = min((slot[reader] for reader in readers), default=earliest[task] + 1)
+    return sorted(flow.tasks, key=slot.__getitem__)
 
 
 def _depth_first(flow: Flow, trunk: Trunk, heaviest_first: bool) -> list[int]:
     """Finish each branch before starting the next."""
 
-    def in_turn(steps: Sequence[int]) -> list[int]:
-        return sorted(steps, key=trunk.depth.__getitem__, reverse=not heaviest_first)
+    def in_turn(tasks: Sequence[int]) -> list[int]:
+        return sorted(tasks, key=trunk.depth.__getitem__, reverse=not heaviest_first)
 
     last = [flow.producer.get(name, -1) for name in flow.declared_outputs]
-    pending = in_turn([step for step in last if step in trunk.depth])
+    pending = in_turn([task for task in last if task in trunk.depth])
     opened = set()
     order: dict[int, None] = {}
     while pending:
-        step = pending[-1]
-        if step in opened:
+        task = pending[-1]
+        if task in opened:
             order[pending.pop()] = None
         else:
-            opened.add(step)
-            pending += in_turn([source for source in flow.sources[step] if source not in opened])
+            opened.add(task)
+            pending += in_turn([source for source in flow.sources[task] if source not in opened])
     return list(order)
 
 
 def _fewest_bytes_alive(flow: Flow, sizes: Mapping[str, int]) -> list[int]:
-    """Take, of the steps that are ready, the one that frees most and adds least."""
+    """Take, of the tasks that are ready, the one that frees most and adds least."""
     unread = {name: len(readers) for name, readers in flow.readers.items()}
-    waiting = {step: len(flow.sources[step]) for step in flow.steps}
+    waiting = {task: len(flow.sources[task]) for task in flow.tasks}
 
-    def growth(step: int) -> int:
-        freed = [name for name in flow.reads[step] if unread[name] == 1]
-        made = sum(sizes.get(name, 0) for name in flow.writes[step])
+    def growth(task: int) -> int:
+        freed = [name for name in flow.reads[task] if unread[name] == 1]
+        made = sum(sizes.get(name, 0) for name in flow.writes[task])
         return made - sum(sizes.get(name, 0) for name in freed if name not in flow.constants)
 
-    ready = sorted((growth(step), step) for step, count in waiting.items() if not count)
+    ready = sorted((growth(task), task) for task, count in waiting.items() if not count)
     order = []
     while ready:
         order.append(heapq.heappop(ready)[1])

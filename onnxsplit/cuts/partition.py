@@ -1,4 +1,4 @@
-"""A schedule divided into parts."""
+"""An ordering divided into parts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
-from ..balance.load import Run
+from ..balance.load import Span
 from ..graph.contents import PartContents, part_contents
-from .schedule import Schedule
+from .ordering import Ordering
 
 
 class Placement(NamedTuple):
@@ -22,11 +22,11 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class Partition:
-    """Where the cuts fall in a schedule, and so what each part holds."""
+    """Where the cuts fall in an ordering, and so what each part holds."""
 
-    schedule: Schedule
+    ordering: Ordering
     positions: list[int]
-    """Of the cuts, with both ends of the schedule."""
+    """Of the cuts, with both ends of the ordering."""
     named: Sequence[Sequence[str]] = ()
     """For each cut, the tensors that were asked for, which lead its boundary."""
     placement: Placement | None = None
@@ -35,12 +35,12 @@ class Partition:
         return self.placement.forced_by[part] if self.placement else ()
 
     @property
-    def runs(self) -> list[Run]:
+    def spans(self) -> list[Span]:
         return list(pairwise(self.positions))
 
     @cached_property
     def contents(self) -> list[PartContents]:
-        schedule, analysis = self.schedule, self.schedule.analysis
-        groups = [schedule.order[start:stop] for start, stop in self.runs]
-        flow, constants, depth = analysis.flow, analysis.step_constants, analysis.trunk.depth
-        return part_contents(flow, constants, groups, depth, schedule.relay, self.named)
+        ordering, analysis = self.ordering, self.ordering.analysis
+        groups = [ordering.order[start:stop] for start, stop in self.spans]
+        flow, constants, depth = analysis.flow, analysis.task_constants, analysis.trunk.depth
+        return part_contents(flow, constants, groups, depth, ordering.relay, self.named)

@@ -5,29 +5,29 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..balance.load import Positions
+from .ordering import Mask, Ordering
 from .partition import Partition
-from .schedule import Mask, Schedule
 
 # A penalty is one number, so that penalties add up. Each unit outweighs any total of the next.
 _PER_PREFERENCE, _PER_BYTE, _PER_TENSOR = 2**128, 2**32, 1
 
 
-def preferences(schedule: Schedule) -> list[Mask]:
+def preferences(ordering: Ordering) -> list[Mask]:
     """What a position should be, the least important first."""
-    return [schedule.unfused, schedule.portable, schedule.outside_caches]
+    return [ordering.unfused, ordering.portable, ordering.outside_caches]
 
 
 def meets_preferences(partition: Partition) -> bool:
     cuts = partition.positions[1:-1]
-    return all(preferred[cuts].all() for preferred in preferences(partition.schedule))
+    return all(preferred[cuts].all() for preferred in preferences(partition.ordering))
 
 
-def penalties_at(schedule: Schedule, positions: Positions) -> list[int]:
+def penalties_at(ordering: Ordering, positions: Positions) -> list[int]:
     """Rank positions by broken preferences, then by crossing bytes, then by crossing tensors."""
     broken = np.zeros(len(positions), np.int64)
-    for importance, preferred in enumerate(preferences(schedule)):
+    for importance, preferred in enumerate(preferences(ordering)):
         broken[~preferred[positions]] += 2**importance
-    sizes, counts = schedule.crossing_bytes[positions], schedule.crossing_count[positions]
+    sizes, counts = ordering.crossing_bytes[positions], ordering.crossing_count[positions]
     return [
         breaks * _PER_PREFERENCE + int(size) * _PER_BYTE + int(count) * _PER_TENSOR
         for breaks, size, count in zip(
@@ -36,9 +36,9 @@ def penalties_at(schedule: Schedule, positions: Positions) -> list[int]:
     ]
 
 
-def widening(schedule: Schedule, allowed: Mask) -> Iterator[Positions]:
+def widening(ordering: Ordering, allowed: Mask) -> Iterator[Positions]:
     """Yield ever more of the allowed positions, as one preference after another is given up."""
-    masks, count = preferences(schedule), -1
+    masks, count = preferences(ordering), -1
     for dropped in range(len(masks) + 1):
         positions = with_both_ends(np.logical_and.reduce([allowed, *masks[dropped:]]))
         if len(positions) > count:

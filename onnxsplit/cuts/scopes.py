@@ -10,32 +10,32 @@ from onnx import NodeProto
 
 from ..errors import InputError
 from ..graph.flow import Flow
-from ..graph.step_constants import StepConstants, item_name
+from ..graph.task_constants import TaskConstants, item_name
 from ..model.walk import subgraphs
 
 Source = Callable[[int], str | None]
-"""Gives a step's scope as a path, with a dot around each component: `.model.layers.15.`"""
+"""Gives a task's scope as a path, with a dot around each component: `.model.layers.15.`"""
 
 _TORCH_KEY = "pkg.torch.onnx.name_scopes"
 _NAMED_AFTER_THEIR_INPUT = ("DequantizeLinear", "DynamicQuantizeLinear")
 _BEFORE_THE_LAST = re.compile(r"(.+)[./]", re.DOTALL)
 _MOST_CHOICES = 8
-_NEARBY = 500  # steps
+_NEARBY = 500  # tasks
 
 
 class Members(NamedTuple):
-    """The steps in a scope."""
+    """The tasks in a scope."""
 
-    steps: list[int]
+    tasks: list[int]
     by_weights: bool
-    """Whether only weights have names, so that the steps without any are missing."""
+    """Whether only weights have names, so that the tasks without any are missing."""
 
 
 class Scopes:
     """Finds scopes in node names, else in torch's node metadata, else in weight names."""
 
-    def __init__(self, flow: Flow, step_constants: StepConstants) -> None:
-        self._flow, self._step_constants = flow, step_constants
+    def __init__(self, flow: Flow, task_constants: TaskConstants) -> None:
+        self._flow, self._task_constants = flow, task_constants
         self._sources: list[Source] = [self._by_node_name, self._by_metadata, self._by_weight_name]
         self._listed: dict[Source, dict[int, str]] = {}
 
@@ -56,7 +56,7 @@ class Scopes:
         scopes, source = self._matching(name)
         paths, by_weights = self._paths(source).items(), source == self._by_weight_name
         return [
-            Members([step for step, path in paths if path.startswith(scope)], by_weights)
+            Members([task for task, path in paths if path.startswith(scope)], by_weights)
             for scope in scopes
         ]
 
@@ -67,16 +67,16 @@ class Scopes:
                 break
         return scopes, source
 
-    def has_named_weight(self, step: int) -> bool:
-        return step in self._weight_paths
+    def has_named_weight(self, task: int) -> bool:
+        return task in self._weight_paths
 
-    def place(self, steps: Sequence[int], cut: int) -> str | None:
-        """Say where the cut before `steps[cut]` is: after a scope, or in one."""
-        earlier, later = steps[max(cut - _NEARBY, 0) : cut], steps[cut : cut + _NEARBY]
+    def place(self, tasks: Sequence[int], cut: int) -> str | None:
+        """Say where the cut before `tasks[cut]` is: after a scope, or in one."""
+        earlier, later = tasks[max(cut - _NEARBY, 0) : cut], tasks[cut : cut + _NEARBY]
         for source in self._sources:
-            backwards = (path for step in earlier[::-1] for path in self._of(step, source)[::-1])
+            backwards = (path for task in earlier[::-1] for path in self._of(task, source)[::-1])
             if before := next(backwards, None):
-                after = next((path for step in later for path in self._of(step, source)), ".")
+                after = next((path for task in later for path in self._of(task, source)), ".")
                 shared = _shared(before, after)
                 known = {*self._paths(source).values(), *chain(*self._within_subgraphs.values())}
                 if ended := re.match(r"[^.]+\.(\d+\.)?", before[len(shared) :]):
@@ -84,28 +84,28 @@ class Scopes:
                 return f"in {_spelled(before, known)}"
         return None
 
-    def _of(self, step: int, source: Source) -> list[str]:
-        return self._within_subgraphs.get(step) or list(filter(None, [source(step)]))
+    def _of(self, task: int, source: Source) -> list[str]:
+        return self._within_subgraphs.get(task) or list(filter(None, [source(task)]))
 
     def _paths(self, source: Source) -> dict[int, str]:
         if source not in self._listed:
-            self._listed[source] = {s: path for s in self._flow.steps if (path := source(s))}
+            self._listed[source] = {s: path for s in self._flow.tasks if (path := source(s))}
         return self._listed[source]
 
-    def _by_node_name(self, step: int) -> str | None:
-        node = self._flow.nodes[step]
+    def _by_node_name(self, task: int) -> str | None:
+        node = self._flow.nodes[task]
         return None if node.op_type in _NAMED_AFTER_THEIR_INPUT else _parent(node.name)
 
-    def _by_metadata(self, step: int) -> str | None:
-        return _torch_module(self._flow.nodes[step])
+    def _by_metadata(self, task: int) -> str | None:
+        return _torch_module(self._flow.nodes[task])
 
-    def _by_weight_name(self, step: int) -> str | None:
-        return self._weight_paths.get(step)
+    def _by_weight_name(self, task: int) -> str | None:
+        return self._weight_paths.get(task)
 
     @cached_property
     def _weight_paths(self) -> dict[int, str]:
         """A tied weight is named after its first reader."""
-        flow, users = self._flow, self._step_constants.users
+        flow, users = self._flow, self._task_constants.users
         return {
             users[item][0]: path
             for item in flow.model.weights
@@ -118,13 +118,13 @@ class Scopes:
     def _within_subgraphs(self) -> dict[int, list[str]]:
         """The piece of an opened If goes by the products in its first branch that has any."""
         found: dict[int, list[str]] = {}
-        for step in self._flow.control_flow:
-            for graph in subgraphs(self._flow.nodes[step]):
+        for task in self._flow.control_flow:
+            for graph in subgraphs(self._flow.nodes[task]):
                 products = (
                     node for node in graph.node if node.op_type in ("Conv", "Gemm", "MatMul")
                 )
                 paths = (_parent(node.name) or _torch_module(node) for node in products)
-                found[step] = found.get(step) or list(filter(None, paths))
+                found[task] = found.get(task) or list(filter(None, paths))
         return found
 
 

@@ -12,7 +12,7 @@ import networkx as nx
 
 from ..graph.flow import Flow
 from ..graph.operators import SHAPE_READERS
-from ..graph.step_constants import StepConstants, is_small
+from ..graph.task_constants import TaskConstants, is_small
 
 NEGLIGIBLE = 0.01
 """A fraction of the bytes of the model's weights."""
@@ -28,28 +28,28 @@ _HEAVY_NODE = 1024
 class Trunk:
     """A model's main data flow, without constants and side values."""
 
-    def __init__(self, flow: Flow, step_constants: StepConstants) -> None:
+    def __init__(self, flow: Flow, task_constants: TaskConstants) -> None:
         self._flow = flow
         live = flow.live
-        self._steps = [step for step in flow.steps if step in live]
+        self._tasks = [task for task in flow.tasks if task in live]
         self.feeders = [
             [] if op in SHAPE_READERS else sources
             for op, sources in zip(flow.ops, flow.sources, strict=True)
         ]
-        """For each step, those whose data it reads: a shape does not count."""
-        self._size = _step_sizes(flow, step_constants)
-        self._negligible = NEGLIGIBLE * sum(self._size[step] for step in self._steps)
+        """For each task, those whose data it reads: a shape does not count."""
+        self._size = _task_sizes(flow, task_constants)
+        self._negligible = NEGLIGIBLE * sum(self._size[task] for task in self._tasks)
         self.depth: dict[int, tuple[int, int]] = {}
-        """For each step, the bytes and the length of the heaviest path that ends there."""
+        """For each task, the bytes and the length of the heaviest path that ends there."""
         self._measurements: set[int] = set()
-        """Steps that compute with shapes alone."""
+        """Tasks that compute with shapes alone."""
         main_path = self._measure_paths()
-        self.steps = self._without_side_values(main_path)
-        main = self._upstream(main_path[-1:], self.steps)
+        self.tasks = self._without_side_values(main_path)
+        main = self._upstream(main_path[-1:], self.tasks)
         heads = self._other_heads(main)
         self._ends = {*main_path[-1:], *heads}
-        self.core = main | self._upstream(heads, self.steps)
-        """The trunk's steps between its start and its end, without the twigs that hang off it."""
+        self.core = main | self._upstream(heads, self.tasks)
+        """The trunk's tasks between its start and its end, without the twigs that hang off it."""
 
     @cached_property
     def articulation_points(self) -> list[Point]:
@@ -60,92 +60,92 @@ class Trunk:
         # Every vertex lies on a path from start to end, so each articulation point parts the two.
         points, writes = set(nx.articulation_points(graph)), self._flow.writes
         return [
-            tuple(writes[step] if len(writes[step]) == 1 else filter(graph.has_node, writes[step]))
-            for step, vertex in vertex_of.items()
-            if vertex in points and step not in self._ends
+            tuple(writes[task] if len(writes[task]) == 1 else filter(graph.has_node, writes[task]))
+            for task, vertex in vertex_of.items()
+            if vertex in points and task not in self._ends
         ]
 
-    def has_weights(self, step: int) -> bool:
-        return step in self.depth and self._size[step] > 0
+    def has_weights(self, task: int) -> bool:
+        return task in self.depth and self._size[task] > 0
 
     def _reduced_graph(self) -> tuple[dict[int, int], list[tuple[Vertex, Vertex]]]:
-        """Return each core step's vertex, and the edges.
+        """Return each core task's vertex, and the edges.
 
-        A step with one output stands for that tensor, and a row of such steps with no fork or join
+        A task with one output stands for that tensor, and a row of such tasks with no fork or join
         is one vertex, since all of them are articulation points or none is.
         """
         flow, core = self._flow, self.core
         vertex_of: dict[int, int] = {}
         edges: list[tuple[Vertex, Vertex]] = [(end, _END) for end in self._ends]
         in_row = set()
-        for step in (step for step in self._steps if step in core):
-            feeders = [feeder for feeder in self.feeders[step] if feeder in core]
-            writes, vertex_of[step] = flow.writes[step], step
+        for task in (task for task in self._tasks if task in core):
+            feeders = [feeder for feeder in self.feeders[task] if feeder in core]
+            writes, vertex_of[task] = flow.writes[task], task
             if (
                 len(feeders) == len(writes) == len(flow.readers.get(writes[0], ())) == 1
-                and step not in self._ends
+                and task not in self._ends
             ):
-                in_row.add(step)
+                in_row.add(task)
                 if feeders[0] in in_row:
-                    vertex_of[step] = vertex_of[feeders[0]]
+                    vertex_of[task] = vertex_of[feeders[0]]
                     continue
             for feeder in feeders or [_START]:
                 if feeder == _START or len(flow.writes[feeder]) == 1:
-                    edges.append((vertex_of.get(feeder, _START), step))
+                    edges.append((vertex_of.get(feeder, _START), task))
                     continue
-                for name in set(flow.writes[feeder]).intersection(flow.reads[step]):
-                    edges += [(feeder, name), (name, step)]
+                for name in set(flow.writes[feeder]).intersection(flow.reads[task]):
+                    edges += [(feeder, name), (name, task)]
         return vertex_of, edges
 
     def _measure_paths(self) -> list[int]:
         """Fill in `depth`, and return the heaviest path of all."""
         depth, before = self.depth, {}
-        for step in self._steps:
-            heaviest = depth[step] = 0, 0
-            if self._only_measures(step):
-                self._measurements.add(step)
+        for task in self._tasks:
+            heaviest = depth[task] = 0, 0
+            if self._only_measures(task):
+                self._measurements.add(task)
                 continue
-            for feeder in self.feeders[step]:
+            for feeder in self.feeders[task]:
                 if depth[feeder] > heaviest:
-                    heaviest, before[step] = depth[feeder], feeder
-            depth[step] = heaviest[0] + self._size[step], heaviest[1] + 1
+                    heaviest, before[task] = depth[feeder], feeder
+            depth[task] = heaviest[0] + self._size[task], heaviest[1] + 1
         path = [max(depth, key=depth.__getitem__)] if depth else []
         while path and path[-1] in before:
             path.append(before[path[-1]])
         return path[::-1]
 
-    def _only_measures(self, step: int) -> bool:
-        flow, feeders = self._flow, self.feeders[step]
+    def _only_measures(self, task: int) -> bool:
+        flow, feeders = self._flow, self.feeders[task]
         if not feeders:
-            return flow.ops[step] in SHAPE_READERS
-        if self._size[step] or not self._measurements.issuperset(feeders):
+            return flow.ops[task] in SHAPE_READERS
+        if self._size[task] or not self._measurements.issuperset(feeders):
             return False
-        return flow.declared_inputs.keys().isdisjoint(set(flow.reads[step]) - flow.constants)
+        return flow.declared_inputs.keys().isdisjoint(set(flow.reads[task]) - flow.constants)
 
     def _without_side_values(self, main_path: list[int]) -> set[int]:
-        """Light steps count only if they lead to the main path's first weight, or follow it."""
-        anchor = [step for step in main_path if self._size[step]][:1] or main_path[-1:]
+        """Light tasks count only if they lead to the main path's first weight, or follow it."""
+        anchor = [task for task in main_path if self._size[task]][:1] or main_path[-1:]
         trunk = set(anchor)
         light = set()
-        for step, (size, _) in self.depth.items():
-            feeders = self.feeders[step]
+        for task, (size, _) in self.depth.items():
+            feeders = self.feeders[task]
             if (size and size >= self._negligible) or not trunk.isdisjoint(feeders):
-                trunk.add(step)
-            elif step not in self._measurements:
-                light.add(step)
+                trunk.add(task)
+            elif task not in self._measurements:
+                light.add(task)
         return trunk.union(main_path, self._upstream(anchor, light) if self._negligible else light)
 
     def _other_heads(self, main: set[int]) -> set[int]:
         """Return the end of each branch that leaves the main one and has weights of its own."""
         own: dict[int, int] = {}
-        for step in sorted(self.steps - main, key=self.depth.__getitem__):
-            before = max((own.get(feeder, 0) for feeder in self.feeders[step]), default=0)
-            own[step] = before + self._size[step]
-        feeding = {feeder for step in own for feeder in self.feeders[step]}
-        return {step for step, size in own.items() if size >= self._negligible} - feeding
+        for task in sorted(self.tasks - main, key=self.depth.__getitem__):
+            before = max((own.get(feeder, 0) for feeder in self.feeders[task]), default=0)
+            own[task] = before + self._size[task]
+        feeding = {feeder for task in own for feeder in self.feeders[task]}
+        return {task for task, size in own.items() if size >= self._negligible} - feeding
 
-    def _upstream(self, steps: Iterable[int], within: set[int]) -> set[int]:
-        pending = list(steps)
+    def _upstream(self, tasks: Iterable[int], within: set[int]) -> set[int]:
+        pending = list(tasks)
         found = set(pending)
         while pending:
             for feeder in self.feeders[pending.pop()]:
@@ -155,15 +155,15 @@ class Trunk:
         return found
 
 
-def _step_sizes(flow: Flow, step_constants: StepConstants) -> list[int]:
-    """Return each step's bytes, less small constants and those that every node has."""
+def _task_sizes(flow: Flow, task_constants: TaskConstants) -> list[int]:
+    """Return each task's bytes, less small constants and those that every node has."""
     sizes = [0] * len(flow.nodes)
-    for item, steps in step_constants.users.items():
-        for step in () if is_small(item) else steps:
-            sizes[step] += item.size
-    for step, item in enumerate(flow.model.nodes):
+    for item, tasks in task_constants.users.items():
+        for task in () if is_small(item) else tasks:
+            sizes[task] += item.size
+    for task, item in enumerate(flow.model.nodes):
         if item.size >= _HEAVY_NODE:
             node = item.proto
             remarks = len(node.doc_string) + sum(len(entry.value) for entry in node.metadata_props)
-            sizes[step] += item.size - remarks if item.size - remarks >= _HEAVY_NODE else 0
+            sizes[task] += item.size - remarks if item.size - remarks >= _HEAVY_NODE else 0
     return sizes

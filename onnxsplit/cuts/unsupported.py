@@ -135,14 +135,14 @@ def _defined() -> set[Operator]:
 
 
 def _made_in_scopes(analysis: Analysis, name: str) -> list[str]:
-    """A scope that only weights show runs from its first such step to its last."""
-    flow, steps = analysis.flow, set()
+    """A scope that only weights show runs from its first such task to its last."""
+    flow, tasks = analysis.flow, set()
     for scope in analysis.scopes.all_named(name):
-        steps.update(scope.steps)
+        tasks.update(scope.tasks)
         if scope.by_weights:
-            last = scope.steps[-1]
-            steps.update(*(flow.between(first, last) for first in scope.steps))
-    return [value for step in steps for value in flow.writes[step]]
+            last = scope.tasks[-1]
+            tasks.update(*(flow.between(first, last) for first in scope.tasks))
+    return [value for task in tasks for value in flow.writes[task]]
 
 
 def _spellings(node: NodeProto) -> set[Operator]:

@@ -24,7 +24,7 @@ from ..ort.values import Values, shape_of
 from ..parts.roles import graph_of_parts
 from ..probe.workload import Workload
 from ..runtime.divisions import roles_of, single_axes
-from ..runtime.pieces import judge, limits_for
+from ..runtime.portions import judge, limits_for
 from ..runtime.trials import NoTrial, Run, try_rows
 
 _MOST_ROWS_TRIED = 32
@@ -88,8 +88,8 @@ def _try_many_rows(run: Run, roles: Roles, batch: Values, rows: int) -> Proof:
     random, repeated = np.random.default_rng(0), take_rows(roles, batch, list(range(rows)))
     many = {name: varied(roles.by_name[name], each, random) for name, each in repeated.items()}
     alone = [run(take_rows(roles, many, [row])) for row in range(rows)]
-    pieces = {name: [each[name] for each in alone] for name in alone[0]}
-    return judge(run(many), pieces, limits_for(roles, roles.tolerance), "the whole batch's")
+    portions = {name: [each[name] for each in alone] for name in alone[0]}
+    return judge(run(many), portions, limits_for(roles, roles.tolerance), "the whole batch's")
 
 
 def _all_ports(

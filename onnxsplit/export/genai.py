@@ -57,7 +57,7 @@ def check_goal(goal: Goal, config: Config) -> None:
 
 def check_cuts(partition: Partition, config: Config) -> None:
     """genai keeps the caches' outputs to itself, and offers them to no later part."""
-    presents = {cache.output for cache in partition.schedule.analysis.roles.carried}
+    presents = {cache.output for cache in partition.ordering.analysis.roles.carried}
     for index, contents in enumerate(partition.contents):
         if crossing := [name for name in contents.boundary if name in presents]:
             raise InputError(

@@ -230,19 +230,19 @@ def part_path(folder: Path, entry: PartEntry) -> Path:
 
 def to_ranges(indices: list[int]) -> str:
     """Spell [0, 1, 2, 7] as `0-2,7`."""
-    runs: list[list[int]] = []
+    spans: list[list[int]] = []
     for index in indices:
-        if runs and runs[-1][1] + 1 == index:
-            runs[-1][1] = index
+        if spans and spans[-1][1] + 1 == index:
+            spans[-1][1] = index
         else:
-            runs.append([index, index])
-    return ",".join(f"{first}-{last}" if last > first else str(first) for first, last in runs)
+            spans.append([index, index])
+    return ",".join(f"{first}-{last}" if last > first else str(first) for first, last in spans)
 
 
 def from_ranges(text: str) -> list[range]:
-    ends = [run.partition("-") for run in text.split(",") if run]
+    ends = [span.partition("-") for span in text.split(",") if span]
     ranges = [range(int(first), int(last or first) + 1) for first, _, last in ends]
-    if any(run.stop > sys.maxsize for run in ranges):
+    if any(span.stop > sys.maxsize for span in ranges):
         raise ValueError(f"no model has the indices {text[:40]!r}")
     return ranges
 

@@ -1,4 +1,4 @@
-"""From an assignment of steps to parts, what each part holds, reads and emits."""
+"""From an assignment of tasks to parts, what each part holds, reads and emits."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any
 
 from ..model.model import Item
 from .flow import Flow
-from .step_constants import StepConstants
+from .task_constants import TaskConstants
 
 _MODEL = -1
 _MOST_RELAYED_DEFAULTS = 0.1  # as a fraction of the model's bytes
@@ -16,7 +16,7 @@ _MOST_RELAYED_DEFAULTS = 0.1  # as a fraction of the model's bytes
 class PartContents:
     """What one part holds, reads and emits."""
 
-    steps: Sequence[int]
+    tasks: Sequence[int]
     items: set[Item[Any]]
     """Its nodes, weights and functions."""
     inputs: list[str]
@@ -27,20 +27,20 @@ class PartContents:
 
 def part_contents(
     flow: Flow,
-    step_constants: StepConstants,
+    task_constants: TaskConstants,
     groups: Sequence[Sequence[int]],
     depth: Mapping[int, tuple[int, int]],
     relay: bool,
     named: Sequence[Sequence[str]],
 ) -> list[PartContents]:
     """Derive the boundaries from uses. A boundary leads with its `named` or its deepest tensor."""
-    items = [step_constants.items_of(steps) for steps in groups]
-    items[-1].update(step_constants.leftovers)
+    items = [task_constants.items_of(tasks) for tasks in groups]
+    items[-1].update(task_constants.leftovers)
     origin = dict.fromkeys(flow.inputs, _MODEL)
-    origin |= {name: k for k, steps in enumerate(groups) for s in steps for name in flow.writes[s]}
+    origin |= {name: k for k, tasks in enumerate(groups) for s in tasks for name in flow.writes[s]}
     needs = [
-        {name for step in steps for name in flow.reads[step] if origin.get(name, k) != k}
-        for k, steps in enumerate(groups)
+        {name for task in tasks for name in flow.reads[task] if origin.get(name, k) != k}
+        for k, tasks in enumerate(groups)
     ]
     last = len(groups) - 1
     returned: list[list[str]] = [[] for _ in groups]

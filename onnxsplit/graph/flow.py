@@ -22,7 +22,7 @@ class Flow:
     """Nodes are known by their index in `model.nodes`, and values by name.
 
     A *constant* is a weight, or a value that a few nodes compute from weights alone. It travels
-    with its readers and never crosses a cut. Every other node is a *step*, and belongs to one part.
+    with its readers and never crosses a cut. Every other node is a *task*, and belongs to one part.
     """
 
     def __init__(self, model: Model) -> None:
@@ -45,7 +45,7 @@ class Flow:
         self.order = self._sort()
         """All nodes in a valid order: the file's own, if that is one."""
         self.constants = set(self.weights)
-        self.steps = self._separate_constants()
+        self.tasks = self._separate_constants()
 
     @cached_property
     def overridable(self) -> set[str]:
@@ -65,12 +65,12 @@ class Flow:
 
     @cached_property
     def sources(self) -> list[list[int]]:
-        """For each node, the steps whose values it reads."""
+        """For each node, the tasks whose values it reads."""
         sources: list[list[int]] = [[] for _ in self.nodes]
-        for step in self.steps:
-            for name in self.writes[step]:
+        for task in self.tasks:
+            for name in self.writes[task]:
                 for reader in self.readers.get(name, ()):
-                    sources[reader].append(step)
+                    sources[reader].append(task)
         return sources
 
     def ancestors(self, names: Iterable[str]) -> set[int]:
@@ -84,11 +84,11 @@ class Flow:
         return found
 
     def between(self, first: int, last: int) -> set[int]:
-        """Return the steps on the paths from one step to another, both included."""
+        """Return the tasks on the paths from one task to another, both included."""
         upstream, found = self.ancestors(self.writes[last]), {first}
-        for step in self.steps:
-            if step in upstream and not found.isdisjoint(self.sources[step]):
-                found.add(step)
+        for task in self.tasks:
+            if task in upstream and not found.isdisjoint(self.sources[task]):
+                found.add(task)
         return found | {last}
 
     def label(self, node: int) -> str:
@@ -162,7 +162,7 @@ class Flow:
             node = self.producer[name]
 
     def _separate_constants(self) -> list[int]:
-        steps, constants = [], self.constants
+        tasks, constants = [], self.constants
         makers: dict[str, set[int]] = {}
         for node in self.order:
             reads = self.reads[node]
@@ -172,8 +172,8 @@ class Flow:
                     constants.update(self.writes[node])
                     makers.update(dict.fromkeys(self.writes[node], behind))
                     continue
-            steps.append(node)
-        return steps
+            tasks.append(node)
+        return tasks
 
     def _broken(self, fault: str) -> InputError:
         return InputError(f"{self.model.name!r} is not valid: {fault}. Export the model again.")

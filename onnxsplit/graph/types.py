@@ -44,9 +44,9 @@ def loosened(
     are withdrawn too, but for the earlier values that runs have `confirmed`.
     """
     doubted = {name}
-    for step in flow.steps:
-        if not doubted.isdisjoint(flow.reads[step]):
-            doubted.update(flow.writes[step])
+    for task in flow.tasks:
+        if not doubted.isdisjoint(flow.reads[task]):
+            doubted.update(flow.writes[task])
     earlier = (value for node in flow.ancestors([name]) for value in flow.writes[node])
     doubted.update(value for value in earlier if value not in confirmed)
     weaken = ValueType.rank_only if keep_rank else ValueType.element_only

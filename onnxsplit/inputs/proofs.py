@@ -22,7 +22,7 @@ class Proof:
     fault: str = ""
     """Why it held for none."""
     joins: dict[str, int | None] = field(default_factory=dict)
-    """The axis along which each output's pieces join. With None, the last piece is the whole."""
+    """The axis along which each output's portions join. With None, the last is the whole."""
     faults: dict[str, str] = field(default_factory=dict)
     need_two_rows: list[str] = field(default_factory=list)
     """The outputs that have another shape in a micro-batch of one row."""
@@ -40,7 +40,7 @@ class Proof:
         return self.fault or next(faults, None)
 
     def unproven(self, outputs: Iterable[str]) -> str | None:
-        """Say why the outputs cannot be had in pieces, be it that nothing is known."""
+        """Say why the outputs cannot be had in portions, be it that nothing is known."""
         unknown = (name for name in outputs if name not in self.joins)
         idle = (
             f"{name!r} was all NaN or empty in the trial, or rounding flipped some of its labels, "

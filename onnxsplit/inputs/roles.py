@@ -133,7 +133,7 @@ class Roles:
         return _largest(role.size_in(feeds, role.tokens) for role in self.fed)
 
     def threshold_in(self, start: int, stop: int) -> int | None:
-        """Return a threshold that a step of some tokens reaches, and a piece of it may not."""
+        """Return a threshold that a step of some tokens reaches, and a portion of it may not."""
         reached = (n for n in self.thresholds if start - 1 <= n <= stop or n <= stop - start)
         return next(reached, None)
 

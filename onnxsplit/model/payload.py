@@ -128,45 +128,45 @@ class Strided(Payload):
     size: int
 
     def read(self, start: int, stop: int) -> bytes:
-        pieces = []
+        fragments = []
         while start < stop:
             row, column = divmod(start, self.width)
             base = row * self.stride
             rows = 0 if column else min((stop - start) // self.width, CHUNK // self.stride)
             if rows:
                 block = np.frombuffer(self.source.read(base, base + rows * self.stride), np.uint8)
-                piece = block.reshape(rows, -1)[:, self.skip : self.skip + self.width].tobytes()
+                fragment = block.reshape(rows, -1)[:, self.skip : self.skip + self.width].tobytes()
             else:
                 first = base + self.skip + column
-                piece = self.source.read(first, first + min(self.width - column, stop - start))
-            pieces.append(piece)
-            start += len(piece)
-        return b"".join(pieces)
+                fragment = self.source.read(first, first + min(self.width - column, stop - start))
+            fragments.append(fragment)
+            start += len(fragment)
+        return b"".join(fragments)
 
 
 class Joined(Payload):
     """Bytes and payloads, one after another."""
 
-    def __init__(self, *pieces: "bytes | Payload") -> None:
-        self._pieces: list[Payload] = []
+    def __init__(self, *fragments: "bytes | Payload") -> None:
+        self._fragments: list[Payload] = []
         pending: list[bytes] = []
-        for piece in pieces:
-            if isinstance(piece, bytes):
-                pending.append(piece)
+        for fragment in fragments:
+            if isinstance(fragment, bytes):
+                pending.append(fragment)
             else:
-                self._pieces += [InMemory(b"".join(pending)), piece]
+                self._fragments += [InMemory(b"".join(pending)), fragment]
                 pending = []
-        self._pieces.append(InMemory(b"".join(pending)))
-        self.size = sum(piece.size for piece in self._pieces)
+        self._fragments.append(InMemory(b"".join(pending)))
+        self.size = sum(fragment.size for fragment in self._fragments)
 
     def read(self, start: int, stop: int) -> bytes:
         found = []
-        for piece in self._pieces:
-            if start < piece.size and stop > 0:
-                found.append(piece.read(max(start, 0), min(stop, piece.size)))
-            start, stop = start - piece.size, stop - piece.size
+        for fragment in self._fragments:
+            if start < fragment.size and stop > 0:
+                found.append(fragment.read(max(start, 0), min(stop, fragment.size)))
+            start, stop = start - fragment.size, stop - fragment.size
         return b"".join(found)
 
     def write_to(self, file: BinaryIO, advance: Advance) -> None:
-        for piece in self._pieces:
-            piece.write_to(file, advance)
+        for fragment in self._fragments:
+            fragment.write_to(file, advance)

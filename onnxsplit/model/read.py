@@ -32,7 +32,7 @@ _ITEM_FIELDS = ("node", "initializer", "sparse_initializer")
 
 
 class _Scanned:
-    """The encoded pieces of a model, gathered field by field."""
+    """The encoded fragments of a model, gathered field by field."""
 
     def __init__(self) -> None:
         self.store = Store()

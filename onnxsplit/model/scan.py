@@ -64,18 +64,18 @@ class Scanner:
         depth += kind is Kind.GRAPH
         if depth > MAX_NESTING:
             raise too_deep()
-        pieces, seen = [], set()
+        fragments, seen = [], set()
         for tag, first, body, end in self.reader.fields(start, stop):
             if child := wire.CHILDREN[kind].get(tag):
                 if tag in seen and tag in _SINGULAR.get(kind, ()):
                     raise WireError(f"the field at byte {first:,} is given twice")
                 seen.add(tag)
-                pieces.append(wire.field(tag, self.scan(child, body, end, depth)))
+                fragments.append(wire.field(tag, self.scan(child, body, end, depth)))
             elif kind is Kind.ATTRIBUTE and tag >> 3 in _LIST_NUMBERS and not seen:
                 return self._list_attribute(start, stop, (tag, first, body, end))
             else:
-                pieces.append(self.reader.take(first, end))
-        return b"".join(pieces)
+                fragments.append(self.reader.take(first, end))
+        return b"".join(fragments)
 
     def _list_attribute(self, start: int, stop: int, first: Field) -> bytes:
         """Each element is a field of its own, so protobuf walks these far faster than we can."""
@@ -92,7 +92,7 @@ class Scanner:
 
     def _tensor(self, start: int, stop: int) -> bytes:
         other: list[Field] = []
-        runs: list[list[int]] = []  # stretches of neighbouring data fields
+        stretches: list[list[int]] = []  # stretches of neighbouring data fields
         count, place, last = 0, 0, (0, 0, 0, 0)
         for found in self.reader.fields(start, stop):
             tag, first, _, end = found
@@ -101,25 +101,25 @@ class Scanner:
                 continue
             self._check_packing(found)
             count, place, last = count + 1, len(other), found
-            if runs and runs[-1][1] == first:
-                runs[-1][1] = end
+            if stretches and stretches[-1][1] == first:
+                stretches[-1][1] = end
             else:
-                runs.append([first, end])
-        pieces = [self.reader.take(first, end) for _, first, _, end in other]
+                stretches.append([first, end])
+        fragments = [self.reader.take(first, end) for _, first, _, end in other]
         if self._files and any(tag == wire.DATA_LOCATION for tag, *_ in other):
-            tensor = TensorProto.FromString(b"".join(pieces))
+            tensor = TensorProto.FromString(b"".join(fragments))
             if tensor.data_location == TensorProto.EXTERNAL:
                 kept = [tag not in (wire.EXTERNAL_DATA, wire.DATA_LOCATION) for tag, *_ in other]
                 data = data_field(self._files.locate(tensor), self._store)
-                return b"".join([*itertools.compress(pieces, kept), data])
+                return b"".join([*itertools.compress(fragments, kept), data])
         if count == 1:
             content = Content(self._source.span(last[2], last[3]), last[0])
         else:
-            content = Content(Joined(*itertools.starmap(self._source.span, runs)))
+            content = Content(Joined(*itertools.starmap(self._source.span, stretches)))
         if content.payload.size < LARGE:
             return self.reader.take(start, stop)
-        pieces.insert(place, self._store.add(content))
-        return b"".join(pieces)
+        fragments.insert(place, self._store.add(content))
+        return b"".join(fragments)
 
     def _check_packing(self, found: Field) -> None:
         """Refuse the packed numbers that protobuf would refuse."""

@@ -81,7 +81,7 @@ def field(tag: int, body: bytes) -> bytes:
 
 
 def repeated(tag: int, bodies: Iterable[bytes]) -> bytes:
-    return b"".join([piece for body in bodies for piece in (head(tag, len(body)), body)])
+    return b"".join([fragment for body in bodies for fragment in (head(tag, len(body)), body)])
 
 
 class Reader:

@@ -27,7 +27,7 @@ from .wire import Kind
 ExternalData = Literal["auto", "always", "never"]
 Place = Callable[[Payload], tuple[str, int] | None]
 """Gives the file and offset at which a tensor's data is to be found, or None to embed it."""
-Pieces = list[bytes | Payload]
+Fragments = list[bytes | Payload]
 
 _NEAR_THE_LIMIT = MAX_MESSAGE_BYTES - (64 << 20)
 _PAGE, _CACHE_LINE, _PAGE_ALIGNED_FROM = 4096, 64, 1 << 20
@@ -48,7 +48,7 @@ class EncodedModel:
 
 def encode_files(model: Model, name: str, external_data: ExternalData) -> EncodedModel:
     """Lay a model out as the file `name`, `name.data` if it gets that, and its contexts."""
-    data: Pieces = []
+    data: Fragments = []
     end = 0
 
     def append(payload: Payload) -> tuple[str, int]:
@@ -113,79 +113,81 @@ def to_proto(model: Model) -> ModelProto:
     proto = copy_of(model.header)
     for item in (*model.nodes, *model.weights):
         kind = wire.kind_of(item.proto)
-        pieces = _field(_GRAPH_TAGS[kind], kind, item.encoded, model.store)
-        proto.graph.MergeFromString(Joined(*pieces).whole())
+        fragments = _field(_GRAPH_TAGS[kind], kind, item.encoded, model.store)
+        proto.graph.MergeFromString(Joined(*fragments).whole())
     for function in model.functions:
-        pieces = _field(wire.FUNCTION, Kind.FUNCTION, function.encoded, model.store)
-        proto.MergeFromString(Joined(*pieces).whole())
+        fragments = _field(wire.FUNCTION, Kind.FUNCTION, function.encoded, model.store)
+        proto.MergeFromString(Joined(*fragments).whole())
     return proto
 
 
 def node_proto(item: Item[NodeProto], store: Store) -> NodeProto:
     """Load one node whole."""
-    pieces = _field(wire.NODE, Kind.NODE, item.encoded, store)
-    return GraphProto.FromString(Joined(*pieces).whole()).node[0]
+    fragments = _field(wire.NODE, Kind.NODE, item.encoded, store)
+    return GraphProto.FromString(Joined(*fragments).whole()).node[0]
 
 
 def _encode(model: Model, place: Place | None) -> Payload:
     """Return a model's bytes. With `place`, they point at the weights rather than hold them."""
     header = copy_of(model.header)
     header.ClearField("graph")
-    in_the_graph: dict[int, Pieces] = defaultdict(list)
+    in_the_graph: dict[int, Fragments] = defaultdict(list)
     for proto_type, items in groupby([*model.nodes, *model.weights], lambda i: type(i.proto)):
         kind = Kind(proto_type.__name__)
         tag = _GRAPH_TAGS[kind]
-        for marked, run in groupby([item.encoded for item in items], has_markers):
+        for marked, alike in groupby([item.encoded for item in items], has_markers):
             if not marked:
-                in_the_graph[tag].append(wire.repeated(tag, run))
-            for encoded in run if marked else ():
+                in_the_graph[tag].append(wire.repeated(tag, alike))
+            for encoded in alike if marked else ():
                 in_the_graph[tag] += _field(tag, kind, encoded, model.store, place)
     graph = _in_field_order(model.header.graph.SerializeToString(), in_the_graph)
-    functions: Pieces = []
+    functions: Fragments = []
     for function in model.functions:
         functions += _field(wire.FUNCTION, Kind.FUNCTION, function.encoded, model.store, place)
-    graph_field: Pieces = [wire.head(wire.GRAPH, graph.size), graph]
+    graph_field: Fragments = [wire.head(wire.GRAPH, graph.size), graph]
     fields = {wire.GRAPH: graph_field, wire.FUNCTION: functions}
     return _in_field_order(header.SerializeToString(), fields)
 
 
-def _in_field_order(message: bytes, fields: Mapping[int, Pieces]) -> Payload:
+def _in_field_order(message: bytes, fields: Mapping[int, Fragments]) -> Payload:
     """Add fields, by their tags, to a message at the places where protobuf would write them.
 
     Any order is valid, but OpenVINO recognises a model by its first three fields.
     """
     reader, start = wire.Reader(InMemory(message)), 0
-    pieces: Pieces = []
+    fragments: Fragments = []
     for tag in sorted(fields):
         later = (first for other, first, _, _ in reader.fields(start, len(message)) if other > tag)
         stop = next(later, len(message))
-        pieces += [message[start:stop], *fields[tag]]
+        fragments += [message[start:stop], *fields[tag]]
         start = stop
-    return Joined(*pieces, message[start:])
+    return Joined(*fragments, message[start:])
 
 
 def _field(
     tag: int, kind: Kind, encoded: bytes, store: Store, place: Place | None = None
-) -> Pieces:
+) -> Fragments:
     """Return a message as the field `tag`, with each marker replaced by what it stands for."""
     if not has_markers(encoded):
         return [wire.field(tag, encoded)]
     if kind is Kind.SPARSE:
         place = None  # onnx.checker reads the indices, and so refuses external ones
     outside = _external_fields(encoded, store, place) if kind is Kind.TENSOR and place else None
-    pieces: Pieces = []
+    fragments: Fragments = []
     for inner, start, body, end in wire.Reader(InMemory(encoded)).fields(0, len(encoded)):
         if inner == MARKER and (content := store.get(encoded[start:end])):
             if kind is Kind.ATTRIBUTE:  # the content is the whole attribute, and this a stub
-                pieces = [content.payload]
+                fragments = [content.payload]
                 break
-            pieces.append(outside or content.fields())
+            fragments.append(outside or content.fields())
         elif child := wire.CHILDREN[kind].get(inner):
-            pieces += _field(inner, child, encoded[body:end], store, place)
+            fragments += _field(inner, child, encoded[body:end], store, place)
         elif not (outside and inner in (wire.EXTERNAL_DATA, wire.DATA_LOCATION)):
-            pieces.append(encoded[start:end])
-    size = sum(len(piece) if isinstance(piece, bytes) else piece.size for piece in pieces)
-    return [wire.head(tag, size), *pieces]
+            fragments.append(encoded[start:end])
+    size = sum(
+        len(fragment) if isinstance(fragment, bytes) else fragment.size for fragment in fragments
+    )
+    return [wire.head(tag, size), *fragments]
 
 
 def _external_fields(encoded: bytes, store: Store, place: Place) -> bytes | None:

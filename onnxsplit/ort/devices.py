@@ -75,13 +75,13 @@ def parse_device(spec: DeviceSpec) -> Device:
     text, extra = spec if isinstance(spec, tuple) and len(spec) == 2 else (spec, {})
     if not isinstance(text, str) or not isinstance(extra, Mapping):
         raise InputTypeError(f"a device is a name or a (provider, options) pair, not {spec!r}.")
-    name, colon, rest = (piece.strip() for piece in text.partition(":"))
+    name, colon, rest = (word.strip() for word in text.partition(":"))
     provider = _SHORT_NAMES.get(name.lower(), name)
     # A value may hold colons, as in AUTO:GPU or C:\cache, so one parts them only before a key.
     before_a_setting = r":(?=\s*[\w.]+\s*=)" + (
         r"|:(?=\s*\d+$)" if provider == CUDA_PROVIDER else ""
     )
-    settings = [piece.strip() for piece in re.split(before_a_setting, rest)] if colon else []
+    settings = [word.strip() for word in re.split(before_a_setting, rest)] if colon else []
     pairs = [("device_id", s) if s.isdecimal() else s.partition("=")[::2] for s in settings]
     options = {key: str(value) for key, value in (*pairs, *extra.items())}
     numbered = provider not in _MEMORIES or options.get("device_id", "0").isdecimal()

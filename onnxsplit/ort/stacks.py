@@ -1,4 +1,4 @@
-"""Making one cache of pieces of others, on the host or on the device that holds them."""
+"""Making one cache of patches of others, on the host or on the device that holds them."""
 
 import math
 import mmap
@@ -26,7 +26,7 @@ _JOIN = "join ({type}[] a, {type}[] b) => ({type}[] y) {{ y = Concat<axis={batch
 _DATA = {"x", "a", "b"}
 
 
-class Piece(NamedTuple):
+class Patch(NamedTuple):
     """Some rows and tokens of a value, and the row and the token at which they go in a stack."""
 
     value: Any
@@ -37,20 +37,20 @@ class Piece(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """Asks for a tensor of `rows` by `width` tokens. What no piece covers holds finite numbers."""
+    """Asks for a tensor of `rows` by `width` tokens. What no patch covers holds finite numbers."""
 
     port: str
     """An input or output of the stage, whose type and place in memory it is to have."""
     batch: int
     past: int | None
-    """Without an axis for the past, the tokens of a piece and the width mean nothing."""
+    """Without an axis for the past, the tokens of a patch and the width mean nothing."""
     rows: int
     width: int
-    pieces: Sequence[Piece]
+    patches: Sequence[Patch]
     """In order, and covering all rows, unless this is a buffer."""
     is_buffer: bool = False
     into: Any = None
-    """A buffer of that size to write the pieces into, in place of a new one."""
+    """A buffer of that size to write the patches into, in place of a new one."""
     stays: bool = True
     """Whether it is to be in the stage's memory, rather than on the host."""
     element: str = ""
@@ -58,11 +58,11 @@ class Stack(NamedTuple):
 
     @property
     def shape(self) -> list[int]:
-        return self.resized(shape_of(self.pieces[0].value), self.rows, self.width)
+        return self.resized(shape_of(self.patches[0].value), self.rows, self.width)
 
     def with_values(self, change: Callable[[Any], Any]) -> "Stack":
-        pieces = [piece._replace(value=change(piece.value)) for piece in self.pieces]
-        return self._replace(pieces=pieces, into=None if self.into is None else change(self.into))
+        patches = [patch._replace(value=change(patch.value)) for patch in self.patches]
+        return self._replace(patches=patches, into=None if self.into is None else change(self.into))
 
     def resized(self, shape: Sequence[int], rows: int, tokens: int) -> list[int]:
         sizes = {self.batch: rows, self.past: tokens}
@@ -82,7 +82,7 @@ def stack_on_the_host(stack: Stack) -> Any:
         slices = {stack.batch: slice(row, row + rows), stack.past: slice(token, token + tokens)}
         return array[tuple(slices.get(axis, slice(None)) for axis in range(array.ndim))]
 
-    for value, rows, tokens, row, offset in stack.pieces:
+    for value, rows, tokens, row, offset in stack.patches:
         source = part(as_array(value), rows.start, len(rows), tokens.start, len(tokens))
         part(target, row, len(rows), offset, len(tokens))[...] = source
     if stack.into is not None:
@@ -116,14 +116,14 @@ class DeviceStacker:
 
     def stack(self, stack: Stack) -> Any:
         if not stack.is_buffer:
-            return self._joined(stack, [self._cut(stack, piece) for piece in stack.pieces])
+            return self._joined(stack, [self._cut(stack, patch) for patch in stack.patches])
         target = stack.into
         if target is None:
             zero = np.zeros(stack.resized(stack.shape, 1, 1), numpy_type(stack.element))
-            target = self._cut(stack, Piece(zero, range(1), range(1)), repeats=stack.rows)
-        for piece in (each for each in stack.pieces if each.tokens):
-            rows = range(piece.row, piece.row + len(piece.rows))
-            self._cut(stack, piece, into=place_of(target, rows, self._device))
+            target = self._cut(stack, Patch(zero, range(1), range(1)), repeats=stack.rows)
+        for patch in (each for each in stack.patches if each.tokens):
+            rows = range(patch.row, patch.row + len(patch.rows))
+            self._cut(stack, patch, into=place_of(target, rows, self._device))
         return target
 
     def give_back(self) -> None:
@@ -134,12 +134,12 @@ class DeviceStacker:
             options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arena)
             self._run(graph, self._tiny_feeds[graph], options=options)
 
-    def _cut(self, stack: Stack, piece: Piece, repeats: int = 1, into: Any = None) -> Any:
-        """Return a piece as wide as the stack. Its first and last tokens fill the rest."""
-        feeds = {"x": piece.value, "rows": np.array([*piece.rows] * repeats, np.int64)}
+    def _cut(self, stack: Stack, patch: Patch, repeats: int = 1, into: Any = None) -> Any:
+        """Return a patch as wide as the stack. Its first and last tokens fill the rest."""
+        feeds = {"x": patch.value, "rows": np.array([*patch.rows] * repeats, np.int64)}
         if stack.past is None:
             return self._apply(_ROWS, stack, feeds, into)
-        start, tokens = piece.tokens.start - piece.offset, piece.tokens
+        start, tokens = patch.tokens.start - patch.offset, patch.tokens
         numbers = {
             "start": start,
             "stop": start + stack.width,

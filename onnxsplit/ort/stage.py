@@ -15,7 +15,7 @@ from .fields import plain_fields, run_options_with
 from .library import brief, import_ort
 from .ports import Port, element_of, is_host_only, is_native, numpy_lacks, numpy_type
 from .sessions import InMemoryModel, Session, Settings, open_session, uses_device
-from .stacks import DeviceStacker, Piece, Stack, place_of, stack_on_the_host
+from .stacks import DeviceStacker, Patch, Stack, place_of, stack_on_the_host
 from .values import Values, from_ml_dtypes, shape_of, to_host
 
 
@@ -51,7 +51,7 @@ class AnyStage(Protocol):
         """Return all outputs."""
 
     def stack(self, stacks: Sequence[Stack]) -> list[Any]:
-        """Make caches of pieces of others. Then, also with none to make, free what it can."""
+        """Make caches of patches of others. Then, also with none to make, free what it can."""
 
     def fetch(self, value: Any) -> Any:
         """Return an output as `InferenceSession.run` would."""
@@ -191,7 +191,7 @@ class Stage:
         is_on_the_host = stack.port in self._on_the_host or not (stack.stays or stack.is_buffer)
         stacker = None if is_on_the_host else self._stacker
         made = stacker.stack(stack) if stacker else stack_on_the_host(stack)
-        length = max(piece.offset + len(piece.tokens) for piece in stack.pieces)
+        length = max(patch.offset + len(patch.tokens) for patch in stack.patches)
         return Buffer(made, stack.past or 0, stack.width, length) if stack.is_buffer else made
 
     def _buffers(
@@ -203,7 +203,7 @@ class Stage:
             held, (_, axis, length, room, _) = inputs[name], extend[name]
             if not isinstance(held, Buffer) or held.capacity < room:
                 shape = shape_of(held)
-                whole = [Piece(held, range(shape[0]), range(shape[axis]))]
+                whole = [Patch(held, range(shape[0]), range(shape[axis]))]
                 larger = Stack(name, 0, axis, shape[0], capacity_for(room), whole, True)
                 held = self._stack(larger)
             buffers[name] = held.with_length(length)

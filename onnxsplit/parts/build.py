@@ -25,7 +25,7 @@ class Part:
 
 def build_parts(partition: Partition, types: Mapping[str, ValueType] | None = None) -> list[Part]:
     """`types` are what the parts declare: by default, all that is known to hold."""
-    analysis = partition.schedule.analysis
+    analysis = partition.ordering.analysis
     types = _with_named_axes(partition, analysis.types if types is None else types)
     model, flow = analysis.model, analysis.flow
     node_ranks = {model.nodes[node]: rank for rank, node in enumerate(flow.order)}
@@ -64,7 +64,7 @@ def _with_named_axes(partition: Partition, types: Mapping[str, ValueType]) -> di
     That claims nothing. But tract refuses an axis with no name, and no tool can fix its size. The
     names start as onnx's own do, which tells tract not to hold an output to them.
     """
-    flow, named = partition.schedule.analysis.flow, dict(types)
+    flow, named = partition.ordering.analysis.flow, dict(types)
     prefix, numbers = "unk__boundary_", count()
     declared = flow.model.header.graph.SerializeToString()
     while prefix.encode() in declared:  # the model is itself a part

@@ -22,7 +22,7 @@ from ..inputs.initial import empty_shape
 from ..model.walk import every_node
 from ..model.write import EncodedModel, ExternalData, encode_files
 from ..rewrite.apply import REWRITERS
-from ..rewrite.request import Applied
+from ..rewrite.records import Applied
 from ..roles.carried import extends_in_place
 from .build import Part
 
@@ -41,7 +41,7 @@ def describe(
     rewrites: Sequence[Applied],
     lean: bool = False,
 ) -> Manifest:
-    analysis = partition.schedule.analysis
+    analysis = partition.ordering.analysis
     model, flow = analysis.model, analysis.flow
     emitter: dict[str, int] = {}
     entries = []
@@ -76,7 +76,7 @@ def describe(
         emitter |= dict.fromkeys(passed_on, index)
     return Manifest(
         source=os.path.abspath(model.path) if model.path else None,
-        relay=partition.schedule.relay,
+        relay=partition.ordering.relay,
         inputs=input_ports(model),
         outputs=output_ports(model),
         caches=[
@@ -84,7 +84,7 @@ def describe(
                 role.name,
                 role.output or "",
                 empty_shape(role, analysis.roles),
-                not partition.schedule.relay and extends_in_place(flow, role),
+                not partition.ordering.relay and extends_in_place(flow, role),
             )
             for role in analysis.roles.carried
         ],
@@ -97,13 +97,13 @@ def describe(
 
 
 def _entry(applied: Applied) -> RewriteEntry:
-    request = applied.request
+    rewrite = applied.rewrite
     types = [
         TypeEntry(name, element, None if dims is None else list(dims))
-        for name, (element, dims) in request.types.items()
+        for name, (element, dims) in rewrite.types.items()
     ]
-    version, points = REWRITERS[request.kind].version, list(request.divide_at)
-    return RewriteEntry(request.kind, version, applied.summary, request.target, points, types)
+    version, points = REWRITERS[rewrite.kind].version, list(rewrite.divide_at)
+    return RewriteEntry(rewrite.kind, version, applied.summary, rewrite.target, points, types)
 
 
 def _only_measured(flow: Flow, name: str, nodes: set[int]) -> bool:

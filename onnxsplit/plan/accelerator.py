@@ -1,4 +1,4 @@
-"""Cutting around what an accelerator lacks: which steps run there, and in which order."""
+"""Cutting around what an accelerator lacks: which tasks run there, and in which order."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -17,75 +17,75 @@ from ..graph.flow import Flow
 from ..rewrite.copy_dequantize import CopyDequantize, shared_dequantizers
 from ..rewrite.editor import Editor
 from ..rewrite.inline import Inline
-from ..rewrite.request import Indivisible, Rewrite
+from ..rewrite.records import Indivisible, Rewrite
 from .flops import estimate_flops
 
 
 def rewrites_to_prepare(analysis: Analysis, unsupported: Unsupported) -> list[Rewrite]:
     """Return the next that let more run on the accelerator: open calls, then copy dequantisers."""
-    flow, inline, requests = analysis.flow, Inline(), []
-    calls = [step for step in flow.steps if flow.functions.items and inline.handles(flow, step)]
+    flow, inline, rewrites = analysis.flow, Inline(), []
+    calls = [task for task in flow.tasks if flow.functions.items and inline.handles(flow, task)]
     editor = Editor(analysis.model) if calls else None
-    for step in calls:
-        holds_one = unsupported.found_in(analysis.step_constants.items_of([step]))
-        if editor and holds_one and step in flow.live and not unsupported.names(flow.nodes[step]):
+    for task in calls:
+        holds_one = unsupported.found_in(analysis.task_constants.items_of([task]))
+        if editor and holds_one and task in flow.live and not unsupported.names(flow.nodes[task]):
             with suppress(Indivisible):
-                requests.append(inline.finest(analysis, editor, step, 0))
-    if requests or not shared_dequantizers(flow) or not unsupported.found_in(flow.model.nodes):
-        return requests
+                rewrites.append(inline.finest(analysis, editor, task, 0))
+    if rewrites or not shared_dequantizers(flow) or not unsupported.found_in(flow.model.nodes):
+        return rewrites
     return [Rewrite(CopyDequantize.kind)]
 
 
-def alternating_runs(
+def alternating_turns(
     analysis: Analysis, unsupported: Unsupported, order: Sequence[int], most: int | None
 ) -> list[list[int]]:
-    """Return the steps of the CPU and of the accelerator by turns, in `most` runs at most."""
-    flow, constants, flops = analysis.flow, analysis.step_constants, estimate_flops(analysis)
+    """Return the tasks of the CPU and of the accelerator by turns, in `most` turns at most."""
+    flow, constants, flops = analysis.flow, analysis.task_constants, estimate_flops(analysis)
     groups = _inseparable(analysis, order)
-    group_of = {step: index for index, group in enumerate(groups) for step in group}
+    group_of = {task: index for index, group in enumerate(groups) for task in group}
     needs = [
-        sorted({group_of[source] for step in group for source in flow.sources[step]} - {index})
+        sorted({group_of[source] for task in group for source in flow.sources[task]} - {index})
         for index, group in enumerate(groups)
     ]
     lacking = [bool(unsupported.found_in(constants.items_of(group))) for group in groups]
     if unsupported.found_in(constants.leftovers):  # which the last part holds
-        last = max((group_of[step] for step in flow.steps if step in flow.live), default=0)
+        last = max((group_of[task] for task in flow.tasks if task in flow.live), default=0)
         needs[last], lacking[last] = list(range(last)), True
-    costs = [sum(flops[step] for step in group if step in flow.live) for group in groups]
+    costs = [sum(flops[task] for task in group if task in flow.live) for group in groups]
     levels = Islands(needs, costs, lacking).levels(most)
     level_of = with_fewer_crossings(levels, list(_tensors(analysis, group_of)))
-    runs: dict[int, list[int]] = {level: [] for level in sorted(set(level_of))}
-    for step in order:
-        runs[level_of[group_of[step]]].append(step)
-    if dead := next((run for run in runs.values() if flow.live.isdisjoint(run)), None):
+    turns: dict[int, list[int]] = {level: [] for level in sorted(set(level_of))}
+    for task in order:
+        turns[level_of[group_of[task]]].append(task)
+    if dead := next((turn for turn in turns.values() if flow.live.isdisjoint(turn)), None):
         raise InfeasibleError(
             f"no output needs {flow.label(dead[0])}, which would have a part to itself. Drop it "
             f"with {option('strip', True)}."
         )
-    return list(runs.values())
+    return list(turns.values())
 
 
 def with_placement(partition: Partition, unsupported: Unsupported) -> Partition:
     """A part is the CPU's just if it holds something that the accelerator lacks."""
-    flops = estimate_flops(partition.schedule.analysis)
+    flops = estimate_flops(partition.ordering.analysis)
     forced_by = [unsupported.found_in(contents.items) for contents in partition.contents]
     placed = (
-        c.steps for c, forced in zip(partition.contents, forced_by, strict=True) if not forced
+        c.tasks for c, forced in zip(partition.contents, forced_by, strict=True) if not forced
     )
-    total, there = sum(flops), sum(flops[step] for steps in placed for step in steps)
+    total, there = sum(flops), sum(flops[task] for tasks in placed for task in tasks)
     share = min(there / total, 1.0) if total else float(not all(forced_by))
     return replace(partition, placement=Placement(forced_by, share))
 
 
 def _inseparable(analysis: Analysis, order: Sequence[int]) -> list[list[int]]:
-    """Return groups of steps that no cut may part, in an order in which they can run."""
+    """Return groups of tasks that no cut may part, in an order in which they can run."""
     flow = analysis.flow
     if not (pairs := list(_tied_pairs(flow, analysis))):
-        return [[step] for step in order]
-    graph = nx.DiGraph((source, step) for step in order for source in flow.sources[step])
+        return [[task] for task in order]
+    graph = nx.DiGraph((source, task) for task in order for source in flow.sources[task])
     graph.add_nodes_from(order)
     graph.add_edges_from((reader, producer) for producer, reader in pairs)
-    grouped, place = nx.condensation(graph), {step: index for index, step in enumerate(order)}
+    grouped, place = nx.condensation(graph), {task: index for index, task in enumerate(order)}
     members = {k: sorted(grouped.nodes[k]["members"], key=place.__getitem__) for k in grouped}
     in_order = nx.lexicographical_topological_sort(grouped, lambda k: place[members[k][0]])
     return [members[k] for k in in_order]
@@ -93,7 +93,7 @@ def _inseparable(analysis: Analysis, order: Sequence[int]) -> list[list[int]]:
 
 def _tied_pairs(flow: Flow, analysis: Analysis) -> Iterator[tuple[int, int]]:
     """A quantised operator stays with its (de)quantisers, and a value of no known type inside."""
-    for reader in flow.steps:
+    for reader in flow.tasks:
         for name in (name for name in flow.reads[reader] if name not in flow.constants):
             if (producer := flow.producer.get(name)) is not None and (
                 flow.ops[producer] == "DequantizeLinear"
@@ -105,7 +105,7 @@ def _tied_pairs(flow: Flow, analysis: Analysis) -> Iterator[tuple[int, int]]:
 
 def _tensors(analysis: Analysis, group_of: dict[int, int]) -> Iterator[Tensor]:
     flow = analysis.flow
-    for step, group in group_of.items():
-        for name in flow.writes[step]:
+    for task, group in group_of.items():
+        for name in flow.writes[task]:
             if readers := {group_of[reader] for reader in flow.readers.get(name, ())} - {group}:
                 yield Tensor(analysis.sizes.get(name, 0) + 1, group, sorted(readers))

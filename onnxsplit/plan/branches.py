@@ -12,8 +12,8 @@ from ..balance.load import Floats, Load
 from ..balance.prefixes import Members
 from ..balance.stages import Stages
 from ..cuts.fusion import fused_pairs
+from ..cuts.ordering import ONE_ORDER_FROM, Ordering
 from ..cuts.partition import Partition
-from ..cuts.schedule import ONE_ORDER_FROM, Schedule
 from ..cuts.units import Units
 from .goal import Goal
 from .loads import Costs, load_of
@@ -22,7 +22,7 @@ PROVEN_WITHIN = 1.001
 """A plan counts as the best if none is lighter by this factor."""
 
 _GRAIN = 0.002
-"""The share of an even load that a unit may take in from light steps."""
+"""The share of an even load that a unit may take in from light tasks."""
 _MOST_PREFIXES, _MOST_CELLS, _MOST_STAGES = 8000, 2_000_000, 50_000_000
 """For an exact search: one cut's prefixes, those times the units, and all pairs of prefixes."""
 _NEAREST, _ROUNDS = 200, 6
@@ -46,11 +46,11 @@ def lighter_order(
 
     That is the best order, if the graph is narrow enough. `start` itself need not fit.
     """
-    schedule, n_parts = start.schedule, len(start.runs)
-    if len(schedule) >= ONE_ORDER_FROM or n_parts < 2:
+    ordering, n_parts = start.ordering, len(start.spans)
+    if len(ordering) >= ONE_ORDER_FROM or n_parts < 2:
         return None
-    units = _units_to_plan_with(schedule, goal, costs, n_parts)
-    stages = _stages(units, schedule, goal, costs, n_parts)
+    units = _units_to_plan_with(ordering, goal, costs, n_parts)
+    stages = _stages(units, ordering, goal, costs, n_parts)
     cuts, most, parts = [units.prefix_at(p) for p in start.positions[1:-1]], _MOST_PREFIXES, None
     even = stages.load.least.sum() / sum(stages.speeds)
     for _ in range(_ROUNDS):
@@ -70,60 +70,60 @@ def lighter_order(
 def is_the_best(partition: Partition, goal: Goal, costs: Costs, heaviest: float) -> bool:
     """Tell whether a search of all orders shows that no plan of these nodes is lighter.
 
-    The search leaves the lightest steps out, which can only make other plans look better.
+    The search leaves the lightest tasks out, which can only make other plans look better.
     """
-    schedule, n_parts = partition.schedule, len(partition.runs)
+    ordering, n_parts = partition.ordering, len(partition.spans)
     allowance = (PROVEN_WITHIN - 1) / 2 * heaviest * min(goal.speeds_for(n_parts))
-    unused = sum(item.size for item in schedule.analysis.step_constants.leftovers)
-    # Unused weights are charged to the last step, which another order may not have last.
-    if len(schedule) >= ONE_ORDER_FROM or (costs is None and unused > allowance):
+    unused = sum(item.size for item in ordering.analysis.task_constants.leftovers)
+    # Unused weights are charged to the last task, which another order may not have last.
+    if len(ordering) >= ONE_ORDER_FROM or (costs is None and unused > allowance):
         return False
-    amounts = load_of(schedule, costs).amounts
+    amounts = load_of(ordering, costs).amounts
     by_amount = np.argsort(amounts)
     lightest = () if goal.bandwidths else by_amount[np.cumsum(amounts[by_amount]) <= allowance]
-    ignored = {schedule.order[position] for position in lightest}
-    units = Units(schedule, lambda step, unit: step in ignored)
-    stages = _stages(units, schedule, goal, costs, n_parts, ignored, peaks=False)
+    ignored = {ordering.order[position] for position in lightest}
+    units = Units(ordering, lambda task, unit: task in ignored)
+    stages = _stages(units, ordering, goal, costs, n_parts, ignored, peaks=False)
     cuts, below = [units.prefix_at(p) for p in partition.positions[1:-1]], heaviest / PROVEN_WITHIN
     places = _places(units, stages, cuts, below, _MOST_PREFIXES, settle=False)
     return places.are_all and stages.least_heaviest(places.members, below) == np.inf
 
 
-def _units_to_plan_with(schedule: Schedule, goal: Goal, costs: Costs, n_parts: int) -> Units:
-    """A step joins the one that it is fused with, and a light step any that it can."""
-    flow, types = schedule.analysis.flow, schedule.analysis.types
+def _units_to_plan_with(ordering: Ordering, goal: Goal, costs: Costs, n_parts: int) -> Units:
+    """A task joins the one that it is fused with, and a light task any that it can."""
+    flow, types = ordering.analysis.flow, ordering.analysis.types
     pairs = list(fused_pairs(flow))
     leaders, followers = {first for first, _ in pairs}, {second for _, second in pairs}
     for name in flow.producer.keys() - types.keys():  # which cannot cross
         followers.update(flow.readers.get(name, ()))
-    loads = [load_of(schedule, costs), *(load for load, _ in _caps(schedule, goal, n_parts))]
+    loads = [load_of(ordering, costs), *(load for load, _ in _caps(ordering, goal, n_parts))]
     shares = np.max([load.amounts * n_parts / (load.totals[-1] or 1) for load in loads], 0)
-    share_of = dict(zip(schedule.order, shares.tolist(), strict=True))
+    share_of = dict(zip(ordering.order, shares.tolist(), strict=True))
     taken_in: dict[int, float] = defaultdict(float)
 
-    def joins(step: int, unit: int) -> bool:
-        if step in followers:
+    def joins(task: int, unit: int) -> bool:
+        if task in followers:
             return True
-        if step in leaders or taken_in[unit] + share_of[step] > _GRAIN:
+        if task in leaders or taken_in[unit] + share_of[task] > _GRAIN:
             return False
-        taken_in[unit] += share_of[step]
+        taken_in[unit] += share_of[task]
         return True
 
-    return Units(schedule, joins)
+    return Units(ordering, joins)
 
 
-def _caps(schedule: Schedule, goal: Goal, n_parts: int) -> list[tuple[Load, Sequence[float]]]:
+def _caps(ordering: Ordering, goal: Goal, n_parts: int) -> list[tuple[Load, Sequence[float]]]:
     caps: list[tuple[Load, Sequence[float]]] = []
     if goal.max_size:
-        caps.append((schedule.file_size, [goal.max_size] * n_parts))
+        caps.append((ordering.file_size, [goal.max_size] * n_parts))
     if goal.max_memory:
-        caps.append((schedule.memory, goal.memory_for(n_parts)))
+        caps.append((ordering.memory, goal.memory_for(n_parts)))
     return caps
 
 
 def _stages(
     units: Units,
-    schedule: Schedule,
+    ordering: Ordering,
     goal: Goal,
     costs: Costs,
     n_parts: int,
@@ -132,11 +132,11 @@ def _stages(
 ) -> Stages:
     """Live activations depend on the order. With `peaks`, each stage keeps room for this one's."""
     caps = []
-    for load, each in _caps(schedule, goal, n_parts):
+    for load, each in _caps(ordering, goal, n_parts):
         peak = float(load.peaks.max()) if peaks and load.peaks is not None else 0
         caps.append((units.load(load, ignored), [max(cap - peak, 1) for cap in each]))
     return Stages(
-        units.load(load_of(schedule, costs), ignored),
+        units.load(load_of(ordering, costs), ignored),
         goal.speeds_for(n_parts),
         caps,
         cache(units.tensors),

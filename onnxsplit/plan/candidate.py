@@ -7,13 +7,13 @@ from functools import cached_property
 
 from ..balance.load import Load
 from ..cuts.analysis import Analysis
+from ..cuts.ordering import Orderings
 from ..cuts.partition import Partition
-from ..cuts.schedule import Schedules
 from ..errors import InfeasibleError
 from ..progress import phase
 from ..rewrite.apply import apply_rewrites
 from ..rewrite.duplicates import DuplicateFinder
-from ..rewrite.request import Applied, Rewrite
+from ..rewrite.records import Applied, Rewrite
 from .choose import choose_partition
 from .flops import estimate_flops
 from .goal import Goal
@@ -24,7 +24,7 @@ from .loads import Costs, heaviest_stage, load_of
 class Candidate:
     """A model after some rewrites, with its best partition or the reason that none fits."""
 
-    schedules: Schedules
+    orderings: Orderings
     goal: Goal
     costs: Costs
     duplicates: DuplicateFinder
@@ -44,8 +44,8 @@ class Candidate:
     ) -> "Candidate":
         # FLOPs also stand in for times, until the rewrites are settled.
         costs = None if goal.balance == "size" else estimate_flops(analysis)
-        schedules = Schedules(analysis, goal.relay)
-        return cls(schedules, goal, costs, duplicates, tuple(rewrites))._partitioned(rough)
+        orderings = Orderings(analysis, goal.relay)
+        return cls(orderings, goal, costs, duplicates, tuple(rewrites))._partitioned(rough)
 
     def in_parts(self, n_parts: int) -> "Candidate":
         return replace(self, goal=replace(self.goal, n_parts=n_parts))._partitioned()
@@ -53,15 +53,15 @@ class Candidate:
     def with_costs(self, costs: Costs) -> "Candidate":
         return replace(self, costs=costs)._partitioned()
 
-    def rewritten(self, requests: Sequence[Rewrite], rough: bool = False) -> "Candidate":
-        if not requests:
+    def rewritten(self, rewrites: Sequence[Rewrite], rough: bool = False) -> "Candidate":
+        if not rewrites:
             return self
-        analysis, applied = rewrite_analysis(self.analysis, requests, self.duplicates)
+        analysis, applied = rewrite_analysis(self.analysis, rewrites, self.duplicates)
         return Candidate.of(analysis, self.goal, self.duplicates, [*self.rewrites, *applied], rough)
 
     @property
     def analysis(self) -> Analysis:
-        return self.schedules.analysis
+        return self.orderings.analysis
 
     @property
     def partition(self) -> Partition:
@@ -72,33 +72,33 @@ class Candidate:
     @cached_property
     def load(self) -> Load:
         """What is balanced: bytes, FLOPs or seconds."""
-        return load_of(self.partition.schedule, self.costs)
+        return load_of(self.partition.ordering, self.costs)
 
     @property
     def speeds(self) -> Sequence[float]:
-        return self.goal.speeds_for(len(self.partition.runs))
+        return self.goal.speeds_for(len(self.partition.spans))
 
     @property
     def max_load(self) -> float:
         """The heaviest stage's load, with its speed and links; infinite if no partition fits."""
         if self.best_fit is None:
             return math.inf
-        loads = [self.load.between(*run) for run in self.best_fit.runs]
+        loads = [self.load.between(*span) for span in self.best_fit.spans]
         return heaviest_stage(self.best_fit, self.goal, loads)
 
     def _partitioned(self, rough: bool = False) -> "Candidate":
         try:
-            best_fit = choose_partition(self.schedules, self.goal, self.costs, rough)
+            best_fit = choose_partition(self.orderings, self.goal, self.costs, rough)
         except InfeasibleError as error:
             return replace(self, best_fit=None, refusal=str(error))
         return replace(self, best_fit=best_fit, refusal="")
 
 
 def rewrite_analysis(
-    analysis: Analysis, requests: Sequence[Rewrite], duplicates: DuplicateFinder
+    analysis: Analysis, rewrites: Sequence[Rewrite], duplicates: DuplicateFinder
 ) -> tuple[Analysis, list[Applied]]:
-    if not requests:
+    if not rewrites:
         return analysis, []
     with phase("rewrite"):
-        model, applied = apply_rewrites(analysis, requests, duplicates)
+        model, applied = apply_rewrites(analysis, rewrites, duplicates)
     return analysis.of(model), applied

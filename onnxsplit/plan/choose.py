@@ -8,15 +8,15 @@ from itertools import accumulate, chain
 from ..arguments import option
 from ..cuts.analysis import Analysis
 from ..cuts.named import cut_at
+from ..cuts.ordering import Ordering, Orderings
 from ..cuts.partition import Partition
-from ..cuts.schedule import Schedule, Schedules
 from ..cuts.unsupported import Unsupported
 from ..errors import InfeasibleError
 from ..parts.build import build_parts
 from ..parts.describe import encode_parts
 from ..progress import phase
 from ..units import format_size, round_up_size
-from .accelerator import alternating_runs, with_placement
+from .accelerator import alternating_turns, with_placement
 from .goal import Goal
 from .loads import Costs
 from .refusal import refusal
@@ -26,57 +26,57 @@ _ROUNDS = 48
 
 
 def choose_partition(
-    schedules: Schedules, goal: Goal, costs: Costs, rough: bool = False
+    orderings: Orderings, goal: Goal, costs: Costs, rough: bool = False
 ) -> Partition:
     """Raise InfeasibleError, with the reason, if no partition meets the goal.
 
     A `rough` one keeps to a cap on the files too, but may not use that to the last byte.
     """
     with phase("choose cuts"):
-        search = Search(schedules, goal, interleaves=not rough)
-        steps = schedules.analysis.flow.steps
-        if goal.named_cuts is None and (goal.n_parts or 1) > max(len(steps), 1):
+        search = Search(orderings, goal, interleaves=not rough)
+        tasks = orderings.analysis.flow.tasks
+        if goal.named_cuts is None and (goal.n_parts or 1) > max(len(tasks), 1):
             raise refusal(search)
         if goal.unsupported:
             return with_placement(_around(goal.unsupported, search, costs), goal.unsupported)
-        if goal.named_cuts is None and steps:
+        if goal.named_cuts is None and tasks:
             if rough and goal.max_size:
                 with suppress(InfeasibleError):
                     return _searched(search, costs, exact_rounds=0)
             return _searched(search, costs, _ROUNDS)
-        return _at_named_cuts(schedules, goal)
+        return _at_named_cuts(orderings, goal)
 
 
 def _around(unsupported: Unsupported, search: Search, costs: Costs) -> Partition:
     """Alternate between the accelerator and the CPU. Where caps make too many parts, do so less."""
-    goal, first = search.goal, search.schedules.first
+    goal, first = search.goal, search.orderings.first
     if not len(first):
         return Partition(first, [0, 0])
-    most_runs = most_parts = goal.n_parts or goal.max_parts
+    most_turns = most_parts = goal.n_parts or goal.max_parts
     while True:
-        runs = alternating_runs(first.analysis, unsupported, first.order, most_runs)
-        schedules = Schedules(first.analysis, goal.relay, list(chain(*runs)))
-        positions = [0, *accumulate(map(len, runs))]
-        if not (goal.max_size or goal.max_memory) and goal.n_parts in (None, len(runs)):
-            return Partition(schedules.first, positions)
-        within = Search(schedules, goal, required=positions[1:-1], interleaves=False)
+        turns = alternating_turns(first.analysis, unsupported, first.order, most_turns)
+        orderings = Orderings(first.analysis, goal.relay, list(chain(*turns)))
+        positions = [0, *accumulate(map(len, turns))]
+        if not (goal.max_size or goal.max_memory) and goal.n_parts in (None, len(turns)):
+            return Partition(orderings.first, positions)
+        within = Search(orderings, goal, required=positions[1:-1], interleaves=False)
         needed = within.fewest_parts() or 0
-        if most_parts is None or needed <= most_parts or len(runs) == 1:
+        if most_parts is None or needed <= most_parts or len(turns) == 1:
             partition = _searched(within, costs, _ROUNDS)
-            if (needed := len(partition.runs)) <= (most_parts or needed):
+            if (needed := len(partition.spans)) <= (most_parts or needed):
                 return partition
-        if len(runs) == 1:
+        if len(turns) == 1:
             raise InfeasibleError(
                 f"the caps need {needed} parts, even with all on the CPU. Raise them, or "
                 f"{option('max_parts')}."
             )
-        most_runs = max(len(runs) - max((needed - (most_parts or 0)) // 2, 1), 1)
+        most_turns = max(len(turns) - max((needed - (most_parts or 0)) // 2, 1), 1)
 
 
 def _searched(search: Search, costs: Costs, exact_rounds: int) -> Partition:
     """The balancer's sizes leave out each part's declarations, which depend on both its cuts.
 
-    So the runs that turn out too large are excluded, and the search is repeated. If that does not
+    So the spans that turn out too large are excluded, and the search is repeated. If that does not
     settle, the cap is lowered by the most that was left out.
     """
     goal, overhead = search.goal, 0
@@ -87,17 +87,19 @@ def _searched(search: Search, costs: Costs, exact_rounds: int) -> Partition:
             break
         if goal.max_size is None:
             return partition
-        sizes = dict(zip(partition.runs, _file_sizes(partition, goal), strict=True))
-        oversized = [run for run, size in sizes.items() if size > goal.max_size]
+        sizes = dict(zip(partition.spans, _file_sizes(partition, goal), strict=True))
+        oversized = [span for span, size in sizes.items() if size > goal.max_size]
         if not oversized:
             return partition
-        search = search.excluding(partition.schedule, oversized)
-        estimate = partition.schedule.file_size
-        overhead = max(overhead, *(sizes[run] - int(estimate.between(*run)) for run in oversized))
+        search = search.excluding(partition.ordering, oversized)
+        estimate = partition.ordering.file_size
+        overhead = max(
+            overhead, *(sizes[span] - int(estimate.between(*span)) for span in oversized)
+        )
         if attempt >= exact_rounds:
             search = replace(search, goal=replace(goal, max_size=max(goal.max_size - overhead, 1)))
     if goal.max_size and not overhead:
-        overhead = _overhead(search.schedules.first, goal)
+        overhead = _overhead(search.orderings.first, goal)
     raise refusal(replace(search, goal=goal), overhead)
 
 
@@ -105,23 +107,23 @@ def _file_sizes(partition: Partition, goal: Goal) -> list[int]:
     return [files.size for files in encode_parts(build_parts(partition), goal.external_data)]
 
 
-def _overhead(schedule: Schedule, goal: Goal) -> int:
+def _overhead(ordering: Ordering, goal: Goal) -> int:
     """Return an allowance for a part's declarations and padding: twice the whole model's."""
-    (size,) = _file_sizes(Partition(schedule, [0, len(schedule)]), goal)
-    return 2 * (size - int(schedule.file_size.between(0, len(schedule))))
+    (size,) = _file_sizes(Partition(ordering, [0, len(ordering)]), goal)
+    return 2 * (size - int(ordering.file_size.between(0, len(ordering))))
 
 
-def _at_named_cuts(schedules: Schedules, goal: Goal) -> Partition:
-    analysis, order = schedules.analysis, schedules.first.order
+def _at_named_cuts(orderings: Orderings, goal: Goal) -> Partition:
+    analysis, order = orderings.analysis, orderings.first.order
     groups, named = cut_at(analysis, order, goal.named_cuts or ())
-    schedule = Schedule(analysis, list(chain(*groups)), goal.relay)
-    partition = Partition(schedule, [0, *accumulate(map(len, groups))], named)
+    ordering = Ordering(analysis, list(chain(*groups)), goal.relay)
+    partition = Partition(ordering, [0, *accumulate(map(len, groups))], named)
     for names, contents in zip(named, partition.contents, strict=False):
         _check_boundary(analysis, goal, names[0], contents.boundary)
     if goal.max_size:
         _check_caps("max_size", _file_sizes(partition, goal), [goal.max_size] * len(groups))
     if goal.max_memory:
-        needs = [schedule.memory.between(*run) for run in partition.runs]
+        needs = [ordering.memory.between(*span) for span in partition.spans]
         _check_caps("max_memory", needs, goal.memory_for(len(groups)))
     return partition
 

@@ -12,7 +12,7 @@ from ..inputs.roles import CACHE, MASK
 from ..probe.dims import given_shapes
 from ..probe.workload import Workload
 from ..rewrite.fix_dims import FixDims
-from ..rewrite.request import Rewrite
+from ..rewrite.records import Rewrite
 from ..roles.carried import extends_in_place
 from .goal import Goal
 

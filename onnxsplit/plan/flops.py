@@ -1,4 +1,4 @@
-"""A static cost for each step: floating-point operations, or else bytes moved."""
+"""A static cost for each task: floating-point operations, or else bytes moved."""
 
 import math
 
@@ -24,25 +24,25 @@ def estimate_flops(analysis: Analysis) -> list[float]:
     """Return a cost for each node. Constants cost nothing, since onnxruntime folds them."""
     flow, shapes, sizes = analysis.flow, analysis.shapes, analysis.sizes
     costs, calls = [0.0] * len(flow.nodes), bool(flow.functions.items)
-    for step in flow.steps:
-        op, writes = flow.ops[step], flow.writes[step]
+    for task in flow.tasks:
+        op, writes = flow.ops[task], flow.writes[task]
         if op in _FREE or not writes:
             continue
         if op in _COUNTED:
-            node = flow.nodes[step]
+            node = flow.nodes[task]
             operands = [shapes.get(name, ()) for name in node.input[:]]
-            costs[step] = 2.0 * _multiply_adds(node, operands, shapes.get(writes[0], ()))
-        elif step in flow.control_flow or (calls and flow.functions.called_by(flow.nodes[step])):
+            costs[task] = 2.0 * _multiply_adds(node, operands, shapes.get(writes[0], ()))
+        elif task in flow.control_flow or (calls and flow.functions.called_by(flow.nodes[task])):
             # Unopened, it is taken to apply each of its weights once to each token or pixel.
-            data = [n for n in (*flow.reads[step], *writes) if n not in flow.constants]
+            data = [n for n in (*flow.reads[task], *writes) if n not in flow.constants]
             convolves = any(
-                node.op_type in _KERNEL_PLACES for node in all_nodes([flow.nodes[step]])
+                node.op_type in _KERNEL_PLACES for node in all_nodes([flow.nodes[task]])
             )
             uses = _tokens_or_pixels([shapes.get(name, ()) for name in data], convolves)
-            costs[step] = uses * analysis.step_constants.step_sizes[step] / 2
-        if not costs[step]:
-            for name in (*writes, *(writes if op in _PICKERS else flow.reads[step])):
-                costs[step] += sizes.get(name, 0)
+            costs[task] = uses * analysis.task_constants.task_sizes[task] / 2
+        if not costs[task]:
+            for name in (*writes, *(writes if op in _PICKERS else flow.reads[task])):
+                costs[task] += sizes.get(name, 0)
     return costs
 
 

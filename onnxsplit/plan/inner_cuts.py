@@ -14,7 +14,7 @@ from ..rewrite.branches import Branch
 from ..rewrite.duplicates import DuplicateFinder
 from ..rewrite.editor import Editor
 from ..rewrite.open_if import Opening
-from ..rewrite.request import Applied
+from ..rewrite.records import Applied
 from .candidate import rewrite_analysis
 from .goal import Goal
 
@@ -22,7 +22,7 @@ from .goal import Goal
 class _Inside(NamedTuple):
     """A place in an If."""
 
-    step: int
+    task: int
     place: int
 
 
@@ -31,27 +31,27 @@ def open_for_cuts(
 ) -> tuple[Analysis, list[Applied], Goal]:
     """Return the opened model, and a goal that names the pieces instead of what is in them."""
     flow = analysis.flow
-    ifs = [step for step in flow.steps if flow.ops[step] == "If" and step in flow.live]
+    ifs = [task for task in flow.tasks if flow.ops[task] == "If" and task in flow.live]
     if not (goal.named_cuts and ifs):
         return analysis, [], goal
     editor = Editor(analysis.model)
-    openings = {step: Opening(analysis, editor, step) for step in ifs}
+    openings = {task: Opening(analysis, editor, task) for task in ifs}
     cuts = [separated(flow, names) for names in goal.named_cuts]
     inside = {n: at for names in cuts for n in names if (at := _find(analysis, openings, n))}
     places = defaultdict(list)
-    for step, place in sorted(set(inside.values())):
-        if place < len(openings[step].groups):
-            places[step].append(place)
-    requests = [openings[step].at(places[step]) for step in places]
-    opened, applied = rewrite_analysis(analysis, requests, duplicates)
+    for task, place in sorted(set(inside.values())):
+        if place < len(openings[task].groups):
+            places[task].append(place)
+    rewrites = [openings[task].at(places[task]) for task in places]
+    opened, applied = rewrite_analysis(analysis, rewrites, duplicates)
     pieces = {
-        _Inside(step, place): piece
-        for step, each in zip(places, applied, strict=True)
+        _Inside(task, place): piece
+        for task, each in zip(places, applied, strict=True)
         for place, piece in zip(
-            [*places[step], len(openings[step].groups)], each.pieces, strict=True
+            [*places[task], len(openings[task].groups)], each.pieces, strict=True
         )
     }
-    ends = {name: pieces.get(at) or flow.writes[at.step][0] for name, at in inside.items()}
+    ends = {name: pieces.get(at) or flow.writes[at.task][0] for name, at in inside.items()}
     outside = {name for name in inside if name not in flow.producer and in_scope(analysis, name)}
     named_cuts = tuple(
         (*(ends.get(name, name) for name in names), *sorted(outside.intersection(names)))
@@ -75,7 +75,7 @@ def _find(analysis: Analysis, openings: dict[int, Opening], name: str) -> _Insid
     if found := _place_after(analysis, openings, name, exactly):
         return found
     before = flow.ancestors(value for s in in_scope(analysis, name) for value in flow.writes[s])
-    later = {step: opening for step, opening in openings.items() if step not in before}
+    later = {task: opening for task, opening in openings.items() if task not in before}
     return _place_after(analysis, later, name, by_scope)
 
 
@@ -83,24 +83,24 @@ def _place_after(
     analysis: Analysis,
     openings: dict[int, Opening],
     name: str,
-    steps_of: Callable[[Branch], Sequence[int]],
+    tasks_of: Callable[[Branch], Sequence[int]],
 ) -> _Inside | None:
     """Where both branches have the name, the place comes after it in both."""
-    for step, opening in reversed(openings.items()):
+    for task, opening in reversed(openings.items()):
         members = [
-            (side, s) for side, branch in enumerate(opening.branches) for s in steps_of(branch)
+            (side, s) for side, branch in enumerate(opening.branches) for s in tasks_of(branch)
         ]
         if groups := [opening.group_of[member] for member in members if member in opening.group_of]:
             if opening.widths[max(groups) + 1] == np.inf:
                 raise InfeasibleError(
-                    f"cannot cut at {name!r}: a value that {analysis.flow.label(step)} would hand "
+                    f"cannot cut at {name!r}: a value that {analysis.flow.label(task)} would hand "
                     "on there is no tensor of a known type. Name another cut."
                 )
-            last_steps = [(side, *b.flow.steps[-1:]) for side, b in enumerate(opening.branches)]
-            if max(groups) + 1 == len(opening.groups) and set(members).isdisjoint(last_steps):
+            last_tasks = [(side, *b.flow.tasks[-1:]) for side, b in enumerate(opening.branches)]
+            if max(groups) + 1 == len(opening.groups) and set(members).isdisjoint(last_tasks):
                 raise InfeasibleError(
-                    f"cannot cut at {name!r}: the branches of {analysis.flow.label(step)} use "
+                    f"cannot cut at {name!r}: the branches of {analysis.flow.label(task)} use "
                     "their shared weights in different orders from there on. Name an earlier cut."
                 )
-            return _Inside(step, max(groups) + 1)
+            return _Inside(task, max(groups) + 1)
     return None

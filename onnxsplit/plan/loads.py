@@ -1,29 +1,29 @@
-"""What a goal balances in one schedule: each stage's bytes, FLOPs or seconds, and its links."""
+"""What a goal balances in one ordering: each stage's bytes, FLOPs or seconds, and its links."""
 
 from collections.abc import Sequence
 
 from ..balance.links import Links
 from ..balance.load import Load
+from ..cuts.ordering import Ordering
 from ..cuts.partition import Partition
-from ..cuts.schedule import Schedule
 from .goal import Goal
 
 Costs = Sequence[float] | None
 """Each node's cost, or None where the balance is by size."""
 
 
-def load_of(schedule: Schedule, costs: Costs) -> Load:
-    return schedule.size if costs is None else schedule.cost(costs)
+def load_of(ordering: Ordering, costs: Costs) -> Load:
+    return ordering.size if costs is None else ordering.cost(costs)
 
 
-def links_of(schedule: Schedule, goal: Goal, n_parts: int) -> Links | None:
-    return Links(*schedule.transfers, goal.link_prices(n_parts)) if goal.bandwidths else None
+def links_of(ordering: Ordering, goal: Goal, n_parts: int) -> Links | None:
+    return Links(*ordering.transfers, goal.link_prices(n_parts)) if goal.bandwidths else None
 
 
 def link_loads(partition: Partition, goal: Goal) -> list[float]:
     """Return what each stage pays to receive and to send."""
-    links = links_of(partition.schedule, goal, len(partition.runs))
-    return links.paid(partition.positions) if links else [0.0] * len(partition.runs)
+    links = links_of(partition.ordering, goal, len(partition.spans))
+    return links.paid(partition.positions) if links else [0.0] * len(partition.spans)
 
 
 def heaviest_stage(partition: Partition, goal: Goal, loads: Sequence[float]) -> float:

@@ -7,7 +7,7 @@ from ..cuts.unsupported import find_unsupported
 from ..probe.workload import Workload
 from ..rewrite.dedupe import Dedupe
 from ..rewrite.duplicates import DuplicateFinder
-from ..rewrite.request import Rewrite
+from ..rewrite.records import Rewrite
 from ..rewrite.strip import Strip
 from .accelerator import rewrites_to_prepare
 from .candidate import Candidate, rewrite_analysis

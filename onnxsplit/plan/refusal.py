@@ -8,8 +8,8 @@ import numpy as np
 from ..arguments import option
 from ..balance.balancer import Limit, any_plan, least_max_load
 from ..balance.load import Load
+from ..cuts.ordering import Ordering
 from ..cuts.preferences import with_both_ends
-from ..cuts.schedule import Schedule
 from ..errors import InfeasibleError
 from ..units import format_size, plural, round_up_size
 from .bound import culprit
@@ -20,7 +20,7 @@ def refusal(search: Search, overhead: int = 0) -> InfeasibleError:
     """`overhead` is what a part's files need beyond its nodes and weights."""
     goal = replace(search.goal, n_parts=search.goal.n_parts or search.goal.devices)
     search = replace(search, goal=goal, orders={})
-    name, most = search.schedules.analysis.model.name, search.most_parts()
+    name, most = search.orderings.analysis.model.name, search.most_parts()
     if goal.n_parts and goal.n_parts > most:
         return InfeasibleError(
             f"cannot split {name!r} into {goal.n_parts:,} parts: it allows at most {most:,}"
@@ -38,12 +38,12 @@ def _why_so_few(search: Search, most: int) -> str:
         return (
             f" with one tensor per boundary. Ask for fewer, or pass {option('strategy', 'best')}."
         )
-    analysis = search.schedules.analysis
+    analysis = search.orderings.analysis
     flow = analysis.flow
-    for step in flow.steps:
-        if any(name in flow.readers and name not in analysis.types for name in flow.writes[step]):
+    for task in flow.tasks:
+        if any(name in flow.readers and name not in analysis.types for name in flow.writes[task]):
             return (
-                f", since the type of what {flow.label(step)} gives is unknown. Ask for fewer, "
+                f", since the type of what {flow.label(task)} gives is unknown. Ask for fewer, "
                 f"pass its library with {option('custom_ops')}, or declare the types in value_info."
             )
     return ". Ask for fewer."
@@ -55,43 +55,43 @@ def _fits(search: Search) -> bool:
 
 
 def _over_cap(search: Search, cap_name: str, overhead: int) -> InfeasibleError:
-    goal, analysis, by_size = search.goal, search.schedules.analysis, cap_name == "max_size"
+    goal, analysis, by_size = search.goal, search.orderings.analysis, cap_name == "max_size"
     caps = [goal.max_size or 0] if by_size else list(goal.max_memory)
     others = replace(goal, max_size=None) if by_size else replace(goal, max_memory=())
 
-    def capped_load(schedule: Schedule) -> Load:
-        return schedule.file_size if by_size else schedule.memory
+    def capped_load(ordering: Ordering) -> Load:
+        return ordering.file_size if by_size else ordering.memory
 
-    def least_caps(schedule: Schedule) -> list[float]:
+    def least_caps(ordering: Ordering) -> list[float]:
         """Return the caps of the plan that overshoots the given ones by the least fraction."""
-        positions = with_both_ends(search.offered(schedule))
-        load = capped_load(schedule).merged(positions)
+        positions = with_both_ends(search.offered(ordering))
+        load = capped_load(ordering).merged(positions)
         if goal.n_parts is None:
             return [float(load.alone.max())]
         each = caps * goal.n_parts if len(caps) == 1 else caps
-        limits = replace(search, goal=others).limits(schedule, positions, goal.n_parts)
+        limits = replace(search, goal=others).limits(ordering, positions, goal.n_parts)
         scale = least_max_load(load, each, limits)
         chosen = scale and any_plan([*limits, Limit(load, [cap * scale + 1 for cap in each])])
-        needs = [load.between(*run) for run in pairwise(chosen or ())] or [np.inf]
+        needs = [load.between(*span) for span in pairwise(chosen or ())] or [np.inf]
         return [max(needs)] if len(caps) == 1 else needs
 
-    needs = {schedule: least_caps(schedule) for schedule in search.schedules}
-    schedule = min(needs, key=lambda schedule: sum(needs[schedule]))
-    raised = [max(need + overhead, cap) for need, cap in zip(needs[schedule], caps, strict=False)]
+    needs = {ordering: least_caps(ordering) for ordering in search.orderings}
+    ordering = min(needs, key=lambda ordering: sum(needs[ordering]))
+    raised = [max(need + overhead, cap) for need, cap in zip(needs[ordering], caps, strict=False)]
     nearest = ",".join(map(round_up_size, raised)) if np.inf not in raised else "more"
     wanted = "parts" if goal.n_parts is None else plural(goal.n_parts, "part")
     text = (
         f"cannot fit {analysis.model.name!r} in {wanted} of "
         f"{', '.join(map(format_size, caps))}{'' if by_size else ' of memory'}: "
     )
-    alone = capped_load(schedule).alone
+    alone = capped_load(ordering).alone
     if alone.max() > max(caps):
-        blocker = culprit(analysis, schedule.order[int(alone.argmax())])
+        blocker = culprit(analysis, ordering.order[int(alone.argmax())])
         return InfeasibleError(
             f"{text}the {blocker} alone needs {format_size(alone.max())}. "
             f"Raise {option(cap_name)} to {nearest}."
         )
-    total = format_size(capped_load(schedule).between(0, len(schedule)))
+    total = format_size(capped_load(ordering).between(0, len(ordering)))
     enough = search.fewest_parts() if len(caps) == 1 else None
     more = f", or ask for {enough} parts" if enough and enough > (goal.n_parts or enough) else ""
     return InfeasibleError(

@@ -14,7 +14,7 @@ from ..limits import MAX_CALL_DEPTH
 from ..rewrite.apply import divider_of
 from ..rewrite.dedupe import Dedupe
 from ..rewrite.editor import Editor
-from ..rewrite.request import Indivisible, Rewrite
+from ..rewrite.records import Indivisible, Rewrite
 from .bound import culprit
 from .candidate import Candidate
 from .search import TOLERANCE
@@ -84,10 +84,10 @@ def _finely_opened(candidate: Candidate, fraction: float, notes: Notes) -> Candi
         heavy = _heavy(
             candidate, max(fraction, _HEAVY_WRAPPERS[0] if candidate.best_fit else 0), wrappers=True
         )
-        steps = [step for step in heavy if final.isdisjoint(writes[step])]
-        if not (requests := _requests(candidate, steps, notes)):
+        tasks = [task for task in heavy if final.isdisjoint(writes[task])]
+        if not (rewrites := _finest_rewrites(candidate, tasks, notes)):
             break
-        candidate = candidate.rewritten(requests, rough=True)
+        candidate = candidate.rewritten(rewrites, rough=True)
     return candidate
 
 
@@ -98,25 +98,25 @@ def _slice_operators(base: Candidate, notes: Notes) -> Candidate:
         if _is_even(best, _EVEN_ENOUGH):
             break
         told = notes if fraction == _HEAVY_OPERATORS[0] else {}
-        if requests := _requests(base, _heavy(base, fraction, wrappers=False), told):
-            sliced = _coarsened(base, base.rewritten(requests, rough=True))
+        if rewrites := _finest_rewrites(base, _heavy(base, fraction, wrappers=False), told):
+            sliced = _coarsened(base, base.rewritten(rewrites, rough=True))
             if not best.best_fit or _improves(sliced, best, SLACK):
                 best = sliced
     return best
 
 
-def _requests(candidate: Candidate, steps: Sequence[int], notes: Notes) -> list[Rewrite]:
-    if not steps:
+def _finest_rewrites(candidate: Candidate, tasks: Sequence[int], notes: Notes) -> list[Rewrite]:
+    if not tasks:
         return []
-    analysis, editor, requests = candidate.analysis, Editor(candidate.analysis.model), []
-    loads, grain = _step_loads(candidate), _GRAIN * _even_load(candidate) or 1
-    for step in steps:
-        pieces = min(max(round(loads[step] / grain), 2), _MOST_PIECES)
+    analysis, editor, rewrites = candidate.analysis, Editor(candidate.analysis.model), []
+    loads, grain = _task_loads(candidate), _GRAIN * _even_load(candidate) or 1
+    for task in tasks:
+        pieces = min(max(round(loads[task] / grain), 2), _MOST_PIECES)
         try:
-            requests.append(divider_of(analysis.flow, step).finest(analysis, editor, step, pieces))
+            rewrites.append(divider_of(analysis.flow, task).finest(analysis, editor, task, pieces))
         except Indivisible as reason:
-            notes[f"{analysis.flow.label(step)} is left whole: {reason}."] = None
-    return requests
+            notes[f"{analysis.flow.label(task)} is left whole: {reason}."] = None
+    return rewrites
 
 
 def _coarsened(base: Candidate, fine: Candidate) -> Candidate:
@@ -126,18 +126,18 @@ def _coarsened(base: Candidate, fine: Candidate) -> Candidate:
     part_of = {
         name: part
         for part, contents in enumerate(fine.partition.contents)
-        for step in contents.steps
-        for name in fine.analysis.flow.writes[step]
+        for task in contents.tasks
+        for name in fine.analysis.flow.writes[task]
     }
-    requests: list[Rewrite] = []
+    rewrites: list[Rewrite] = []
     targets: set[str] = set()
     for applied in reversed(fine.rewrites[len(base.rewrites) :]):
         holds_a_later_one = not targets.isdisjoint(applied.pieces)
         parts = [part_of.get(piece) for piece in applied.pieces]
         if holds_a_later_one or len(set(parts) - {None}) > 1:
-            requests.append(applied.joined_within(parts))
-            targets.add(applied.request.target)
-    coarse = base.rewritten(requests[::-1])
+            rewrites.append(applied.joined_within(parts))
+            targets.add(applied.rewrite.target)
+    coarse = base.rewritten(rewrites[::-1])
     return fine if _improves(fine, coarse, _WORTH_OPENING) else coarse
 
 
@@ -145,21 +145,21 @@ def _what_slicing_offers(base: Candidate, candidate: Candidate) -> list[str]:
     """Where slicing looks worth it, plan with it, so as to promise only what it gives."""
     if _is_even(candidate, TOLERANCE):
         return []
-    analysis, loads, flag = candidate.analysis, _step_loads(candidate), option("slice", True)
-    steps = sorted(_heavy(candidate, _HEAVY_OPERATORS[0], wrappers=False), key=loads.__getitem__)
-    if not steps:
+    analysis, loads, flag = candidate.analysis, _task_loads(candidate), option("slice", True)
+    tasks = sorted(_heavy(candidate, _HEAVY_OPERATORS[0], wrappers=False), key=loads.__getitem__)
+    if not tasks:
         return []
     flow, editor = analysis.flow, Editor(analysis.model)
     divisible: list[int] = []
-    while steps and len(divisible) < _MOST_TRIED:
-        if not divider_of(flow, steps[-1]).looks_divisible(editor, flow.nodes[steps[-1]]):
+    while tasks and len(divisible) < _MOST_TRIED:
+        if not divider_of(flow, tasks[-1]).looks_divisible(editor, flow.nodes[tasks[-1]]):
             break
-        divisible.append(steps.pop())
-    reachable = max([_even_load(candidate), *(loads[step] for step in steps[-1:])])
+        divisible.append(tasks.pop())
+    reachable = max([_even_load(candidate), *(loads[task] for task in tasks[-1:])])
     if not divisible or reachable * _WORTH_OPENING > candidate.max_load:
         return []
     heaviest = culprit(analysis, divisible[0])
-    if any(analysis.model.nodes[step].size > _LARGEST_NODE_TRIED for step in divisible):
+    if any(analysis.model.nodes[task].size > _LARGEST_NODE_TRIED for task in divisible):
         return [f"{flag} can divide the {heaviest}."]
     sliced = _divided_until_it_fits(replace(base, goal=replace(base.goal, slice=True)), {})
     if not _improves(sliced, candidate, _WORTH_OPENING):
@@ -174,33 +174,33 @@ def _what_slicing_offers(base: Candidate, candidate: Candidate) -> list[str]:
     ]
 
 
-def _step_loads(candidate: Candidate) -> Sequence[float]:
+def _task_loads(candidate: Candidate) -> Sequence[float]:
     """Where nothing fits, bytes are what blocks the plan, whatever the balance."""
     if candidate.best_fit and candidate.costs is not None:
         return candidate.costs
-    return candidate.analysis.step_constants.step_sizes
+    return candidate.analysis.task_constants.task_sizes
 
 
 def _even_load(candidate: Candidate) -> float:
     """Return each part's load over its speed, if the plan were even."""
-    goal, total = candidate.goal, candidate.analysis.step_constants.total_size
+    goal, total = candidate.goal, candidate.analysis.task_constants.total_size
     if not candidate.best_fit:
         return min(total / (goal.n_parts or 1), goal.max_size or total, *goal.max_memory)
-    loads = (candidate.load.between(*run) for run in candidate.partition.runs)
+    loads = (candidate.load.between(*span) for span in candidate.partition.spans)
     return sum(loads) / sum(candidate.speeds)
 
 
 def _heavy(candidate: Candidate, fraction: float, wrappers: bool) -> list[int]:
-    """Return the wrappers, or the other steps, that outweigh a fraction of an even load."""
-    flow, loads = candidate.analysis.flow, _step_loads(candidate)
+    """Return the wrappers, or the other tasks, that outweigh a fraction of an even load."""
+    flow, loads = candidate.analysis.flow, _task_loads(candidate)
     least, unsupported = fraction * _even_load(candidate), candidate.goal.unsupported
     return [
-        step
-        for step in flow.steps
-        if loads[step] > least
-        and divider_of(flow, step).opens_wrappers == wrappers
-        and step in flow.live
-        and not (unsupported and unsupported.names(flow.nodes[step]))  # and not its pieces
+        task
+        for task in flow.tasks
+        if loads[task] > least
+        and divider_of(flow, task).opens_wrappers == wrappers
+        and task in flow.live
+        and not (unsupported and unsupported.names(flow.nodes[task]))  # and not its pieces
     ]
 
 
@@ -214,6 +214,6 @@ def _is_even(candidate: Candidate, within: float) -> bool:
 
 def _improves(new: Candidate, old: Candidate, factor: float) -> bool:
     """A plan that fits is better than none, then fewer parts are, then a lighter heaviest part."""
-    if new.best_fit and old.best_fit and len(new.best_fit.runs) != len(old.best_fit.runs):
-        return len(new.best_fit.runs) < len(old.best_fit.runs)
+    if new.best_fit and old.best_fit and len(new.best_fit.spans) != len(old.best_fit.spans):
+        return len(new.best_fit.spans) < len(old.best_fit.spans)
     return new.max_load * factor < old.max_load

@@ -1,4 +1,4 @@
-"""Which positions to offer the balancer, in which schedules, and which of its answers to keep."""
+"""Which positions to offer the balancer, in which orderings, and which of its answers to keep."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
@@ -10,10 +10,10 @@ import numpy as np
 from ..balance.balancer import SLACK, Limit, best_cuts, fewest_parts
 from ..balance.fill import fullest_cuts
 from ..balance.links import best_cuts_with_links
-from ..balance.load import Positions, Run
+from ..balance.load import Positions, Span
+from ..cuts.ordering import Mask, Ordering, Orderings
 from ..cuts.partition import Partition
 from ..cuts.preferences import meets_preferences, penalties_at, widening, with_both_ends
-from ..cuts.schedule import Mask, Schedule, Schedules
 from .bound import lower_bound
 from .branches import lighter_order
 from .goal import Goal
@@ -38,31 +38,31 @@ class _Scored(NamedTuple):
 
 @dataclass(frozen=True)
 class Search:
-    """The search of a model's schedules for the partition that best meets a goal."""
+    """The search of a model's orderings for the partition that best meets a goal."""
 
-    schedules: Schedules
+    orderings: Orderings
     goal: Goal
-    oversized: Mapping[Schedule, Sequence[Run]] = field(default_factory=dict)
-    """Runs whose files are known to be larger than the cap."""
+    oversized: Mapping[Ordering, Sequence[Span]] = field(default_factory=dict)
+    """Spans whose files are known to be larger than the cap."""
     required: Sequence[int] = ()
-    """The positions, in the only schedule, at which there must be a cut."""
+    """The positions, in the only ordering, at which there must be a cut."""
     interleaves: bool = True
-    """Whether to look beyond the schedules, for an order that interleaves parallel branches."""
+    """Whether to look beyond the orderings, for an order that interleaves parallel branches."""
     orders: dict[int, list[list[int] | None]] = field(default_factory=dict)
     """What that has found so far, by the number of parts."""
 
-    def excluding(self, schedule: Schedule, runs: Sequence[Run]) -> "Search":
-        known = self.oversized.get(schedule, ())
-        return replace(self, oversized={**self.oversized, schedule: [*known, *runs]})
+    def excluding(self, ordering: Ordering, spans: Sequence[Span]) -> "Search":
+        known = self.oversized.get(ordering, ())
+        return replace(self, oversized={**self.oversized, ordering: [*known, *spans]})
 
     def best(self, n_parts: int, costs: Costs) -> Partition | None:
         """Return the partition that the goal's strategy asks for, or None if none fits."""
         if self.goal.fill:
             return self._fullest(n_parts)
-        bound = lower_bound(self.schedules.analysis, self.goal, n_parts, costs).value
+        bound = lower_bound(self.orderings.analysis, self.goal, n_parts, costs).value
         narrow = None
         if self.goal.strategy == "auto" and self.goal.is_plain and not self.required:
-            first = self.schedules.first
+            first = self.orderings.first
             allowed = first.possible & first.at_articulation_point
             narrow = self._balance(first, allowed, n_parts, costs, bound)
         if narrow and narrow.preferred and narrow.max_load <= TOLERANCE * bound:
@@ -76,10 +76,10 @@ class Search:
     def fewest_parts(self) -> int | None:
         """Return the least number of parts that respects the goal's caps."""
         counts = []
-        for schedule in self.schedules:
-            positions = with_both_ends(self.offered(schedule))
+        for ordering in self.orderings:
+            positions = with_both_ends(self.offered(ordering))
             most = self.goal.devices or len(positions) - 1
-            counts.append(fewest_parts(self.limits(schedule, positions, most)))
+            counts.append(fewest_parts(self.limits(ordering, positions, most)))
         fewest = min(filter(None, counts), default=None)
         fewer = fewest - 1 if fewest else self.goal.devices or 0
         while fewer > 1 and self._interleaved(None, fewer, None, 0):
@@ -87,30 +87,30 @@ class Search:
         return fewest
 
     def most_parts(self) -> int:
-        if not self.schedules.analysis.flow.steps:
+        if not self.orderings.analysis.flow.tasks:
             return 1
-        return 1 + max(int(self.offered(schedule).sum()) for schedule in self.schedules)
+        return 1 + max(int(self.offered(ordering).sum()) for ordering in self.orderings)
 
-    def offered(self, schedule: Schedule) -> Mask:
+    def offered(self, ordering: Ordering) -> Mask:
         """Return the positions that the goal's strategy allows."""
         if self.goal.strategy == "single":
-            return np.asarray(schedule.possible & (schedule.crossing_count == 1))
-        possible = schedule.possible.copy()
+            return np.asarray(ordering.possible & (ordering.crossing_count == 1))
+        possible = ordering.possible.copy()
         possible[list(self.required)] = True
         return possible
 
-    def limits(self, schedule: Schedule, positions: Positions, n_parts: int) -> list[Limit]:
+    def limits(self, ordering: Ordering, positions: Positions, n_parts: int) -> list[Limit]:
         """Return the goal's caps, on the segments between some positions."""
         goal, limits = self.goal, []
         if self.required:
             across = [_segments_of((cut - 1, cut + 1), positions) for cut in self.required]
-            limits.append(Limit(schedule.size.merged(positions), [np.inf] * n_parts, across))
+            limits.append(Limit(ordering.size.merged(positions), [np.inf] * n_parts, across))
         if goal.max_size:
-            oversized = [_segments_of(run, positions) for run in self.oversized.get(schedule, ())]
+            oversized = [_segments_of(span, positions) for span in self.oversized.get(ordering, ())]
             caps = [goal.max_size] * n_parts
-            limits.append(Limit(schedule.file_size.merged(positions), caps, oversized))
+            limits.append(Limit(ordering.file_size.merged(positions), caps, oversized))
         if goal.max_memory:
-            limits.append(Limit(schedule.memory.merged(positions), goal.memory_for(n_parts)))
+            limits.append(Limit(ordering.memory.merged(positions), goal.memory_for(n_parts)))
         return limits
 
     @property
@@ -119,22 +119,22 @@ class Search:
         return 1.0 if self.goal.bandwidths else SLACK
 
     def _fullest(self, n_parts: int) -> Partition | None:
-        """Fill each schedule, at the best positions that allow a plan, and keep the fullest."""
+        """Fill each ordering, at the best positions that allow a plan, and keep the fullest."""
         filled = []
-        for schedule in self.schedules:
-            for positions in widening(schedule, self.offered(schedule)):
-                limits = self.limits(schedule, positions, n_parts)
-                penalties = penalties_at(schedule, positions)
-                if chosen := fullest_cuts(schedule.size.merged(positions), limits, penalties):
-                    filled.append(Partition(schedule, positions[chosen].tolist()))
+        for ordering in self.orderings:
+            for positions in widening(ordering, self.offered(ordering)):
+                limits = self.limits(ordering, positions, n_parts)
+                penalties = penalties_at(ordering, positions)
+                if chosen := fullest_cuts(ordering.size.merged(positions), limits, penalties):
+                    filled.append(Partition(ordering, positions[chosen].tolist()))
                     break
         return max(filled, key=_fullness, default=None)
 
     def _balance_each(self, n_parts: int, costs: Costs, bound: float) -> list[_Scored]:
-        """Balance one schedule after another, until one leaves nothing to gain."""
+        """Balance one ordering after another, until one leaves nothing to gain."""
         results = []
-        for schedule in self.schedules:
-            if found := self._balance(schedule, self.offered(schedule), n_parts, costs, bound):
+        for ordering in self.orderings:
+            if found := self._balance(ordering, self.offered(ordering), n_parts, costs, bound):
                 results.append(found)
                 if (
                     found.preferred
@@ -148,7 +148,7 @@ class Search:
         self, so_far: _Scored | None, n_parts: int, costs: Costs, bound: float
     ) -> _Scored | None:
         """Return a plan in another order, if it fits where none did, or is clearly lighter."""
-        goal, first = self.goal, self.schedules.first
+        goal, first = self.goal, self.orderings.first
         below = so_far.max_load / max(self._slack, _WORTH_ANOTHER_ORDER) if so_far else np.inf
         if not self.interleaves or goal.strategy == "single" or goal.fill or below < bound:
             return None
@@ -161,8 +161,8 @@ class Search:
             orders.append(lighter_order(start, self._with_real_cap(), costs, below))
         if (order := next(filter(None, reversed(orders)), None)) is None:
             return None
-        schedule = self.schedules.of(order)
-        found = self._balance(schedule, self.offered(schedule), n_parts, costs, bound)
+        ordering = self.orderings.of(order)
+        found = self._balance(ordering, self.offered(ordering), n_parts, costs, bound)
         if not (found and so_far):
             return found
         is_far_wider = _widest(found.partition) > max(2 * _widest(so_far.partition), _FEW_TENSORS)
@@ -170,23 +170,25 @@ class Search:
         return found if found.max_load * price < so_far.max_load else None
 
     def _with_real_cap(self) -> Goal:
-        """A run that turned out too large shows how much of the cap is not there to use."""
-        sizes = (s.file_size.between(*run) for s, runs in self.oversized.items() for run in runs)
+        """A span that turned out too large shows how much of the cap is not there to use."""
+        sizes = (
+            s.file_size.between(*span) for s, spans in self.oversized.items() for span in spans
+        )
         caps = [self.goal.max_size or 0, *(int(size) - 1 for size in sizes)]
         return replace(self.goal, max_size=min(caps) or None)
 
     def _balance(
-        self, schedule: Schedule, allowed: Mask, n_parts: int, costs: Costs, bound: float
+        self, ordering: Ordering, allowed: Mask, n_parts: int, costs: Costs, bound: float
     ) -> _Scored | None:
-        """Balance one schedule, giving up preferred positions only for a much lighter plan."""
-        load, speeds, results = load_of(schedule, costs), self.goal.speeds_for(n_parts), []
-        links = links_of(schedule, self.goal, n_parts)
-        for preferred in widening(schedule, allowed):
+        """Balance one ordering, giving up preferred positions only for a much lighter plan."""
+        load, speeds, results = load_of(ordering, costs), self.goal.speeds_for(n_parts), []
+        links = links_of(ordering, self.goal, n_parts)
+        for preferred in widening(ordering, allowed):
             positions = np.union1d(preferred, self.required).astype(np.int64)
             if len(positions) <= n_parts:
                 continue
-            penalties = penalties_at(schedule, positions)
-            limits = self.limits(schedule, positions, n_parts)
+            penalties = penalties_at(ordering, positions)
+            limits = self.limits(ordering, positions, n_parts)
             problem = load.merged(positions), speeds, limits, penalties
             chosen = (
                 best_cuts_with_links(*problem, links.merged(positions))
@@ -194,8 +196,8 @@ class Search:
                 else best_cuts(*problem)
             )
             if chosen:
-                partition = Partition(schedule, positions[chosen].tolist())
-                loads = [load.between(*run) for run in partition.runs]
+                partition = Partition(ordering, positions[chosen].tolist())
+                loads = [load.between(*span) for span in partition.spans]
                 max_load = heaviest_stage(partition, self.goal, loads)
                 penalty = sum(penalties[index] for index in chosen)
                 results.append(_Scored(partition, max_load, penalty, meets_preferences(partition)))
@@ -206,18 +208,18 @@ class Search:
 
 def _widest(partition: Partition) -> float:
     """Return the most tensors that cross one cut."""
-    return float(partition.schedule.crossing_count[partition.positions].max())
+    return float(partition.ordering.crossing_count[partition.positions].max())
 
 
-def _evenly(schedule: Schedule, n_parts: int) -> Partition:
-    """Divide a schedule into equal bytes, whether or not a cut may fall there."""
-    totals = schedule.size.totals
+def _evenly(ordering: Ordering, n_parts: int) -> Partition:
+    """Divide an ordering into equal bytes, whether or not a cut may fall there."""
+    totals = ordering.size.totals
     cuts = np.searchsorted(totals, np.linspace(0, totals[-1], n_parts + 1)[1:-1])
-    return Partition(schedule, [0, *cuts.tolist(), len(schedule)])
+    return Partition(ordering, [0, *cuts.tolist(), len(ordering)])
 
 
 def _fullness(partition: Partition) -> tuple[bool, list[float]]:
-    sizes = [partition.schedule.size.between(*run) for run in partition.runs]
+    sizes = [partition.ordering.size.between(*span) for span in partition.spans]
     return meets_preferences(partition), sizes
 
 
@@ -240,6 +242,6 @@ def _near_the_lightest(results: Sequence[_Scored], factor: float) -> list[_Score
     return [found for found in results if found.max_load <= factor * least]
 
 
-def _segments_of(run: Run, positions: Positions) -> Run:
-    """Return the shortest run of segments that contains a run of steps."""
-    return bisect_right(positions, run[0]) - 1, bisect_left(positions, run[1])
+def _segments_of(span: Span, positions: Positions) -> Span:
+    """Return the shortest span of segments that contains a span of tasks."""
+    return bisect_right(positions, span[0]) - 1, bisect_left(positions, span[1])

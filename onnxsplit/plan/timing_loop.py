@@ -48,7 +48,7 @@ def balance_by_time(candidate: Candidate, workload: Workload) -> Candidate:
     if profile:
         check_writable(profile)
     roles = candidate.analysis.roles
-    threads = max((os.cpu_count() or 1) // len(candidate.partition.runs), 1)
+    threads = max((os.cpu_count() or 1) // len(candidate.partition.spans), 1)
     settings = Settings(threads=threads, custom_ops=workload.custom_ops)
     with tempfile.TemporaryDirectory(prefix="onnxsplit-", ignore_cleanup_errors=True) as scratch:
         model = with_weights_in_files(flow.model, Path(scratch))
@@ -77,7 +77,7 @@ def correct_until_even(
     with phase("time the parts", _ROUNDS, "plan") as advance:
         for _ in range(_ROUNDS):
             candidate = candidate.with_costs(seconds)
-            if (key := (candidate.partition.schedule, *candidate.partition.positions)) in timed:
+            if (key := (candidate.partition.ordering, *candidate.partition.positions)) in timed:
                 break
             times, speeds = time_parts(candidate), candidate.speeds
             note(f"the parts took {', '.join(map(format_seconds, times))}")
@@ -95,8 +95,8 @@ def correct_until_even(
 def _profiled(
     candidate: Candidate, model: Model, workload: Workload, settings: Settings, feeds: Feeds
 ) -> Sequence[float]:
-    steps = candidate.analysis.flow.steps
-    return profile_nodes(model, steps, partial(_trace, feeds, workload, settings))
+    tasks = candidate.analysis.flow.tasks
+    return profile_nodes(model, tasks, partial(_trace, feeds, workload, settings))
 
 
 def _from_flops(
@@ -168,11 +168,11 @@ def _time_parts(
 def _corrected(
     seconds: Sequence[float], partition: Partition, times: Sequence[float]
 ) -> list[float]:
-    """Scale the seconds of each part's steps, so that they add up to the part's measured time."""
+    """Scale the seconds of each part's tasks, so that they add up to the part's measured time."""
     corrected = list(seconds)
     for contents, measured in zip(partition.contents, times, strict=True):
-        predicted = sum(seconds[step] for step in contents.steps)
-        for step in contents.steps:
-            fraction = seconds[step] / predicted if predicted else 1 / len(contents.steps)
-            corrected[step] = fraction * measured
+        predicted = sum(seconds[task] for task in contents.tasks)
+        for task in contents.tasks:
+            fraction = seconds[task] / predicted if predicted else 1 / len(contents.tasks)
+            corrected[task] = fraction * measured
     return corrected

@@ -19,18 +19,18 @@ from ..ort.devices import Device
 from ..ort.sessions import InMemoryModel
 
 _FORMAT = "onnxsplit-profile"
-_PREFIX = "onnxsplit_step_"
+_PREFIX = "onnxsplit_task_"
 
 
 def profile_nodes(
-    model: Model, steps: Iterable[int], trace: Callable[[InMemoryModel, Path], Path]
+    model: Model, tasks: Iterable[int], trace: Callable[[InMemoryModel, Path], Path]
 ) -> list[float]:
     """Return each node's seconds. `trace` runs a model, and writes its profile in a folder."""
     nodes = list(model.nodes)
-    for step in steps:
-        node = copy_of(nodes[step].proto)
-        node.name = f"{_PREFIX}{step}"
-        nodes[step] = make_item(node, model.store)
+    for task in tasks:
+        node = copy_of(nodes[task].proto)
+        node.name = f"{_PREFIX}{task}"
+        nodes[task] = make_item(node, model.store)
     named = encode_mapped(replace(model, nodes=nodes))
     with tempfile.TemporaryDirectory() as scratch:
         events = json.loads(trace(named, Path(scratch)).read_bytes())
@@ -40,13 +40,13 @@ def profile_nodes(
         if name != event["name"] and name.removeprefix(_PREFIX).isdecimal():
             microseconds[int(name.removeprefix(_PREFIX))].append(event["dur"])
     seconds = [0.0] * len(nodes)
-    for step, times in microseconds.items():
-        seconds[step] = statistics.median_low(times) * 1e-6
+    for task, times in microseconds.items():
+        seconds[task] = statistics.median_low(times) * 1e-6
     return seconds
 
 
 def save_profile(path: Path, flow: Flow, seconds: Sequence[float], device: Device) -> None:
-    timed = {flow.writes[step][0]: seconds[step] for step in flow.steps if flow.writes[step]}
+    timed = {flow.writes[task][0]: seconds[task] for task in flow.tasks if flow.writes[task]}
     profile = {"format": _FORMAT, "format_version": 1, "device": device.name, "seconds": timed}
     with whole_file(path) as file:
         file.write((json.dumps(profile, indent=1) + "\n").encode())
@@ -66,11 +66,11 @@ def load_profile(path: Path, flow: Flow) -> list[float]:
             "Name a file that does not exist yet, and one will be measured and saved."
         ) from error
     seconds = [0.0] * len(flow.nodes)
-    for step in (step for step in flow.steps if flow.writes[step]):
-        if flow.writes[step][0] not in timed:
+    for task in (task for task in flow.tasks if flow.writes[task]):
+        if flow.writes[task][0] not in timed:
             raise InputError(
-                f"the profile {str(path)!r} has no time for {flow.label(step)}: it comes from "
+                f"the profile {str(path)!r} has no time for {flow.label(task)}: it comes from "
                 "another model or other rewrites. Name a new file to measure again."
             )
-        seconds[step] = timed[flow.writes[step][0]]
+        seconds[task] = timed[flow.writes[task][0]]
     return seconds

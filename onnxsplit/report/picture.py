@@ -23,10 +23,10 @@ _MOST_LABELS, _LOG_RANGE = 16, 10_000
 
 def plan_picture(plan: "Plan") -> str:
     outline = plan.outline
-    steps = max(outline.positions[-1], 1)
+    tasks = max(outline.positions[-1], 1)
 
     def x(position: float) -> float:
-        return _LEFT + (_WIDTH - _LEFT - _RIGHT) * position / steps
+        return _LEFT + (_WIDTH - _LEFT - _RIGHT) * position / tasks
 
     xs, cuts = [x(p) for p in outline.positions], [x(cut) for cut in outline.cuts]
     tops = [_TOP + panel * (_PANEL + _GAP) for panel in range(3)]
@@ -38,7 +38,7 @@ def plan_picture(plan: "Plan") -> str:
         *_running_total(xs, outline.cost, tops[1], _COST, "Cost so far", cost_format(plan)),
         *_crossing(xs, outline.crossing, tops[2]),
         _text(_LEFT, bottom + 16, "first node", _FAINT),
-        _text(_WIDTH - _RIGHT, bottom + 16, f"node {steps:,}", _FAINT, "end"),
+        _text(_WIDTH - _RIGHT, bottom + 16, f"node {tasks:,}", _FAINT, "end"),
         *_wiring(plan, bottom + 44),
     ]
     height = bottom + 44 + _WIRING

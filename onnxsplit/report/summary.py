@@ -23,16 +23,16 @@ _OUTLINE_POINTS = 600
 def summarise(candidate: Candidate) -> Plan:
     with phase("summarise"):
         analysis, partition, costs = candidate.analysis, candidate.partition, candidate.costs
-        cost = partition.schedule.cost(estimate_flops(analysis) if costs is None else costs)
+        cost = partition.ordering.cost(estimate_flops(analysis) if costs is None else costs)
         parts = tuple(_planned_parts(candidate, cost))
         slowest = heaviest_stage(partition, candidate.goal, [part.cost for part in parts])
         largest = max(part.size / part.speed for part in parts)
-        divided = (applied for applied in candidate.rewrites if applied.request.divide_at)
+        divided = (applied for applied in candidate.rewrites if applied.rewrite.divide_at)
         pieces = [piece for applied in divided for piece in applied.pieces]
         bound = lower_bound(analysis, candidate.goal, len(parts), costs, pieces)
         return Plan(
             model=analysis.model.name,
-            size=analysis.step_constants.total_size,
+            size=analysis.task_constants.total_size,
             balance=candidate.goal.balance,
             parts=parts,
             boundaries=tuple(tuple(contents.boundary) for contents in partition.contents[:-1]),
@@ -53,7 +53,7 @@ def summarise(candidate: Candidate) -> Plan:
 
 def _is_proven_best(candidate: Candidate, bound: float) -> bool:
     goal, partition, heaviest = candidate.goal, candidate.partition, candidate.max_load
-    if goal.named_cuts is not None or goal.fill or goal.unsupported or len(partition.runs) == 1:
+    if goal.named_cuts is not None or goal.fill or goal.unsupported or len(partition.spans) == 1:
         return False
     return heaviest <= PROVEN_WITHIN * bound or is_the_best(
         partition, goal, candidate.costs, heaviest
@@ -61,20 +61,20 @@ def _is_proven_best(candidate: Candidate, bound: float) -> bool:
 
 
 def _planned_parts(candidate: Candidate, cost: Load) -> Iterator[PlannedPart]:
-    partition, schedule = candidate.partition, candidate.partition.schedule
-    paid, per_token = link_loads(partition, candidate.goal), bytes_per_token(schedule.analysis)
-    stages = zip(partition.contents, partition.runs, candidate.speeds, paid, strict=True)
-    for index, (contents, run, speed, link_cost) in enumerate(stages):
+    partition, ordering = candidate.partition, candidate.partition.ordering
+    paid, per_token = link_loads(partition, candidate.goal), bytes_per_token(ordering.analysis)
+    stages = zip(partition.contents, partition.spans, candidate.speeds, paid, strict=True)
+    for index, (contents, span, speed, link_cost) in enumerate(stages):
         size = sum(item.size for item in contents.items)
         yield PlannedPart(
             nodes=sum(isinstance(item.proto, NodeProto) for item in contents.items),
             size=size,
-            memory=max(int(schedule.memory.between(*run)) if len(schedule) else 0, size),
-            cost=cost.between(*run),
+            memory=max(int(ordering.memory.between(*span)) if len(ordering) else 0, size),
+            cost=cost.between(*span),
             speed=speed,
             inputs=tuple(contents.inputs),
             outputs=tuple(contents.outputs),
-            crossing_bytes=sum(schedule.analysis.sizes.get(name, 0) for name in contents.boundary),
+            crossing_bytes=sum(ordering.analysis.sizes.get(name, 0) for name in contents.boundary),
             link_cost=link_cost,
             memory_per_token=sum(per_token.get(name, 0) for name in contents.outputs),
             cpu_only=bool(partition.forced_by(index)),
@@ -83,22 +83,22 @@ def _planned_parts(candidate: Candidate, cost: Load) -> Iterator[PlannedPart]:
 
 
 def _planned_cuts(partition: Partition) -> Iterator[PlannedCut]:
-    schedule = partition.schedule
+    ordering = partition.ordering
     for position, contents in zip(partition.positions[1:-1], partition.contents, strict=False):
-        main = next(iter(contents.boundary), None) or schedule.analysis.flow.label(
-            contents.steps[-1]
+        main = next(iter(contents.boundary), None) or ordering.analysis.flow.label(
+            contents.tasks[-1]
         )
-        place = schedule.place_of(position) or f"after {main}"
-        yield PlannedCut(bool(schedule.at_articulation_point[position]), place)
+        place = ordering.place_of(position) or f"after {main}"
+        yield PlannedCut(bool(ordering.at_articulation_point[position]), place)
 
 
 def _outline(partition: Partition, cost: Load) -> Outline:
-    schedule = partition.schedule
-    positions = sorted({len(schedule) * k // _OUTLINE_POINTS for k in range(_OUTLINE_POINTS + 1)})
-    spans = [schedule.crossing_bytes[start:stop] for start, stop in pairwise(positions)]
+    ordering = partition.ordering
+    positions = sorted({len(ordering) * k // _OUTLINE_POINTS for k in range(_OUTLINE_POINTS + 1)})
+    spans = [ordering.crossing_bytes[start:stop] for start, stop in pairwise(positions)]
     return Outline(
         positions,
-        [schedule.size.between(0, position) for position in positions],
+        [ordering.size.between(0, position) for position in positions],
         [cost.totals[position] for position in positions],
         [(float(span.min()), float(span.max())) for span in spans],
         partition.positions,

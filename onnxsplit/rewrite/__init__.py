@@ -1,1 +1,1 @@
-"""A model and an explicit request in, an equal model out."""
+"""A model and an explicit rewrite in, an equal model out."""

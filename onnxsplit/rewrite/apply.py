@@ -12,7 +12,7 @@ from .fix_dims import FixDims
 from .forest import SliceForest
 from .inline import Inline
 from .open_if import OpenIf
-from .request import Applied, Rewrite
+from .records import Applied, Rewrite
 from .rewriter import Divider, Rewriter, Workspace
 from .slices import SliceOperator
 from .strip import Strip
@@ -34,12 +34,12 @@ _DIVIDERS = [rewriter for rewriter in REWRITERS.values() if isinstance(rewriter,
 
 
 def apply_rewrites(
-    analysis: Analysis, requests: Iterable[Rewrite], duplicates: DuplicateFinder
+    analysis: Analysis, rewrites: Iterable[Rewrite], duplicates: DuplicateFinder
 ) -> tuple[Model, list[Applied]]:
     workspace = Workspace(analysis, duplicates)
-    applied = [REWRITERS[request.kind].apply(workspace, request) for request in requests]
+    applied = [REWRITERS[rewrite.kind].apply(workspace, rewrite) for rewrite in rewrites]
     return workspace.model(), applied
 
 
-def divider_of(flow: Flow, step: int) -> Divider:
-    return next(divider for divider in _DIVIDERS if divider.handles(flow, step))
+def divider_of(flow: Flow, task: int) -> Divider:
+    return next(divider for divider in _DIVIDERS if divider.handles(flow, task))

@@ -6,17 +6,17 @@ import networkx as nx
 from onnx import GraphProto, NodeProto, ValueInfoProto
 
 from ..graph.flow import Flow
-from ..graph.step_constants import StepConstants, is_small, item_name
+from ..graph.task_constants import TaskConstants, is_small, item_name
 from ..model.model import Model, Weight, copy_of, weight_name
 from ..model.read import make_item
 from ..model.scan import LONG_LIST
 from ..model.walk import attribute, names_read, rename
 from .editor import Editor
-from .request import Indivisible
+from .records import Indivisible
 
 SIDES = ("then_branch", "else_branch")
 Member = tuple[int, int]
-"""A branch's number, and a step of that branch."""
+"""A branch's number, and a task of that branch."""
 
 
 @dataclass(frozen=True)
@@ -60,28 +60,28 @@ def _as_model(editor: Editor, original: GraphProto, prefix: str) -> Branch:
 
 
 def joint_order(branches: list[Branch]) -> list[tuple[list[Member], bool]]:
-    """Order both branches' steps so that those which share a weight come together.
+    """Order both branches' tasks so that those which share a weight come together.
 
-    Return groups of steps that must stay together, and whether each group has weight.
+    Return groups of tasks that must stay together, and whether each group has weight.
     """
     graph: nx.DiGraph[Member] = nx.DiGraph()
     progress: dict[Member, tuple[float, int]] = {}
     users: list[dict[str, list[Member]]] = [{}, {}]
     heavy = set()
     for side, branch in enumerate(branches):
-        flow, step_constants = branch.flow, StepConstants(branch.flow)
+        flow, task_constants = branch.flow, TaskConstants(branch.flow)
         own = set(map(weight_name, branch.own_weights))
-        for place, step in enumerate(flow.steps):
-            graph.add_node((side, step))
-            progress[side, step] = place / len(flow.steps), side
-            graph.add_edges_from(((side, source), (side, step)) for source in flow.sources[step])
-            for item in step_constants.needed_by.get(step, ()):
+        for place, task in enumerate(flow.tasks):
+            graph.add_node((side, task))
+            progress[side, task] = place / len(flow.tasks), side
+            graph.add_edges_from(((side, source), (side, task)) for source in flow.sources[task])
+            for item in task_constants.needed_by.get(task, ()):
                 if not is_small(item):
-                    heavy.add((side, step))
+                    heavy.add((side, task))
                     if item_name(item) not in own:
-                        users[side].setdefault(item_name(item), []).append((side, step))
-            if flow.model.nodes[step].size >= LONG_LIST:
-                heavy.add((side, step))
+                        users[side].setdefault(item_name(item), []).append((side, task))
+            if flow.model.nodes[task].size >= LONG_LIST:
+                heavy.add((side, task))
     for name, readers in users[0].items():
         for pair in zip(readers, users[1].get(name, ()), strict=False):
             graph.add_edges_from([pair, pair[::-1]])

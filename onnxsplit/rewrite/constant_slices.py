@@ -10,7 +10,7 @@ from ..model.read import is_unloaded
 from ..model.tensors import element_bits, from_payload, raw_bytes, to_array
 from ..model.walk import attribute, constant_value
 from .editor import Editor
-from .request import Indivisible
+from .records import Indivisible
 
 _SHAPE_KEEPING = ("Cast", "DequantizeLinear", "Identity")
 

@@ -7,19 +7,19 @@ from ..graph.flow import Flow
 from ..model.model import copy_of
 from ..model.walk import rename
 from ..units import plural
-from .request import Applied, Rewrite
+from .records import Applied, Rewrite
 from .rewriter import Rewriter, Workspace
 
 
 class CopyDequantize(Rewriter):
-    """Copies each DequantizeLinear that several steps read."""
+    """Copies each DequantizeLinear that several tasks read."""
 
     kind = "copy_dequantize"
 
-    def apply(self, workspace: Workspace, request: Rewrite) -> Applied:
+    def apply(self, workspace: Workspace, rewrite: Rewrite) -> Applied:
         flow, editor = Flow(workspace.model()), workspace.editor()
         shared = shared_dequantizers(flow)
-        for reader in flow.steps:
+        for reader in flow.tasks:
             node, copies = copy_of(flow.nodes[reader]), []
             for name in flow.reads[reader]:
                 if name in shared and reader != flow.readers[name][0]:
@@ -29,10 +29,10 @@ class CopyDequantize(Rewriter):
                     rename(node, {name: copy.output[0]})
             if copies:
                 editor.replace(flow.model.nodes[reader], [*copies, node])
-        return Applied(request, f"copied {plural(len(shared), 'DequantizeLinear')} for each reader")
+        return Applied(rewrite, f"copied {plural(len(shared), 'DequantizeLinear')} for each reader")
 
 
 def shared_dequantizers(flow: Flow) -> set[str]:
     """Return their outputs."""
-    steps = (step for step in flow.steps if flow.ops[step] == "DequantizeLinear")
-    return {name for step in steps for name in flow.writes[step] if flow.readers.get(name, ())[1:]}
+    tasks = (task for task in flow.tasks if flow.ops[task] == "DequantizeLinear")
+    return {name for task in tasks for name in flow.writes[task] if flow.readers.get(name, ())[1:]}

@@ -11,20 +11,20 @@ from ..graph.value_type import Dim
 from ..model.model import copy_of, standard
 from ..units import plural
 from .editor import Editor
-from .request import Applied, Rewrite
+from .records import Applied, Rewrite
 from .rewriter import Rewriter, Workspace
 
 
 class FixDims(Rewriter):
-    """Fixes the sizes of the inputs that a request lists."""
+    """Fixes the sizes of the inputs that a rewrite lists."""
 
     kind = "fix_dims"
 
-    def apply(self, workspace: Workspace, request: Rewrite) -> Applied:
+    def apply(self, workspace: Workspace, rewrite: Rewrite) -> Applied:
         header = copy_of((model := workspace.model()).header)
         for value in header.graph.input:
-            if value.name in request.types:
-                _fix(value, request.types[value.name][1])
+            if value.name in rewrite.types:
+                _fix(value, rewrite.types[value.name][1])
         types = workspace.analyse(replace(model, header=header)).types
         for value in header.graph.output:
             if value.name in types:
@@ -45,7 +45,7 @@ class FixDims(Rewriter):
                 folded += 1
         workspace.restart(editor.finish())
         shapes = f", and made constants of {plural(folded, 'Shape node')}" if folded else ""
-        return Applied(request, f"fixed the sizes of {plural(len(request.types), 'input')}{shapes}")
+        return Applied(rewrite, f"fixed the sizes of {plural(len(rewrite.types), 'input')}{shapes}")
 
 
 def _fix(value: ValueInfoProto, dims: tuple[Dim, ...] | None) -> None:

@@ -13,7 +13,7 @@ from ..graph.operators import ML
 from ..model.model import Item
 from ..model.walk import attribute
 from .editor import Editor
-from .request import Indivisible, Rewrite
+from .records import Indivisible, Rewrite
 from .rewriter import Slicer, grain_for, target_of
 from .trees import Trees
 
@@ -56,8 +56,8 @@ class SliceForest(Slicer):
     kind = "forest"
     version = 2  # in version 1, the margin for a tie was absolute
 
-    def handles(self, flow: Flow, step: int) -> bool:
-        return flow.ops[step] in _FORESTS
+    def handles(self, flow: Flow, task: int) -> bool:
+        return flow.ops[task] in _FORESTS
 
     def looks_divisible(self, editor: Editor, node: NodeProto) -> bool:
         try:
@@ -66,16 +66,16 @@ class SliceForest(Slicer):
             return False
         return True
 
-    def finest(self, analysis: Analysis, editor: Editor, step: int, pieces: int) -> Rewrite:
-        item = analysis.model.nodes[step]
-        count, target = Trees(item.proto, editor.store).count, target_of(analysis.flow, step)
+    def finest(self, analysis: Analysis, editor: Editor, task: int, pieces: int) -> Rewrite:
+        item = analysis.model.nodes[task]
+        count, target = Trees(item.proto, editor.store).count, target_of(analysis.flow, task)
         if count < 2:
             raise Indivisible("it has only one tree")
         grain = grain_for(count, pieces)
         self.slice(editor, item, Rewrite(self.kind, target, (grain,)))  # a trial, which may raise
         return Rewrite(self.kind, target, tuple(range(grain, count, grain)))
 
-    def slice(self, editor: Editor, item: Item[NodeProto], request: Rewrite) -> list[str]:
+    def slice(self, editor: Editor, item: Item[NodeProto], rewrite: Rewrite) -> list[str]:
         node, trees = item.proto, Trees(item.proto, editor.store)
         aggregate, transform = _aggregate_and_transform(editor, node)
         arrays = trees.arrays
@@ -94,9 +94,9 @@ class SliceForest(Slicer):
         elif labels is not None and not len(base) and not _scores_every_class(trees, columns):
             raise Indivisible("a class that no leaf votes for cannot win, which a sum would hide")
 
-        tail, pieces, scores = _Tail(editor, request.target), [], ""
+        tail, pieces, scores = _Tail(editor, rewrite.target), [], ""
         op_type = "TreeEnsemble" if node.op_type == "TreeEnsemble" else "TreeEnsembleRegressor"
-        for start, stop in pairwise([0, *request.divide_at, trees.count]):
+        for start, stop in pairwise([0, *rewrite.divide_at, trees.count]):
             pieces.append(tail.add(op_type, node.input[0], domain=ML, n_targets=columns))
             tail.nodes[-1].attribute.extend(trees.attributes(start, stop))
             # A running sum, so that one tensor crosses a cut and each piece brings its own Add.

@@ -7,7 +7,7 @@ from ..graph.flow import Flow
 from ..model.model import Item, called_id, copy_of, standard
 from ..model.walk import bind_attributes, rename
 from .editor import Editor
-from .request import Applied, Indivisible, Rewrite
+from .records import Applied, Indivisible, Rewrite
 from .rewriter import Divider, Workspace, target_of
 
 
@@ -17,18 +17,18 @@ class Inline(Divider):
     kind = "inline"
     opens_wrappers = True
 
-    def handles(self, flow: Flow, step: int) -> bool:
-        return called_id(flow.nodes[step]) in flow.functions.items
+    def handles(self, flow: Flow, task: int) -> bool:
+        return called_id(flow.nodes[task]) in flow.functions.items
 
-    def finest(self, analysis: Analysis, editor: Editor, step: int, pieces: int) -> Rewrite:
-        _callee(editor, analysis.flow.nodes[step])
-        return Rewrite(self.kind, target_of(analysis.flow, step))
+    def finest(self, analysis: Analysis, editor: Editor, task: int, pieces: int) -> Rewrite:
+        _callee(editor, analysis.flow.nodes[task])
+        return Rewrite(self.kind, target_of(analysis.flow, task))
 
-    def apply(self, workspace: Workspace, request: Rewrite) -> Applied:
-        editor, target = workspace.editor(), request.target
+    def apply(self, workspace: Workspace, rewrite: Rewrite) -> Applied:
+        editor, target = workspace.editor(), rewrite.target
         item = editor.producers[target]
         summary = f"inlined the call of {item.proto.op_type!r} at {target!r}"
-        return Applied(request, summary, tuple(_inline(editor, item, target)))
+        return Applied(rewrite, summary, tuple(_inline(editor, item, target)))
 
 
 def _callee(editor: Editor, call: NodeProto) -> FunctionProto:

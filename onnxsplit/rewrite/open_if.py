@@ -24,7 +24,7 @@ from ..model.walk import rename
 from ..units import plural
 from .branches import SIDES, Branch, Member, branches_of, joint_order
 from .editor import Editor
-from .request import Applied, Indivisible, Rewrite, Shaped
+from .records import Applied, Indivisible, Rewrite, Shaped
 from .rewriter import Divider, Workspace, target_of
 
 _SMALL_PLACEHOLDER = 64  # elements
@@ -36,27 +36,27 @@ class OpenIf(Divider):
     kind = "open"
     opens_wrappers = True
 
-    def handles(self, flow: Flow, step: int) -> bool:
-        return flow.ops[step] == "If"
+    def handles(self, flow: Flow, task: int) -> bool:
+        return flow.ops[task] == "If"
 
-    def finest(self, analysis: Analysis, editor: Editor, step: int, pieces: int) -> Rewrite:
-        return Opening(analysis, editor, step).finest()
+    def finest(self, analysis: Analysis, editor: Editor, task: int, pieces: int) -> Rewrite:
+        return Opening(analysis, editor, task).finest()
 
-    def apply(self, workspace: Workspace, request: Rewrite) -> Applied:
+    def apply(self, workspace: Workspace, rewrite: Rewrite) -> Applied:
         editor = workspace.editor()
-        pieces, typed = _open_if(editor, editor.producers[request.target], request)
+        pieces, typed = _open_if(editor, editor.producers[rewrite.target], rewrite)
         # The manifest records only the types that were used.
-        request = replace(request, types={name: request.types[name] for name in typed})
-        summary = f"opened If {request.target!r} into {plural(len(pieces), 'piece')}"
-        return Applied(request, summary, tuple(pieces), final=True)
+        rewrite = replace(rewrite, types={name: rewrite.types[name] for name in typed})
+        summary = f"opened If {rewrite.target!r} into {plural(len(pieces), 'piece')}"
+        return Applied(rewrite, summary, tuple(pieces), final=True)
 
 
 class Opening:
-    """The places at which an If can be divided. Each lies between two groups of its steps."""
+    """The places at which an If can be divided. Each lies between two groups of its tasks."""
 
-    def __init__(self, outer: Analysis, editor: Editor, step: int) -> None:
-        self._outer, self._target = outer, target_of(outer.flow, step)
-        self.branches = branches_of(editor, outer.flow.nodes[step], self._target)
+    def __init__(self, outer: Analysis, editor: Editor, task: int) -> None:
+        self._outer, self._target = outer, target_of(outer.flow, task)
+        self.branches = branches_of(editor, outer.flow.nodes[task], self._target)
 
     @cached_property
     def groups(self) -> list[tuple[list[Member], bool]]:
@@ -102,16 +102,16 @@ class Opening:
 
 
 def _open_if(
-    editor: Editor, item: Item[NodeProto], request: Rewrite
+    editor: Editor, item: Item[NodeProto], rewrite: Rewrite
 ) -> tuple[list[str], list[str]]:
     """Return an output of each piece, and the values whose types were needed."""
-    branches = branches_of(editor, item.proto, request.target)
+    branches = branches_of(editor, item.proto, rewrite.target)
     piece_of = {
-        member: bisect_right(request.divide_at, index)
+        member: bisect_right(rewrite.divide_at, index)
         for index, (members, _) in enumerate(joint_order(branches))
         for member in members
     }
-    spans, last = _spans(branches, piece_of), len(request.divide_at)
+    spans, last = _spans(branches, piece_of), len(rewrite.divide_at)
     result_pieces = _result_places(branches, piece_of, last)
     for weight in (weight for branch in branches for weight in branch.own_weights):
         editor.add_weight(weight)
@@ -123,16 +123,16 @@ def _open_if(
         results = [index for index, place in enumerate(result_pieces) if place == piece]
         bodies: dict[str, Any] = {}
         for side, branch in enumerate(branches):
-            steps = [step for step in branch.flow.steps if piece_of[side, step] == piece]
-            outputs = [_declare(name, request.types[name]) for name in crossing]
+            tasks = [task for task in branch.flow.tasks if piece_of[side, task] == piece]
+            outputs = [_declare(name, rewrite.types[name]) for name in crossing]
             outputs += [copy_of(branch.results[index]) for index in results]
             bodies[SIDES[side]] = _body(
-                editor, branch.flow, steps, outputs, received, request.types
+                editor, branch.flow, tasks, outputs, received, rewrite.types
             )
         names = [handed[name] for name in crossing] + [item.proto.output[i] for i in results]
         marks.append(next(filter(None, names), ""))
         if names:
-            label = editor.fresh(f"{item.proto.name or request.target}/piece_{piece}")
+            label = editor.fresh(f"{item.proto.name or rewrite.target}/piece_{piece}")
             nodes.append(helper.make_node("If", item.proto.input, names, label, **bodies))
     editor.replace(item, nodes)
     return marks, list(spans)
@@ -173,9 +173,9 @@ def _spans(branches: list[Branch], place: Mapping[Member, int]) -> dict[str, tup
     spans: dict[str, tuple[int, int]] = {}
     for side, branch in enumerate(branches):
         flow = branch.flow
-        needed = {name: place[side, step] for step in flow.steps for name in flow.writes[step]}
+        needed = {name: place[side, task] for task in flow.tasks for name in flow.writes[task]}
         made = dict(needed)
-        uses = [(name, place[side, step]) for step in flow.steps for name in flow.reads[step]]
+        uses = [(name, place[side, task]) for task in flow.tasks for name in flow.reads[task]]
         for name, at in (*uses, *zip((r.name for r in branch.results), results, strict=True)):
             if name in needed:
                 needed[name] = max(needed[name], at)
@@ -186,13 +186,13 @@ def _spans(branches: list[Branch], place: Mapping[Member, int]) -> dict[str, tup
 def _body(
     editor: Editor,
     flow: Flow,
-    steps: Sequence[int],
+    tasks: Sequence[int],
     outputs: list[ValueInfoProto],
     received: Mapping[str, str],
     types: Mapping[str, Shaped],
 ) -> GraphProto:
-    wanted = [*(name for step in steps for name in flow.reads[step]), *(v.name for v in outputs)]
-    chosen = {*steps, *flow.ancestors(name for name in wanted if name in flow.constants)}
+    wanted = [*(name for task in tasks for name in flow.reads[task]), *(v.name for v in outputs)]
+    chosen = {*tasks, *flow.ancestors(name for name in wanted if name in flow.constants)}
     nodes = [copy_of(flow.nodes[index]) for index in flow.order if index in chosen]
     for node in nodes:
         rename(node, received)

@@ -11,7 +11,7 @@ from ..model.model import Item, Model
 from ..units import format_size, plural
 from .duplicates import DuplicateFinder
 from .editor import Editor
-from .request import Applied, Rewrite
+from .records import Applied, Rewrite
 
 
 class Workspace:
@@ -40,10 +40,10 @@ class Rewriter(ABC):
     kind: ClassVar[str]
     """Its name in a manifest."""
     version: ClassVar[int] = 1
-    """Raised whenever the same request gives other nodes than before."""
+    """Raised whenever the same rewrite gives other nodes than before."""
 
     @abstractmethod
-    def apply(self, workspace: Workspace, request: Rewrite) -> Applied: ...
+    def apply(self, workspace: Workspace, rewrite: Rewrite) -> Applied: ...
 
 
 class Shrinker(Rewriter):
@@ -52,24 +52,24 @@ class Shrinker(Rewriter):
     @abstractmethod
     def shrink(self, workspace: Workspace) -> Model: ...
 
-    def apply(self, workspace: Workspace, request: Rewrite) -> Applied:
+    def apply(self, workspace: Workspace, rewrite: Rewrite) -> Applied:
         before, after = workspace.model(), self.shrink(workspace)
         workspace.restart(after)
         saved = before.size + before.header.ByteSize() - after.size - after.header.ByteSize()
-        return Applied(request, f"{self.kind} saved {format_size(max(saved, 0))}")
+        return Applied(rewrite, f"{self.kind} saved {format_size(max(saved, 0))}")
 
 
 class Divider(Rewriter):
     """A rewrite that turns one node into pieces, so that a cut may fall between them."""
 
     opens_wrappers: ClassVar[bool] = False
-    """Wrappers are opened unasked; other nodes are divided only on request."""
+    """Wrappers are opened unasked; other nodes are divided only on rewrite."""
 
     @abstractmethod
-    def handles(self, flow: Flow, step: int) -> bool: ...
+    def handles(self, flow: Flow, task: int) -> bool: ...
 
     @abstractmethod
-    def finest(self, analysis: Analysis, editor: Editor, step: int, pieces: int) -> Rewrite:
+    def finest(self, analysis: Analysis, editor: Editor, task: int, pieces: int) -> Rewrite:
         """Ask for about `pieces` pieces, or all that a wrapper holds; or raise Indivisible.
 
         `editor` is one of the analysed model, for trials. Its edits are thrown away.
@@ -84,19 +84,19 @@ class Slicer(Divider):
     """A divider whose pieces are alike, and may run in any order."""
 
     @abstractmethod
-    def slice(self, editor: Editor, item: Item[NodeProto], request: Rewrite) -> list[str]:
+    def slice(self, editor: Editor, item: Item[NodeProto], rewrite: Rewrite) -> list[str]:
         """Return each piece's output."""
 
-    def apply(self, workspace: Workspace, request: Rewrite) -> Applied:
+    def apply(self, workspace: Workspace, rewrite: Rewrite) -> Applied:
         editor = workspace.editor()
-        item = editor.producers[request.target]
-        op_type, pieces = item.proto.op_type, tuple(self.slice(editor, item, request))
-        summary = f"sliced {op_type} {request.target!r} into {plural(len(pieces), 'piece')}"
-        return Applied(request, summary, pieces, interchangeable=True)
+        item = editor.producers[rewrite.target]
+        op_type, pieces = item.proto.op_type, tuple(self.slice(editor, item, rewrite))
+        summary = f"sliced {op_type} {rewrite.target!r} into {plural(len(pieces), 'piece')}"
+        return Applied(rewrite, summary, pieces, interchangeable=True)
 
 
-def target_of(flow: Flow, step: int) -> str:
-    return next(iter(flow.writes[step]), "")
+def target_of(flow: Flow, task: int) -> str:
+    return next(iter(flow.writes[task]), "")
 
 
 def grain_for(length: int, pieces: int) -> int:

@@ -17,7 +17,7 @@ from ..model.model import Item, copy_of, standard
 from ..model.walk import attribute
 from .constant_slices import ConstantSlicer
 from .editor import Editor
-from .request import Indivisible, Rewrite
+from .records import Indivisible, Rewrite
 from .rewriter import Slicer, grain_for, target_of
 
 Take = Callable[[str, int, int], str]
@@ -44,7 +44,7 @@ class SliceOperator(Slicer):
 
     kind = "slice"
 
-    def handles(self, flow: Flow, step: int) -> bool:
+    def handles(self, flow: Flow, task: int) -> bool:
         return True
 
     def looks_divisible(self, editor: Editor, node: NodeProto) -> bool:
@@ -53,9 +53,9 @@ class SliceOperator(Slicer):
         except Indivisible:
             return False
 
-    def finest(self, analysis: Analysis, editor: Editor, step: int, pieces: int) -> Rewrite:
-        item = analysis.model.nodes[step]
-        target = target_of(analysis.flow, step)
+    def finest(self, analysis: Analysis, editor: Editor, task: int, pieces: int) -> Rewrite:
+        item = analysis.model.nodes[task]
+        target = target_of(analysis.flow, task)
         typed = analysis.types.get(target)
         rank = {target: (typed.element, (None,) * len(typed.dims))} if typed and typed.dims else {}
         channels = _recipe(ConstantSlicer(editor), item.proto).channels
@@ -70,19 +70,19 @@ class SliceOperator(Slicer):
                 fault, grain = error, 2 * grain
         raise fault
 
-    def slice(self, editor: Editor, item: Item[NodeProto], request: Rewrite) -> list[str]:
+    def slice(self, editor: Editor, item: Item[NodeProto], rewrite: Rewrite) -> list[str]:
         slicer, original = ConstantSlicer(editor), item.proto
         recipe = _recipe(slicer, original)
         axis = recipe.axis
         if axis < 0 and editor.opset() < _NEGATIVE_AXES_FROM:
-            dims = request.types.get(request.target, (0, None))[1]
+            dims = rewrite.types.get(rewrite.target, (0, None))[1]
             if dims is None:
                 raise Indivisible("its result has no known rank, which Concat needs in this opset")
             axis += len(dims)
         pieces = []
-        for start, stop in pairwise([0, *request.divide_at, recipe.channels]):
+        for start, stop in pairwise([0, *rewrite.divide_at, recipe.channels]):
             node = copy_of(original)
-            node.output[0] = editor.fresh(f"{request.target}/channels_{start}_{stop}")
+            node.output[0] = editor.fresh(f"{rewrite.target}/channels_{start}_{stop}")
             node.name = editor.fresh(f"{node.output[0]}/{node.op_type}")
             for index, name in enumerate(original.input):
                 if name and index in recipe.operands:
@@ -93,7 +93,7 @@ class SliceOperator(Slicer):
             slicer.nodes.append(node)
             pieces.append(node.output[0])
         editor.replace(
-            item, [*slicer.nodes, editor.node("Concat", pieces, request.target, axis=axis)]
+            item, [*slicer.nodes, editor.node("Concat", pieces, rewrite.target, axis=axis)]
         )
         return pieces
 

@@ -7,7 +7,7 @@ from ..graph.arithmetic import Array
 from ..model.lists import loaded
 from ..model.store import Store
 from ..model.tensors import to_array
-from .request import Indivisible
+from .records import Indivisible
 
 
 class Trees:

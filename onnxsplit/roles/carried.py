@@ -86,14 +86,14 @@ def extends_in_place(flow: Flow, role: Role) -> bool:
 
     No other node may see that buffer.
     """
-    step = flow.producer.get(role.output or "")
-    if step is None or flow.ops[step] != "GroupQueryAttention" or role.output in flow.readers:
+    node = flow.producer.get(role.output or "")
+    if node is None or flow.ops[node] != "GroupQueryAttention" or role.output in flow.readers:
         return False
     element = flow.declared_inputs[role.name].type.tensor_type.elem_type
     is_float = element in (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
     usual = is_float and role.kind == CACHE
     return (
-        usual and flow.readers.get(role.name) == [step] and role.name not in flow.declared_outputs
+        usual and flow.readers.get(role.name) == [node] and role.name not in flow.declared_outputs
     )
 
 

@@ -183,10 +183,10 @@ class _Finder:
 
 
 def _dynamically_quantised(flow: Flow) -> list[str]:
-    steps = [k for k, op in enumerate(flow.ops) if op in _QUANTISE_DYNAMICALLY]
+    nodes = [k for k, op in enumerate(flow.ops) if op in _QUANTISE_DYNAMICALLY]
     for k in flow.control_flow:
-        steps += [k for node in all_nodes([flow.nodes[k]]) if node.op_type in _QUANTISE_DYNAMICALLY]
-    pending = [name for k in steps for name in flow.writes[k] if name not in flow.constants]
+        nodes += [k for node in all_nodes([flow.nodes[k]]) if node.op_type in _QUANTISE_DYNAMICALLY]
+    pending = [name for k in nodes for name in flow.writes[k] if name not in flow.constants]
     reached = set(pending)
     while pending:
         readers = (

@@ -17,7 +17,7 @@ from ..ort.values import Values, owned
 from .chain import Chain
 from .divisions import Divisions, single_axes
 from .passage import Job, Passage, through
-from .pieces import UNLIKE_SHAPES, joined
+from .portions import UNLIKE_SHAPES, joined
 from .routing import Request
 from .trials import NoTrial, row_lengths, try_rows
 
@@ -60,8 +60,8 @@ class MicroBatches:
         requests = [replace(request, values=take_rows(self._roles, feeds, b)) for b in batches]
         passage = Passage(chain, requests)
         yield passage
-        pieces = zip(*passage.results(), strict=True)
-        named = zip(request.wanted, pieces, strict=True)
+        portions = zip(*passage.results(), strict=True)
+        named = zip(request.wanted, portions, strict=True)
         outputs = {name: self._join(name, each, proof) for name, each in named}
         if doubted := self._doubted(request.wanted, proof, rows):
             whole = yield from through(chain, replace(request, values=feeds, wanted=doubted))
@@ -107,15 +107,17 @@ class MicroBatches:
         padded = ["padded"] if np.ptp(row_lengths(roles, feeds)) else []
         return (*single_axes(roles, feeds), *broadcast, *flags, *padded, *roles.special_in(feeds))
 
-    def _join(self, name: str, pieces: Sequence[Any], proof: Proof) -> Any:
-        """An output with no batch axis must be the same in every piece, at every run."""
+    def _join(self, name: str, portions: Sequence[Any], proof: Proof) -> Any:
+        """An output with no batch axis must be the same in every portion, at every run."""
         axis = proof.joins[name]
         try:
-            whole = joined(pieces, axis)
+            whole = joined(portions, axis)
         except ValueError:
             _refuse(f"{name!r} {UNLIKE_SHAPES}")
         tolerance = self._divisions.tolerance
-        if axis is None and any(difference(whole, piece).exceeds(tolerance) for piece in pieces):
+        if axis is None and any(
+            difference(whole, portion).exceeds(tolerance) for portion in portions
+        ):
             _refuse(f"{name!r} differs from one micro-batch to the next")
         return whole
 

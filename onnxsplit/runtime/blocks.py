@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from ..inputs.roles import CACHE, Role
 from ..ort.buffers import capacity_for, power_of_two
-from ..ort.stacks import Piece
+from ..ort.stacks import Patch
 from ..ort.values import Values
 from .chain import Chain
 
@@ -79,24 +79,24 @@ def copy_of(chain: Chain, place: Place, length: int) -> Values:
     """Return a place's first tokens, as a sequence holds them by itself."""
     shelf = place.block.shelf
     width = capacity_for(length + 1) if shelf.in_place else length
-    piece = Piece(place.block, range(place.row, place.row + 1), place.tokens[:length])
-    return _stacked(chain, shelf, [piece], 1, width)
+    patch = Patch(place.block, range(place.row, place.row + 1), place.tokens[:length])
+    return _stacked(chain, shelf, [patch], 1, width)
 
 
 def padded(chain: Chain, places: Sequence[Place], width: int, on_the_left: bool) -> Values:
     """Return some places as the rows of one batch. They are copied unless they are that already."""
     block = places[0].block
-    pieces = [
-        _piece(place, row, width - len(place.tokens) if on_the_left else 0)
+    patches = [
+        _patch(place, row, width - len(place.tokens) if on_the_left else 0)
         for row, place in enumerate(places)
     ]
     is_whole = (block.rows, block.width) == (len(places), width)
     if is_whole and all(
-        (piece.value, piece.rows.start, piece.tokens.start) == (block, piece.row, piece.offset)
-        for piece in pieces
+        (patch.value, patch.rows.start, patch.tokens.start) == (block, patch.row, patch.offset)
+        for patch in patches
     ):
         return block.values
-    values = _stacked(chain, block.shelf, pieces, len(places), width)
+    values = _stacked(chain, block.shelf, patches, len(places), width)
     for source in {place.block for place in places}:
         thin_out(chain, source, leaving=places)
     return values
@@ -116,12 +116,12 @@ def gather(
     for row in moving:
         if block and (other := block.places.get(row)):
             _move_out(chain, other)
-    pieces = [_piece(place, row) for row, place in moving.items()]
+    patches = [_patch(place, row) for row, place in moving.items()]
     if block is None:
         size = min(power_of_two(rows), most_rows), capacity_for(width)
-        block = Block(shelf, _stacked(chain, shelf, pieces, *size), *size)
-    elif pieces:
-        _stacked(chain, shelf, pieces, block.rows, block.width, into=block.values)
+        block = Block(shelf, _stacked(chain, shelf, patches, *size), *size)
+    elif patches:
+        _stacked(chain, shelf, patches, block.rows, block.width, into=block.values)
     for row, place in moving.items():
         place.move_to(block, row)
     for source in sources - {block}:
@@ -143,27 +143,27 @@ def _move_out(chain: Chain, place: Place) -> None:
     place.move_to(Block(shelf, copy_of(chain, place, length), 1, width), 0)
 
 
-def _piece(place: Place, row: int, offset: int = 0) -> Piece:
-    return Piece(place.block, range(place.row, place.row + 1), place.tokens, row, offset)
+def _patch(place: Place, row: int, offset: int = 0) -> Patch:
+    return Patch(place.block, range(place.row, place.row + 1), place.tokens, row, offset)
 
 
 def _stacked(
     chain: Chain,
     shelf: Shelf,
-    pieces: Sequence[Piece],
+    patches: Sequence[Patch],
     rows: int,
     width: int,
     into: Values | None = None,
 ) -> Values:
-    """Each piece's value is a block, and stands for that block's tensors."""
+    """Each patch's value is a block, and stands for that block's tensors."""
     stacks = []
     for role in shelf.roles:
         each = role.per_row
         own = [
-            Piece(
+            Patch(
                 block.values[role.name], range(at[0] * each, at.stop * each), tokens, row * each, k
             )
-            for block, at, tokens, row, k in pieces
+            for block, at, tokens, row, k in patches
         ]
         past = role.past if role.kind == CACHE else None
         stack = chain.stack_for(role, role.batch or 0, past, rows * each, width, own)

@@ -9,7 +9,7 @@ from ..errors import InputError
 from ..inputs import roles as kinds
 from ..inputs.roles import Role, Roles, StepSize
 from ..ort.buffers import Buffer, first
-from ..ort.stacks import Piece
+from ..ort.stacks import Patch
 from ..ort.values import as_array, shape_of
 from .chain import Chain
 
@@ -51,7 +51,7 @@ class Carrier:
 
     def _first_tokens(self, held: Any, length: int, chain: Chain) -> Any:
         """Copy them where the cache is. Along one axis, tokens are chosen as rows are."""
-        rows = [Piece(held, range(length), range(0))]
+        rows = [Patch(held, range(length), range(0))]
         stack = chain.stack_for(self.role, self.axis, None, length, 0, rows)
         return chain.stages[chain.keeper(self.role)].stack([stack])[0]
 

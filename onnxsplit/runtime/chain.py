@@ -11,7 +11,7 @@ from ..inputs.roles import Role
 from ..ort.adapters import AdapterReader
 from ..ort.devices import CPU
 from ..ort.feeds import Feeds
-from ..ort.stacks import Piece, Stack
+from ..ort.stacks import Patch, Stack
 from ..ort.stage import AnyStage, Stage
 from .routing import Request, Router
 
@@ -67,12 +67,12 @@ class Chain:
         past: int | None,
         rows: int,
         width: int,
-        pieces: Sequence[Piece],
+        patches: Sequence[Patch],
     ) -> Stack:
         """Return the request for a copy of a cache or a state that all its readers can take."""
         stays = self._stays(role.output or "", role.name)
         port = role.name if self.readers[role.name] else role.output or ""
-        return Stack(port, batch, past, rows, width, pieces, stays=stays)
+        return Stack(port, batch, past, rows, width, patches, stays=stays)
 
     def results(self, request: Request) -> list[Any]:
         return [self.fetch(name, request.values[name]) for name in request.wanted]

@@ -82,7 +82,7 @@ def roles_of(folder: Path, manifest: Manifest, corrections: Corrections) -> Role
 def single_axes(roles: Roles, feeds: Mapping[str, Any]) -> tuple[tuple[str, int], ...]:
     """Return the free axes that have one place or none, other than the batch and the past.
 
-    Along such an axis, a trial cannot see whether an output's pieces are in the right order.
+    Along such an axis, a trial cannot see whether an output's portions are in the right order.
     """
     return tuple(
         (role.name, axis)

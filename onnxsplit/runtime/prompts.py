@@ -11,7 +11,7 @@ from ..inputs.roles import SETTING
 from .divisions import Divisions, single_axes
 from .engine import Engine
 from .passage import Job
-from .pieces import joined
+from .portions import joined
 from .steps import Held, Step, Stepper
 from .trials import NoTrial, text_like, try_chunks
 
@@ -83,11 +83,11 @@ class Prompts:
         lengths = [min(self._size, new - start) for start in range(0, new, self._size)]
         last_only = {name for name in wanted if proof.joins[name] is None}
         try:
-            pieces, held = yield from self._stepper.run_in_chunks(
+            portions, held = yield from self._stepper.run_in_chunks(
                 step, lengths, wanted, options, last_only
             )
             room = {name: chain.stages[chain.emitter[name]].empty_array for name in wanted}
-            outputs = [joined(pieces[name], proof.joins[name], room[name]) for name in wanted]
+            outputs = [joined(portions[name], proof.joins[name], room[name]) for name in wanted]
         except (RunError, ValueError) as error:
             raise _RunsWhole(f"a chunk was refused: {error}") from error
         for each in self._stepper.carriers:

@@ -31,11 +31,11 @@ class Line:
 
     width: int = 1
     room: int = 1
-    tasks: dict["_Task", None] = field(default_factory=dict)
+    entries: dict["_Entry", None] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
-class _Task:
+class _Entry:
     """A job that has been accepted."""
 
     job: Job[Any]
@@ -58,18 +58,18 @@ class Scheduler:
     def __init__(self, stages: int) -> None:
         self.requests = Line(stages + 1, stages + 1 + _BACKLOG)
         """The line of a pipeline's own requests. Each sequence has another."""
-        self.workers = Workers(stages, lambda: not self._tasks)
+        self.workers = Workers(stages, lambda: not self._entries)
         self._lock = self.workers.lock
         self._changed = threading.Condition(self._lock)
         # Sets rather than counts, which Ctrl-C could leave one off.
         self._calls: set[object] = set()
-        self._tasks: set[_Task] = set()
+        self._entries: set[_Entry] = set()
         self._calling_back: list[threading.Thread] = []
         self.closed = False
 
     @property
     def idle(self) -> bool:
-        return not (self._calls or self._tasks)
+        return not (self._calls or self._entries)
 
     @contextmanager
     def call(self) -> Iterator[None]:
@@ -89,25 +89,25 @@ class Scheduler:
         self, job: Job[T], line: Line, answer: Answer[T] | None = None, wait: bool = True
     ) -> Future[T]:
         """Start a job. While its line is full, `wait` here, or else in the line."""
-        task = _Task(job, line, answer or Answer())
-        with self.call(), self._lock, self._withdrawn_on_failure(task):
-            self._changed.wait_for(lambda: not wait or len(line.tasks) < line.room)
-            self._accept(task)
-        return task.answer
+        entry = _Entry(job, line, answer or Answer())
+        with self.call(), self._lock, self._withdrawn_on_failure(entry):
+            self._changed.wait_for(lambda: not wait or len(line.entries) < line.room)
+            self._accept(entry)
+        return entry.answer
 
     def run(self, job: Job[T], line: Line, even_if_closed: bool = False) -> T:
         """Do a job and wait for it. One that has the stages to itself starts in this thread."""
         answer: Answer[T] = Answer()
-        task = _Task(job, line, answer)
-        with self._withdrawn_on_failure(task):
+        entry = _Entry(job, line, answer)
+        with self._withdrawn_on_failure(entry):
             with self._lock:
                 if not even_if_closed:
                     self._check_open()
-                is_alone = task.admitted = not self._tasks
-                self._accept(task)
+                is_alone = entry.admitted = not self._entries
+                self._accept(entry)
             if is_alone:
-                self._begin(task, here=True)
-            task.ended.get()
+                self._begin(entry, here=True)
+            entry.ended.get()
         return answer.result()
 
     def abandon(self, answers: Collection[Future[Any]]) -> None:
@@ -125,9 +125,9 @@ class Scheduler:
         """Refuse new calls, and wait for those under way."""
         with self._lock:
             self.closed = True
-            backlog = [task for task in self.requests.tasks if cancel and not task.admitted]
-        for task in backlog:
-            task.answer.cancel()
+            backlog = [entry for entry in self.requests.entries if cancel and not entry.admitted]
+        for entry in backlog:
+            entry.answer.cancel()
         with self._lock:
             self._changed.wait_for(lambda: self.idle)
             threads = list(self._calling_back)
@@ -141,82 +141,82 @@ class Scheduler:
             raise RunError("the pipeline is closed. Open a new one.")
 
     @contextmanager
-    def _withdrawn_on_failure(self, task: _Task) -> Iterator[None]:
+    def _withdrawn_on_failure(self, entry: _Entry) -> Iterator[None]:
         """After Ctrl-C, a job that has begun fails at its next wait, and so changes nothing."""
         try:
             yield
         except BaseException:
-            task.stopped = True
-            if task.awaited:
-                task.awaited.stop()
-            elif task.answer.cancel():
-                self._finish(task, None, None)
+            entry.stopped = True
+            if entry.awaited:
+                entry.awaited.stop()
+            elif entry.answer.cancel():
+                self._finish(entry, None, None)
             raise
 
-    def _accept(self, task: _Task) -> None:
-        self._tasks.add(task)
-        task.line.tasks[task] = None
-        if not task.admitted:
+    def _accept(self, entry: _Entry) -> None:
+        self._entries.add(entry)
+        entry.line.entries[entry] = None
+        if not entry.admitted:
             self.workers.start()
-            self._admit(task.line)
+            self._admit(entry.line)
 
     def _admit(self, line: Line) -> None:
-        for task in islice(line.tasks, line.width):
-            if not task.admitted:
-                self.workers.post(0, partial(self._begin, task))
-                task.admitted = True
+        for entry in islice(line.entries, line.width):
+            if not entry.admitted:
+                self.workers.post(0, partial(self._begin, entry))
+                entry.admitted = True
 
-    def _begin(self, task: _Task, here: bool = False) -> None:
+    def _begin(self, entry: _Entry, here: bool = False) -> None:
         try:
             with self._lock:
-                is_wanted = task in self._tasks and task.answer.set_running_or_notify_cancel()
+                is_wanted = entry in self._entries and entry.answer.set_running_or_notify_cancel()
                 if not is_wanted:
-                    self._finish(task, None, None)
-            self._resume(task, None, here)
+                    self._finish(entry, None, None)
+            self._resume(entry, None, here)
         except BaseException as interrupt:  # only the caller's own thread gets one
-            self._finish(task, None, interrupt)
+            self._finish(entry, None, interrupt)
 
-    def _resume(self, task: _Task, error: BaseException | None, here: bool = False) -> None:
+    def _resume(self, entry: _Entry, error: BaseException | None, here: bool = False) -> None:
         """Run a job up to its next wait in the queues. `error` is how its last wait ended."""
         try:
-            while task in self._tasks:
-                resume = partial(task.job.throw, error) if error else partial(next, task.job)
-                task.awaited = awaited = task.context.run(resume)
-                if task.stopped:
+            while entry in self._entries:
+                resume = partial(entry.job.throw, error) if error else partial(next, entry.job)
+                entry.awaited = awaited = entry.context.run(resume)
+                if entry.stopped:
                     error = CancelledError()
                 elif here and awaited.may_run_here:
                     error = _error_of(awaited)
                 else:
                     self.workers.start()
-                    awaited.start(self.workers, partial(self._resume, task))
+                    awaited.start(self.workers, partial(self._resume, entry))
                     break
             else:
-                task.job.close()  # it was given up during its wait, and frees what it had taken
+                entry.job.close()  # it was given up during its wait, and frees what it had taken
         except StopIteration as end:
-            self._finish(task, end.value, None)
+            self._finish(entry, end.value, None)
         except BaseException as failure:
-            if task.awaited:
-                task.awaited.stop()
-            self._finish(task, None, failure)
+            if entry.awaited:
+                entry.awaited.stop()
+            self._finish(entry, None, failure)
 
-    def _finish(self, task: _Task, result: Any, error: BaseException | None) -> None:
+    def _finish(self, entry: _Entry, result: Any, error: BaseException | None) -> None:
         with self._lock:
-            task.awaited = None
-            task.line.tasks.pop(task, None)
-            self._admit(task.line)
-            self._tasks.discard(task)
+            entry.awaited = None
+            entry.line.entries.pop(entry, None)
+            self._admit(entry.line)
+            self._entries.discard(entry)
             self._changed.notify_all()
-            has_callbacks = not task.answer.done() and task.answer.settle(result, error)
-            task.ended.put(None)
+            has_callbacks = not entry.answer.done() and entry.answer.settle(result, error)
+            entry.ended.put(None)
             if not has_callbacks:
                 return
-            thread = threading.Thread(target=task.answer.call_back, name="onnxsplit", daemon=False)
+            thread = threading.Thread(target=entry.answer.call_back, name="onnxsplit", daemon=False)
             self._calling_back = [each for each in self._calling_back if each.is_alive()]
             with suppress(RuntimeError):  # no more threads, or the interpreter is exiting
                 thread.start()
                 self._calling_back.append(thread)
                 return
-        task.answer.call_back()
+        entry.answer.call_back()
 
 
 def _error_of(awaited: Awaited) -> Exception | None:

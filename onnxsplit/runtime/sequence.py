@@ -91,12 +91,12 @@ class CachedSequence:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         """Like `reset`, but it never waits: with steps under way, that is left to the collector."""
-        if not self._order.tasks:
+        if not self._order.entries:
             self._drop()
 
     def _line(self) -> Line:
         if self._scheduler is not self._engine.scheduler:  # this process was forked
-            if self._order.tasks:
+            if self._order.entries:
                 raise RunError("a step of this sequence was under way at the fork. Open a new one.")
             self._scheduler = self._engine.scheduler
         return self._order

@@ -111,7 +111,7 @@ class Stepper:
         options: Any,
         last_only: Collection[str] = (),
     ) -> Job[tuple[dict[str, list[Any]], Held]]:
-        """Return each output's pieces. Of those in `last_only`, just the last is fetched."""
+        """Return each output's portions. Of those in `last_only`, just the last is fetched."""
         feeds = self.as_arrays(step.feeds)
         requests, sizes = [], []
         for start, stop in pairwise([0, *accumulate(lengths)]):
@@ -121,12 +121,12 @@ class Stepper:
         for request in requests[:-1]:
             request.wanted = [name for name in request.wanted if name not in last_only]
         chunks = Chunks(self._engine.chain, requests, sizes, self.carriers, step.held.values)
-        pieces: dict[str, list[Any]] = {name: [] for name in requests[-1].wanted}
+        portions: dict[str, list[Any]] = {name: [] for name in requests[-1].wanted}
         yield chunks
         for request, results in zip(requests, chunks.results(), strict=True):
             for name, value in dict(zip(request.wanted, results, strict=True)).items():
-                pieces[name].append(value)
-        return pieces, self._after(step, chunks.held_before_the_last(), requests[-1], sizes[-1])
+                portions[name].append(value)
+        return portions, self._after(step, chunks.held_before_the_last(), requests[-1], sizes[-1])
 
     def rewound(self, held: Held, length: int) -> Held:
         chain, values = self._engine.chain, held.values

@@ -31,7 +31,7 @@ from ..ort.values import Values
 from .blocks import own_places
 from .joint_step import JointStep, Row, apart
 from .passage import run_here
-from .pieces import UNLIKE_SHAPES, judge, limits_for
+from .portions import UNLIKE_SHAPES, judge, limits_for
 from .steps import Held, Step, Stepper
 
 Run = Callable[[Values], Values]
@@ -76,15 +76,15 @@ def try_chunks(stepper: Stepper, text: MadeUpText, tolerance: float) -> Proof:
         raise NoTrial(f"the model refuses a made-up prompt: {error}") from error
     try:
         step = stepper.begin(_start(text), feeds)
-        pieces, _ = run_here(stepper.run_in_chunks(step, lengths, outputs, None))
+        portions, _ = run_here(stepper.run_in_chunks(step, lengths, outputs, None))
     except (RunError, InputError) as error:
         return Proof(False, f"the model refuses a chunk ({_reason(error)})")
-    last = defined_part(roles, feeds, {name: each[-1] for name, each in pieces.items()})
-    pieces = {name: [*each[:-1], last[name]] for name, each in pieces.items()}
+    last = defined_part(roles, feeds, {name: each[-1] for name, each in portions.items()})
+    portions = {name: [*each[:-1], last[name]] for name, each in portions.items()}
     other = text.unlike_from(lengths[0]).step(0, sum(lengths))
     proof = judge(
         whole,
-        pieces,
+        portions,
         limits_for(roles, tolerance),
         "the whole step's",
         lambda: _step(stepper, _start(text), other, outputs)[0],
@@ -207,9 +207,9 @@ def _try_side(
 
     try:
         joint = joined(steps, list(alone[0]))
-        pieces = {name: [each[name] for each in alone] for name in joint.outputs}
-        altered = partial(joined, other_steps, list(pieces))
-        proof = judge(joint.outputs, pieces, limits, "its own", lambda: altered().outputs)
+        portions = {name: [each[name] for each in alone] for name in joint.outputs}
+        altered = partial(joined, other_steps, list(portions))
+        proof = judge(joint.outputs, portions, limits, "its own", lambda: altered().outputs)
     except (RunError, InputError) as error:
         return Proof(False, f"the model refuses rows of unequal length ({_reason(error)})")
     proof = replace(proof, joins=proof.joins | {n: role.batch for n, role in presents.items()})
@@ -248,12 +248,12 @@ def _try_batch(run: Run, roles: Roles, batch: Values, tolerance: float) -> Proof
         both = {r.name: np.concatenate([batch[r.name], other[r.name]], r.batch) for r in divided}
         return run(take_rows(roles, batch | both, [0, 1, 5]))
 
-    def in_pieces(*pieces: list[int]) -> Proof:
+    def in_portions(*portions: list[int]) -> Proof:
         try:
-            made = [run(take_rows(roles, batch, piece)) for piece in pieces]
+            made = [run(take_rows(roles, batch, portion)) for portion in portions]
         except RunError as error:
             return Proof(False, f"the model refuses a micro-batch ({_reason(error)})")
-        rows = [row for piece in pieces for row in piece]
+        rows = [row for portion in portions for row in portion]
         expected = whole if len(rows) == 3 else run(take_rows(roles, batch, rows))
         by_output = {name: [each[name] for each in made] for name in whole}
         return judge(
@@ -261,16 +261,16 @@ def _try_batch(run: Run, roles: Roles, batch: Values, tolerance: float) -> Proof
         )
 
     divided = [r for r in roles.inputs if r.size_in(batch, r.batch) == 3 * r.per_row]
-    proof = in_pieces([0, 1], [2])
+    proof = in_portions([0, 1], [2])
     if not (proof.fault or UNLIKE_SHAPES in proof.faults.values()):
         return proof
-    in_pairs = in_pieces([0, 1], [2, 0])  # a Squeeze may have taken the axis of a single row
+    in_pairs = in_portions([0, 1], [2, 0])  # a Squeeze may have taken the axis of a single row
     need_two = [name for name in in_pairs.joins if name not in proof.joins]
     return replace(in_pairs, need_two_rows=need_two) if need_two else proof
 
 
 def _defined(run: Run, roles: Roles, feeds: Values) -> Values:
-    """Each piece of a windowed cache is cut to one row, so that all are cut alike."""
+    """Each portion of a windowed cache is cut to one row, so that all are cut alike."""
     return defined_part(roles, feeds, run(feeds), most=1)
 
 

@@ -9,7 +9,7 @@ from ..errors import InputError, VerificationError
 from ..folder.manifest import Manifest, PartEntry
 from ..graph.flow import Flow
 from ..graph.interface import input_ports, output_ports
-from ..graph.step_constants import item_name
+from ..graph.task_constants import item_name
 from ..model.contexts import context_names, context_nodes
 from ..model.equality import difference
 from ..model.model import Item, Model, function_id

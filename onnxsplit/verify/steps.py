@@ -33,7 +33,7 @@ from ..ort.values import Values, shape_of
 from ..progress import in_background, phase
 from ..runtime.divisions import Divisions, single_axes
 from ..runtime.engine import Engine
-from ..runtime.pieces import judge, limits_for
+from ..runtime.portions import judge, limits_for
 from ..runtime.sequence import CachedSequence
 from ..runtime.steps import Stepper
 from ..runtime.trials import NoTrial, Run, try_chunks, try_joining, try_rewind, try_rows
@@ -161,9 +161,9 @@ class StepsCheck:
             return ""
         presents = {role.output for role in roles.carried}
         whole = {name: value for name, value in made.items() if name not in presents}
-        pieces = {name: [outputs[name] for outputs in loop.outputs] for name in whole}
+        portions = {name: [outputs[name] for outputs in loop.outputs] for name in whole}
         limits = limits_for(roles, roles.tolerance)
-        if faults := judge(whole, pieces, limits, "that of its single pass").faults:
+        if faults := judge(whole, portions, limits, "that of its single pass").faults:
             return f", though the model's own {next(iter(faults))!r} is another in a single pass"
         return ", and equal to its single pass" if whole else ""
 

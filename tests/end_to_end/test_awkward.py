@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 from onnxsplit import Pipeline, merge_folder, split_to_folder, verify_folder
+from onnxsplit.cuts.ordering import Orderings
 from onnxsplit.cuts.partition import Partition
-from onnxsplit.cuts.schedule import Schedules
 from onnxsplit.model.read import read_model
 from onnxsplit.model.write import to_proto
 from onnxsplit.parts.build import build_parts
@@ -61,12 +61,12 @@ def test_every_cut_that_the_planner_allows_is_right(name, awkward):
     path = awkward(name)
     feeds, checked = feeds_of(path), passes_checker(path) and name != "unknown_rank"
     analysis = Workload.of(()).analyse(read_model(path))
-    for schedule in Schedules(analysis):
-        positions = np.flatnonzero(schedule.possible)
+    for ordering in Orderings(analysis):
+        positions = np.flatnonzero(ordering.possible)
         assert len(positions) >= 3
         # The deep chain repeats one node 3,000 times, and a cut costs a second there.
         for cut in positions[:: 499 if name == "deep_chain" else 1]:
-            partition = Partition(schedule, [0, cut, len(schedule)])
+            partition = Partition(ordering, [0, cut, len(ordering)])
             parts = [to_proto(part.model) for part in build_parts(partition)]
             assert_chain_equals(path, parts, feeds, tolerance(name))
             assert not checked or all(map(passes_checker, parts))

@@ -10,8 +10,8 @@ import pytest
 from onnxsplit import DeviceError, InputError, Pipeline, split_to_folder, verify_folder
 from onnxsplit.ort import devices, sessions
 from onnxsplit.ort.stage import Stage
-from onnxsplit.runtime.pieces import judge
 from onnxsplit.runtime.placement import open_chain
+from onnxsplit.runtime.portions import judge
 
 from ..models.decoder import causal_decoder, fused_decoder, greedy_steps, tiny_decoder
 from ..runtime.crowd import joint_steps, mill_about

@@ -16,7 +16,7 @@ def test_measured_parts_correct_a_profile_that_misleads(chain):
     timed = []
 
     def time_parts(candidate):
-        timed.append([sum(true[s] for s in part.steps) for part in candidate.partition.contents])
+        timed.append([sum(true[s] for s in part.tasks) for part in candidate.partition.contents])
         return timed[-1]
 
     best = correct_until_even(start, profiled, time_parts)

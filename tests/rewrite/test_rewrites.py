@@ -17,7 +17,7 @@ from onnxsplit.probe.workload import Workload
 from onnxsplit.progress import Observer, observing
 from onnxsplit.rewrite.apply import apply_rewrites
 from onnxsplit.rewrite.duplicates import DuplicateFinder
-from onnxsplit.rewrite.request import Rewrite
+from onnxsplit.rewrite.records import Rewrite
 
 from ..models.net import LOCAL, Net
 from ..support import assert_chain_equals, normal, parse, passes_checker, saved

@@ -1,4 +1,4 @@
-"""Joining the pieces of an output, and judging in a trial whether that gives the whole."""
+"""Joining the portions of an output, and judging in a trial whether that gives the whole."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -14,17 +14,17 @@ UNLIKE_SHAPES = "has pieces that do not join to the whole"
 _WIDER_FOR_CACHES = 4
 
 
-def joined(pieces: Sequence[Any], axis: int | None, room: Callable[..., Any] = np.empty) -> Any:
-    """Raise ValueError if the pieces do not fit. `room` allocates an array of a shape and type."""
+def joined(portions: Sequence[Any], axis: int | None, room: Callable[..., Any] = np.empty) -> Any:
+    """Join portions along an axis, in an array that `room` allocates, or raise ValueError."""
     if axis is None:
-        return pieces[-1]
-    if isinstance(pieces[0], list):
-        return [row for piece in pieces for row in piece]
-    shape = list(pieces[0].shape)
-    if any(piece.ndim != len(shape) for piece in pieces) or axis >= len(shape):
-        raise ValueError("the pieces have other ranks")
-    shape[axis] = sum(piece.shape[axis] for piece in pieces)
-    return np.concatenate(pieces, axis, out=room(tuple(shape), pieces[0].dtype))
+        return portions[-1]
+    if isinstance(portions[0], list):
+        return [row for portion in portions for row in portion]
+    shape = list(portions[0].shape)
+    if any(portion.ndim != len(shape) for portion in portions) or axis >= len(shape):
+        raise ValueError("the portions have other ranks")
+    shape[axis] = sum(portion.shape[axis] for portion in portions)
+    return np.concatenate(portions, axis, out=room(tuple(shape), portions[0].dtype))
 
 
 def limits_for(roles: Roles, tolerance: float) -> dict[str, float]:
@@ -40,21 +40,21 @@ def limits_for(roles: Roles, tolerance: float) -> dict[str, float]:
 
 def judge(
     whole: Mapping[str, Any],
-    pieces: Mapping[str, Sequence[Any]],
+    portions: Mapping[str, Sequence[Any]],
     limits: Mapping[str, float],
     undivided: str,
     altered: Callable[[], Mapping[str, Any]] | None = None,
 ) -> Proof:
-    """Compare each output's pieces with the whole, which is called `undivided` in a fault.
+    """Compare each output's portions with the whole, which is called `undivided` in a fault.
 
-    A wide limit could hide that the first piece depends on the others. So then `altered` runs
-    the whole again, with other data in all but the first piece.
+    A wide limit could hide that the first portion depends on the others. So then `altered` runs
+    the whole again, with other data in all but the first portion.
     """
     joins, faults, doubted = {}, {}, []
     for name, expected in whole.items():
-        axis = _axis_that_adds_up(pieces[name], expected)
+        axis = _axis_that_adds_up(portions[name], expected)
         try:
-            apart = difference(expected, actual := joined(pieces[name], axis))
+            apart = difference(expected, actual := joined(portions[name], axis))
         except ValueError:
             faults[name] = UNLIKE_SHAPES
             continue
@@ -70,7 +70,7 @@ def judge(
         for name, axis in joins.items():
             is_an_array = isinstance(whole[name], np.ndarray)
             if axis is not None and is_an_array and np.shape(other[name]) == whole[name].shape:
-                first = range(pieces[name][0].shape[axis])
+                first = range(portions[name][0].shape[axis])
                 apart = difference(whole[name].take(first, axis), other[name].take(first, axis))
                 # Two runs of one shape add up in one order, however coarsely the model rounds.
                 if apart.exceeds(FINE_ROUNDING):
@@ -83,9 +83,9 @@ def _extent(value: Any) -> tuple[int, ...]:
     return (len(value),) if isinstance(value, list) else np.shape(value)
 
 
-def _axis_that_adds_up(pieces: Sequence[Any], whole: Any) -> int | None:
-    """There is one such axis at most, since the pieces must equal the whole on all the others."""
-    sizes, extents = _extent(whole), [_extent(piece) for piece in pieces]
+def _axis_that_adds_up(portions: Sequence[Any], whole: Any) -> int | None:
+    """There is one such axis at most, since the portions must equal the whole on all the others."""
+    sizes, extents = _extent(whole), [_extent(portion) for portion in portions]
     if any(len(extent) != len(sizes) for extent in extents):
         return None
     totals = (sum(extent[axis] for extent in extents) for axis in range(len(sizes)))

@@ -1,4 +1,4 @@
-"""What each step brings to its part: weights, the nodes that prepare them, and functions."""
+"""What each task brings to its part: weights, the nodes that prepare them, and functions."""
 
 import math
 from collections import defaultdict
@@ -15,40 +15,40 @@ from .flow import Flow
 SMALL_ELEMENTS = 32
 
 
-class StepConstants:
-    """The constants and functions that each step needs. A part holds each of them once."""
+class TaskConstants:
+    """The constants and functions that each task needs. A part holds each of them once."""
 
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
         self._behind: dict[str, list[Item[Any]]] = {}
         self.needed_by: dict[int, list[Item[Any]]] = {}
-        """The items of each step that may have some."""
+        """The items of each task that may have some."""
         constants = flow.constants
-        for step in flow.steps:
-            if flow.functions.items or not constants.isdisjoint(flow.reads[step]):
-                read = [name for name in flow.reads[step] if name in constants]
-                self.needed_by[step] = self.behind(read, [step])
+        for task in flow.tasks:
+            if flow.functions.items or not constants.isdisjoint(flow.reads[task]):
+                read = [name for name in flow.reads[task] if name in constants]
+                self.needed_by[task] = self.behind(read, [task])
         self.users: dict[Item[Any], list[int]] = defaultdict(list)
-        """The steps that need each item."""
-        for step, items in self.needed_by.items():
+        """The tasks that need each item."""
+        for task, items in self.needed_by.items():
             for item in items:
-                self.users[item].append(step)
+                self.users[item].append(task)
         self.leftovers = self._leftovers()
         """Constants that the model returns, or that nothing reads: they go in the last part."""
         held = self.users.keys() | self.leftovers
         self.total_size = sum(i.size for i in held) + sum(
-            flow.model.nodes[s].size for s in flow.steps
+            flow.model.nodes[s].size for s in flow.tasks
         )
         """The bytes of all that some part holds, counted once."""
-        self.step_sizes = [item.size for item in flow.model.nodes]
-        """Each step's bytes, with all of its items."""
-        for step, items in self.needed_by.items():
-            self.step_sizes[step] += sum(item.size for item in items)
+        self.task_sizes = [item.size for item in flow.model.nodes]
+        """Each task's bytes, with all of its items."""
+        for task, items in self.needed_by.items():
+            self.task_sizes[task] += sum(item.size for item in items)
 
-    def items_of(self, steps: Iterable[int]) -> set[Item[Any]]:
-        """Return the nodes of some steps, with all that they need."""
+    def items_of(self, tasks: Iterable[int]) -> set[Item[Any]]:
+        """Return the nodes of some tasks, with all that they need."""
         nodes, needed_by = self._flow.model.nodes, self.needed_by
-        return {item for step in steps for item in (nodes[step], *needed_by.get(step, ()))}
+        return {item for task in tasks for item in (nodes[task], *needed_by.get(task, ()))}
 
     def behind(self, constants: Iterable[str], callers: Iterable[int] = ()) -> list[Item[Any]]:
         """Return the items that make the constants, and the functions of the calling nodes."""
@@ -71,11 +71,11 @@ class StepConstants:
         return self._behind[name]
 
     def _leftovers(self) -> list[Item[Any]]:
-        flow, steps = self._flow, set(self._flow.steps)
+        flow, tasks = self._flow, set(self._flow.tasks)
         spare = [
             node
             for node, item in enumerate(flow.model.nodes)
-            if node not in steps and item not in self.users
+            if node not in tasks and item not in self.users
         ]
         unread = [name for name, item in flow.weights.items() if item not in self.users]
         ends = [name for node in spare for name in flow.writes[node] if name not in flow.readers]

@@ -1,4 +1,4 @@
-"""A model's steps in one order, as the numbers that the balancer needs."""
+"""A model's tasks in one order, as the numbers that the balancer needs."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ..balance.links import Transfers
 from ..balance.load import Floats, Load, Positions
 from ..graph.operators import SHAPE_READERS
-from ..graph.step_constants import is_small
+from ..graph.task_constants import is_small
 from ..graph.value_type import type_text
 from ..model.tensors import LARGE
 from ..ort.ports import numpy_lacks
@@ -22,20 +22,20 @@ from .trunk import Point
 
 Mask = NDArray[np.bool_]
 
-ONE_ORDER_FROM = 20_000  # steps
+ONE_ORDER_FROM = 20_000  # tasks
 _SLACK_FROM, _MOST_SLACK = 1e6, 24e6
 """Bytes. An arena cannot reuse every gap between large tensors."""
 
 
-class Schedule:
-    """One order of the steps. Position `p` is the cut before `order[p]`; both ends count too."""
+class Ordering:
+    """One order of the tasks. Position `p` is the cut before `order[p]`; both ends count too."""
 
     def __init__(self, analysis: Analysis, order: Sequence[int], relay: bool = False) -> None:
         self.analysis, self.order, self.relay = analysis, order, relay
         flow = self._flow = analysis.flow
         self._index_of = index_of = dict(zip(order, range(len(order)), strict=True))
-        self._made = {name: index_of[step] for step in order for name in flow.writes[step]}
-        self._last_read = {name: index_of[step] for step in order for name in flow.reads[step]}
+        self._made = {name: index_of[task] for task in order for name in flow.writes[task]}
+        self._last_read = {name: index_of[task] for task in order for name in flow.reads[task]}
         made, last_read = self._made, self._last_read
         if relay:
             made = dict.fromkeys(flow.inputs, 0) | made
@@ -59,21 +59,21 @@ class Schedule:
     @cached_property
     def possible(self) -> Mask:
         """Where every crossing value has a type, and both sides would have an output."""
-        live = np.array([step in self._flow.live for step in self.order] + [False])
-        after_a_live_step = np.cumsum(live) - live > 0
+        live = np.array([task in self._flow.live for task in self.order] + [False])
+        after_a_live_task = np.cumsum(live) - live > 0
         types = self.analysis.types
         typed = self._alive([name not in types for name in self._names]) == 0
         # onnxruntime refuses these operands as inputs unless their shape is declared.
         shapeless = {
             name
-            for step in self.order
-            if self._flow.ops[step] == "Resize"
-            for name in self._flow.nodes[step].input[2:]
+            for task in self.order
+            if self._flow.ops[task] == "Resize"
+            for name in self._flow.nodes[task].input[2:]
             if name in types and not types[name].ranked
         }
         if shapeless:
             typed &= self._alive([name in shapeless for name in self._names]) == 0
-        return np.asarray(live & after_a_live_step & typed)
+        return np.asarray(live & after_a_live_task & typed)
 
     @cached_property
     def portable(self) -> Mask:
@@ -89,13 +89,13 @@ class Schedule:
 
     @cached_property
     def unfused(self) -> Mask:
-        pairs = [self._index_of[step] + 1 for pair in fused_pairs(self._flow) for step in pair]
+        pairs = [self._index_of[task] + 1 for pair in fused_pairs(self._flow) for task in pair]
         return np.asarray(self._covered(pairs[::2], pairs[1::2]) == 0)
 
     @cached_property
     def outside_caches(self) -> Mask:
         groups = cache_groups(self._flow, self.analysis.roles.carried)
-        spans = [[self._index_of[step] + 1 for step in group] for group in groups]
+        spans = [[self._index_of[task] + 1 for task in group] for group in groups]
         return np.asarray(self._covered(list(map(min, spans)), list(map(max, spans))) == 0)
 
     @cached_property
@@ -125,19 +125,19 @@ class Schedule:
 
     def place_of(self, position: int) -> str | None:
         """Say where a position is among the model's scopes, if it has any."""
-        steps = self._core_steps
+        tasks = self._core_tasks
         return self.analysis.scopes.place(
-            steps, bisect_left(steps, position, key=self._index_of.__getitem__)
+            tasks, bisect_left(tasks, position, key=self._index_of.__getitem__)
         )
 
     @cached_property
-    def _core_steps(self) -> list[int]:
+    def _core_tasks(self) -> list[int]:
         core = self.analysis.trunk.core
-        return [step for step in self.order if step in core]
+        return [task for task in self.order if task in core]
 
     @cached_property
     def transfers(self) -> tuple[Transfers, Transfers]:
-        """What runs receive, and what they send. A tensor goes straight to its readers, once."""
+        """What spans receive, and what they send. A tensor goes straight to its readers, once."""
         flow, sizes, end = self._flow, self.analysis.sizes, len(self) + 1
         received, sent = [], []
         for name, first, after_last in zip(self._names, self._from, self._until, strict=True):
@@ -146,8 +146,8 @@ class Schedule:
                 received.append((size, first, after_last, 0, end))
                 sent.append((size, 0, end, first, after_last))
                 continue
-            readers = (step for step in flow.readers[name] if flow.ops[step] not in SHAPE_READERS)
-            after_reads = [first, *sorted(self._index_of[step] + 1 for step in readers)]
+            readers = (task for task in flow.readers[name] if flow.ops[task] not in SHAPE_READERS)
+            after_reads = [first, *sorted(self._index_of[task] + 1 for task in readers)]
             received += [(size, *starts, starts[1], end) for starts in pairwise(after_reads)]
             sent.append((size, 0, first, first, after_reads[-1]))
         return Transfers.of(received), Transfers.of(sent)
@@ -157,7 +157,7 @@ class Schedule:
 
     @cached_property
     def size(self) -> Load:
-        """Bytes of nodes and weights. Small constants that several steps share are left out."""
+        """Bytes of nodes and weights. Small constants that several tasks share are left out."""
         return self._bytes_held(with_small=False)
 
     @cached_property
@@ -187,9 +187,9 @@ class Schedule:
         )
         peaks = live[:-1] + np.clip(2 * (live[:-1] - _SLACK_FROM), 0, _MOST_SLACK)
         # Prepacking copies a weight for a moment, and keeps two more tables the size of its scales.
-        for step in (step for step in self.order if flow.ops[step] == "MatMulNBits"):
-            peaks[index_of[step]] += self.analysis.step_constants.step_sizes[step]
-            held += [(2 * sizes.get(n, 0), [index_of[step]]) for n in flow.nodes[step].input[2:3]]
+        for task in (task for task in self.order if flow.ops[task] == "MatMulNBits"):
+            peaks[index_of[task]] += self.analysis.task_constants.task_sizes[task]
+            held += [(2 * sizes.get(n, 0), [index_of[task]]) for n in flow.nodes[task].input[2:3]]
         return self._bytes_held(with_small=False, extra=held, peaks=peaks)
 
     def _bytes_held(
@@ -199,18 +199,18 @@ class Schedule:
         extra: Iterable[tuple[float, Sequence[int]]] = (),
         peaks: Floats | None = None,
     ) -> Load:
-        constants, nodes = self.analysis.step_constants, self._flow.model.nodes
+        constants, nodes = self.analysis.task_constants, self._flow.model.nodes
         index_of = self._index_of
         users = dict(constants.users)
         for item in constants.leftovers if self.order else ():
             users[item] = list({*users.get(item, ()), self.order[-1]})
-        own = [nodes[step].size + framing for step in self.order]
+        own = [nodes[task].size + framing for task in self.order]
         shared = list(extra)
-        for item, steps in users.items():
-            if len(steps) == 1:
-                own[index_of[steps[0]]] += item.size + framing
+        for item, tasks in users.items():
+            if len(tasks) == 1:
+                own[index_of[tasks[0]]] += item.size + framing
             elif with_small or not is_small(item):
-                shared.append((item.size + framing, [index_of[step] for step in steps]))
+                shared.append((item.size + framing, [index_of[task] for task in tasks]))
         return Load.of(own, shared, peaks)
 
     def _alive(self, amounts: Sequence[float]) -> Floats:
@@ -230,20 +230,20 @@ class Schedule:
         return np.maximum(np.cumsum(opened - closed), 0).astype(np.float64)
 
 
-class Schedules:
-    """The schedules worth trying for one model, each made when it is first reached."""
+class Orderings:
+    """The orderings worth trying for one model, each made when it is first reached."""
 
     def __init__(
         self, analysis: Analysis, relay: bool = False, only_order: Sequence[int] | None = None
     ) -> None:
         self.analysis, self.relay, self._only_order = analysis, relay, only_order
-        self._made: list[Schedule] = []
-        self._others: dict[tuple[int, ...], Schedule] = {}
+        self._made: list[Ordering] = []
+        self._others: dict[tuple[int, ...], Ordering] = {}
 
-    def of(self, order: Sequence[int]) -> Schedule:
-        """Return the schedule of another order, which suits one goal only. It is made once."""
+    def of(self, order: Sequence[int]) -> Ordering:
+        """Return the ordering of another order, which suits one goal only. It is made once."""
         if (key := tuple(order)) not in self._others:
-            self._others[key] = Schedule(self.analysis, order, self.relay)
+            self._others[key] = Ordering(self.analysis, order, self.relay)
         return self._others[key]
 
     @cached_property
@@ -252,15 +252,15 @@ class Schedules:
             return iter([self._only_order])
         flow = self.analysis.flow
         orders = candidate_orders(flow, self.analysis.trunk, self.analysis.sizes)
-        return islice(orders, 1 if len(flow.steps) >= ONE_ORDER_FROM else None)
+        return islice(orders, 1 if len(flow.tasks) >= ONE_ORDER_FROM else None)
 
     @property
-    def first(self) -> Schedule:
+    def first(self) -> Ordering:
         """The one nearest to the file's order."""
         return next(iter(self))
 
-    def __iter__(self) -> Iterator[Schedule]:
+    def __iter__(self) -> Iterator[Ordering]:
         yield from self._made[:]
         for order in self._orders:
-            self._made.append(Schedule(self.analysis, order, self.relay))
+            self._made.append(Ordering(self.analysis, order, self.relay))
             yield self._made[-1]
