@@ -26,19 +26,26 @@ if TYPE_CHECKING:
     from .api.run import run_folder
     from .api.split import SplitResult, split_to_folder
     from .api.verify import verify_folder
+    from .inputs.roles import Role, Roles
+    from .ort.ports import Port
     from .report.comparison import ComparedPart, Comparison
-    from .report.inspection import Inspection
+    from .report.figures import PlannedCut, PlannedPart
+    from .report.inspection import CutPoint, Inspection
     from .report.plan import Plan
     from .runtime.pipeline import Pipeline
+    from .runtime.sequence import CachedSequence
     from .runtime.timing import Benchmark
-    from .verify.verdict import Verification
+    from .verify.verdict import Check, Verification
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Benchmark",
+    "CachedSequence",
+    "Check",
     "ComparedPart",
     "Comparison",
+    "CutPoint",
     "DeviceError",
     "InfeasibleError",
     "InputError",
@@ -49,6 +56,11 @@ __all__ = [
     "OnnxSplitting",
     "Pipeline",
     "Plan",
+    "PlannedCut",
+    "PlannedPart",
+    "Port",
+    "Role",
+    "Roles",
     "RunError",
     "SplitResult",
     "Verification",
@@ -81,12 +93,16 @@ _HOMES = {
     ".api.run": ["run_folder"],
     ".api.split": ["SplitResult", "split_to_folder"],
     ".api.verify": ["verify_folder"],
+    ".inputs.roles": ["Role", "Roles"],
+    ".ort.ports": ["Port"],
     ".report.comparison": ["ComparedPart", "Comparison"],
-    ".report.inspection": ["Inspection"],
+    ".report.figures": ["PlannedCut", "PlannedPart"],
+    ".report.inspection": ["CutPoint", "Inspection"],
     ".report.plan": ["Plan"],
     ".runtime.pipeline": ["Pipeline"],
+    ".runtime.sequence": ["CachedSequence"],
     ".runtime.timing": ["Benchmark"],
-    ".verify.verdict": ["Verification"],
+    ".verify.verdict": ["Check", "Verification"],
 }
 
 if not TYPE_CHECKING:

@@ -17,7 +17,7 @@ class InputTypeError(OnnxSplitError, TypeError):
 
 
 class InfeasibleError(OnnxSplitError, RuntimeError):
-    """The request is well formed, but no plan meets it."""
+    """The options are well formed, but no plan meets them."""
 
 
 class DeviceError(OnnxSplitError, RuntimeError):

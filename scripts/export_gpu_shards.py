@@ -1,68 +1,49 @@
 #!/usr/bin/env python3
-"""Split a model into one part for each GPU, and export them, as folders or for Triton.
+"""An example to copy: split a model into one part for each GPU, and export a folder for each.
 
-Any other option, such as --balance time or --slice, goes to the split: see `onnxsplit --help`.
+    python export_gpu_shards.py MODEL --gpus 0,1,2,3 -o OUT
+
+The installed command `onnxsplit-export-shards` does this with every option of a split, so any
+other command line is handed on to that.
 """
 
+import os
+import subprocess
 import sys
 import tempfile
-from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import onnxsplit
-from onnxsplit.api.export import check_target
-from onnxsplit.cli.commands import split, split_arguments
-from onnxsplit.cli.main import exit_status, prepare_process, run_command
-from onnxsplit.cli.parser import export_options, parse_split
-from onnxsplit.cli.results import show_export, show_split, verification_status
-from onnxsplit.export.placement import choose_gpus
-from onnxsplit.folder.publish import Destination
 
 
-def export_shards(options: Namespace) -> int:
-    gpus = None if options.to != "gpus" and options.gpus is None else choose_gpus(options.gpus)
-    if gpus and not (options.n_parts is not None or options.cut or _is_placed(options)):
-        options.n_parts = len(gpus)
-    options.bare = True  # an export holds no configs, so they need not limit the split
-    Destination(options.output, "output", options.force)  # refuses now, and not after the split
-    check_target(options.to, options.gpus, options.max_batch)
-    if options.dry_run:
-        return split(options)
-    arguments = split_arguments(options) | {"verify": options.verify is not False}
-    # The parts wait on the output's disk, since the system's temporary folder may be small.
-    disk = next(folder for folder in options.output.absolute().parents if folder.is_dir())
-    with tempfile.TemporaryDirectory(prefix=".onnxsplit-", dir=disk) as scratch:
-        parts = Path(scratch, "parts")
-        result = onnxsplit.split_to_folder(options.model, parts, **arguments)
-        show_split(options, result.plan, [], result.verification)
-        if status := verification_status(result.verification, options, bool(options.verify)):
-            return status
-        folders = onnxsplit.export_folder(
-            parts,
-            options.output,
-            options.gpus,
-            force=options.force,
-            to=options.to,
-            max_batch=options.max_batch,
+def export_shards(model: Path, gpus: list[int], output: Path) -> None:
+    """Split and verify into a temporary folder beside `output`, then export those parts."""
+    with tempfile.TemporaryDirectory(prefix=".onnxsplit-", dir=output.parent) as parts:
+        result = onnxsplit.split_to_folder(
+            model, parts, n_parts=len(gpus), bare=True, progress=sys.stderr.isatty()
         )
-    if not options.json:
-        show_export(options, folders)
-    return 0
+        print(f"{result.plan}\n\n{result.verification}")
+        for folder in onnxsplit.export_folder(parts, output, gpus):
+            print(f"Wrote {folder}")
 
 
-def _is_placed(options: Namespace) -> bool:
-    return (options.unsupported, options.supported) != (None, None)
+def main(arguments: list[str]) -> int:
+    match arguments:
+        case [model, "--gpus", gpus, "-o", output] if _is_simple(model, gpus, Path(output)):
+            try:
+                export_shards(Path(model), [int(gpu) for gpu in gpus.split(",")], Path(output))
+            except (onnxsplit.OnnxSplitError, OSError) as error:
+                print(f"error: {error}", file=sys.stderr)
+                return 1 if isinstance(error, onnxsplit.VerificationError) else 2
+            return 0
+    return subprocess.call([sys.executable, "-m", "onnxsplit", "export-shards", *arguments])
 
 
-def main() -> int:
-    usage = "%(prog)s MODEL|FOLDER -o OUT [--to gpus|triton] [--gpus 0,1,2,3] ..."
-    parser = ArgumentParser(usage=usage, description=__doc__, allow_abbrev=False)
-    export_options(parser.add_argument)
-    own, for_the_split = parser.parse_known_args()
-    options = Namespace(**vars(parse_split(for_the_split)) | vars(own))
-    return run_command(export_shards, options)
+def _is_simple(model: str, gpus: str, output: Path) -> bool:
+    """Tell whether the model exists, the GPUs are plain numbers, and the output is a new folder."""
+    are_numbers = all(gpu.isdecimal() for gpu in gpus.split(","))
+    return os.path.exists(model) and are_numbers and output.parent.is_dir() and not output.exists()
 
 
 if __name__ == "__main__":
-    prepare_process()
-    sys.exit(exit_status(main))
+    sys.exit(main(sys.argv[1:]))

@@ -55,14 +55,7 @@ def test_every_module_has_a_place_and_imports_only_from_below():
 
 
 def test_no_imports_form_a_cycle():
-    for_types_alone = {
-        statement
-        for tree in MODULES.values()
-        for node in tree.body
-        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
-        for statement in node.body
-    }
-    graph = nx.DiGraph((a, b) for a, b, node in imports() if node not in for_types_alone)
+    graph = nx.DiGraph((a, b) for a, b, _ in imports())
     assert nx.is_directed_acyclic_graph(graph)
 
 

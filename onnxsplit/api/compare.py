@@ -20,6 +20,7 @@ from ..parts.edited import edited_entry
 from ..parts.read import StoredParts
 from ..parts.roles import graph_of_parts
 from ..probe.workload import Workload
+from ..progress import showing_progress
 from ..report.comparison import ComparedPart, Comparison
 from ..runtime.divisions import roles_of
 from ..runtime.in_turn import run_in_turn
@@ -37,6 +38,7 @@ def compare_folders(
     dims: Mapping[str, int] | None = None,
     devices: Devices | None = None,
     custom_ops: Libraries | None = None,
+    progress: bool = False,
 ) -> Comparison:
     """Measure the accuracy that each part has lost, in a copy where some were converted.
 
@@ -50,6 +52,7 @@ def compare_folders(
         dims: Instead of `inputs`, sizes for the named dimensions of the made-up sample.
         devices: Where the edited parts run, as for `Pipeline`. The default is the CPU.
         custom_ops: Libraries of custom operators.
+        progress: Show each phase on stderr.
 
     Returns:
         The errors of each part, and which is the worst.
@@ -67,28 +70,33 @@ def compare_folders(
         >>> [part.alone for part in onnxsplit.compare_folders("parts", copy).parts]
         [0.0, 0.0]
     """
-    folder, manifest = open_folder(folder)
-    workload = Workload.of(manifest.inputs, inputs, dims, None, custom_ops)
-    originals = _as_written(folder, manifest)
-    home, entries, models = _read_edited(manifest, Path(edited))
-    settings = Settings(custom_ops=workload.custom_ops)
-    original_side = _side(folder, manifest, originals, "cpu", settings)
-    edited_side = _side(home, replace(manifest, parts=entries), models, devices or "cpu", settings)
-    roles = roles_of(folder, manifest, {})
-    samples = Samples(
-        _made_up(folder, manifest, roles, workload, original_side) if inputs is None else inputs
-    )
-    with waiting_room(samples) as waiting:
-        samples.load_into(waiting, manifest.inputs, roles)
-        found = Accuracy(manifest, roles, samples.names, waiting)
-        found.measure(original_side, edited_side)
-    errors = zip(entries, found.alone, found.chained, found.at_outputs, strict=True)
-    parts = tuple(
-        ComparedPart(entry.files[0], a.share, a.decibels, c.share, c.decibels, o.share, o.decibels)
-        for entry, a, c, o in errors
-    )
-    whole = found.whole
-    return Comparison(parts, whole.share, whole.decibels, len(samples.names), inputs is None)
+    with showing_progress(progress):
+        folder, manifest = open_folder(folder)
+        workload = Workload.of(manifest.inputs, inputs, dims, None, custom_ops)
+        originals = _as_written(folder, manifest)
+        home, entries, models = _read_edited(manifest, Path(edited))
+        settings = Settings(custom_ops=workload.custom_ops)
+        original_side = _side(folder, manifest, originals, "cpu", settings)
+        edited_side = _side(
+            home, replace(manifest, parts=entries), models, devices or "cpu", settings
+        )
+        roles = roles_of(folder, manifest, {})
+        samples = Samples(
+            _made_up(folder, manifest, roles, workload, original_side) if inputs is None else inputs
+        )
+        with waiting_room(samples) as waiting:
+            samples.load_into(waiting, manifest.inputs, roles)
+            found = Accuracy(manifest, roles, samples.names, waiting)
+            found.measure(original_side, edited_side)
+        errors = zip(entries, found.alone, found.chained, found.at_outputs, strict=True)
+        parts = tuple(
+            ComparedPart(
+                entry.files[0], a.share, a.decibels, c.share, c.decibels, o.share, o.decibels
+            )
+            for entry, a, c, o in errors
+        )
+        whole = found.whole
+        return Comparison(parts, whole.share, whole.decibels, len(samples.names), inputs is None)
 
 
 def _as_written(folder: Path, manifest: Manifest) -> list[Model]:

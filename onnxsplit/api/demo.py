@@ -60,7 +60,12 @@ class _Builder:
 
 
 def demo_model() -> ModelProto:
-    """Return an encoder whose layers all read one attention mask."""
+    """Build the small transformer of ``onnxsplit demo``, to try things without a download.
+
+    Returns:
+        An encoder of eight layers with seeded weights. It takes ``input_ids`` below 1,000 and an
+        ``attention_mask``, both int64 of the shape ``[batch, seq]``, and gives ``logits``.
+    """
     b = _Builder()
     b.constant("head_shape", np.array([0, 0, _HEADS, _WIDTH // _HEADS], np.int64))
     b.constant("width_shape", np.array([0, 0, _WIDTH], np.int64))

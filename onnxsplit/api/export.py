@@ -1,4 +1,4 @@
-"""`export_folder`."""
+"""`export_folder`: copying the parts into the layout of a deployment."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,10 +7,10 @@ from typing import Literal, get_args
 from ..arguments import check_choice, option, whole_number
 from ..errors import InputError
 from ..export.copy import Export
-from ..export.gpus import export_to_boards, export_to_gpus
-from ..export.placement import gpu_of_each_part
+from ..export.gpus import export_to_boards, export_to_gpus, gpu_of_each_part
 from ..export.triton import export_to_triton
 from ..folder.manifest import FolderPath, open_folder
+from ..progress import showing_progress
 
 Target = Literal["gpus", "boards", "triton"]
 
@@ -24,6 +24,7 @@ def export_folder(
     to: Target = "gpus",
     max_batch: int | None = None,
     allow_edited: bool = False,
+    progress: bool = False,
 ) -> list[Path]:
     """Copy the parts into the layout that a deployment needs.
 
@@ -40,6 +41,7 @@ def export_folder(
             proven not to affect each other.
         allow_edited: Take parts that another tool has converted, with a warning that they are
             unverified.
+        progress: Show each phase on stderr.
 
     Returns:
         The folders that were made in `output`, one for each GPU, board or Triton model.
@@ -53,17 +55,18 @@ def export_folder(
         >>> [path.name for path in onnxsplit.export_folder("parts", "shards", gpus=[0, 1])]
         ['gpu-0', 'gpu-1']
     """
-    check_target(to, gpus, max_batch)
-    folder, manifest = open_folder(folder)
-    needs_gpus = to == "gpus" or gpus is not None
-    places = gpu_of_each_part(gpus, manifest) if needs_gpus else [None] * len(manifest.parts)
-    export = Export(folder, manifest, Path(output), force, allow_edited)
-    if to == "triton":
-        folders = export_to_triton(export, places, int(max_batch or 0))
-    else:
-        folders = export_to_gpus(export, places) if to == "gpus" else export_to_boards(export)
-    export.stored.warn_if_edited()
-    return folders
+    with showing_progress(progress):
+        check_target(to, gpus, max_batch)
+        folder, manifest = open_folder(folder)
+        needs_gpus = to == "gpus" or gpus is not None
+        places = gpu_of_each_part(gpus, manifest) if needs_gpus else [None] * len(manifest.parts)
+        export = Export(folder, manifest, Path(output), force, allow_edited)
+        if to == "triton":
+            folders = export_to_triton(export, places, int(max_batch or 0))
+        else:
+            folders = export_to_gpus(export, places) if to == "gpus" else export_to_boards(export)
+        export.stored.warn_if_edited()
+        return folders
 
 
 def check_target(to: Target, gpus: object, max_batch: int | None) -> None:

@@ -18,6 +18,7 @@ from ..parts.merge import merge_parts
 from ..parts.merge_edited import merge_edited
 from ..parts.opsets import Upgrade, common_opsets
 from ..parts.read import StoredParts, placed
+from ..progress import showing_progress
 from ..verify.upgrade import check_upgrade
 
 
@@ -28,6 +29,7 @@ def merge_folder(
     external_data: ExternalData = "auto",
     force: bool = False,
     allow_edited: bool = False,
+    progress: bool = False,
 ) -> list[Path]:
     """Join the parts into one model again, with each weight stored once.
 
@@ -38,6 +40,7 @@ def merge_folder(
         force: Replace the file if it exists.
         allow_edited: Take parts that another tool has converted, with a warning that they are
             unverified. Their clashes of names, opsets and functions are settled.
+        progress: Show each phase on stderr.
 
     Returns:
         The files that were written, the model first.
@@ -51,36 +54,37 @@ def merge_folder(
         >>> [path.name for path in onnxsplit.merge_folder("parts", "whole.onnx")]
         ['whole.onnx']
     """
-    check_choice("external_data", external_data, get_args(ExternalData))
-    folder, manifest = open_folder(folder)
-    path = Path(output)
-    if path.is_dir():
-        raise InputError(f"{str(path)!r} is a folder. Name a file with {option('output')}.")
-    stored = StoredParts(folder, manifest, allow_edited)
-    manifest = stored.manifest
-    if allow_edited:
-        merged = _merged_by_name(stored)
-    else:
-        merged = merge_parts(manifest, list(map(placed, manifest.parts, stored.models)))
-    contexts = _contexts(stored, merged, path)
-    encoded = encode_files(replace(merged, context_files=contexts), path.name, external_data)
-    targets = [path.parent / name for name in encoded.files]
-    sources = {real_path(folder / name) for name in manifest.files}
-    for target in targets:
-        if real_path(target) in sources or target.is_dir():
-            what = "a folder" if target.is_dir() else "one of the parts"
-            raise InputError(
-                f"{str(target)!r} is {what}. Name another file with {option('output')}."
-            )
-        if os.path.lexists(target) and not force:
-            raise InputError(
-                f"{str(target)!r} exists. Pass {option('force', True)}, or name another file "
-                f"with {option('output')}."
-            )
-    with staged_files(path.parent, list(encoded.files), encoded.size, "output") as staging:
-        write_files(staging, encoded.files)
-    stored.warn_if_edited()
-    return targets
+    with showing_progress(progress):
+        check_choice("external_data", external_data, get_args(ExternalData))
+        folder, manifest = open_folder(folder)
+        path = Path(output)
+        if path.is_dir():
+            raise InputError(f"{str(path)!r} is a folder. Name a file with {option('output')}.")
+        stored = StoredParts(folder, manifest, allow_edited)
+        manifest = stored.manifest
+        if allow_edited:
+            merged = _merged_by_name(stored)
+        else:
+            merged = merge_parts(manifest, list(map(placed, manifest.parts, stored.models)))
+        contexts = _contexts(stored, merged, path)
+        encoded = encode_files(replace(merged, context_files=contexts), path.name, external_data)
+        targets = [path.parent / name for name in encoded.files]
+        sources = {real_path(folder / name) for name in manifest.files}
+        for target in targets:
+            if real_path(target) in sources or target.is_dir():
+                what = "a folder" if target.is_dir() else "one of the parts"
+                raise InputError(
+                    f"{str(target)!r} is {what}. Name another file with {option('output')}."
+                )
+            if os.path.lexists(target) and not force:
+                raise InputError(
+                    f"{str(target)!r} exists. Pass {option('force', True)}, or name another file "
+                    f"with {option('output')}."
+                )
+        with staged_files(path.parent, list(encoded.files), encoded.size, "output") as staging:
+            write_files(staging, encoded.files)
+        stored.warn_if_edited()
+        return targets
 
 
 def _merged_by_name(stored: StoredParts) -> Model:

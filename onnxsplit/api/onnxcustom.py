@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 from onnx import ModelProto, NodeProto
@@ -16,33 +16,42 @@ from ..cuts.ordering import Ordering, Orderings
 from ..cuts.partition import Partition
 from ..cuts.preferences import penalties_at
 from ..errors import InfeasibleError, InputError, suggest
-from ..graph.interface import input_ports
 from ..model.read import ModelSource, read_model
 from ..model.write import ExternalData, node_proto, to_proto
 from ..ort.feeds import FeedSource
 from ..ort.sessions import Libraries
 from ..parts.build import build_parts
-from ..plan.goal import Balance, CutPoints, Names, Size, Strategy, make_goal
+from ..plan.goal import make_goal, plain_goal
+from ..plan.options import Balance, CutPoints, Names, Options, Size, Strategy, options_among
 from ..plan.planner import choose_plan
 from ..plan.timing_loop import save_new_profile
 from ..probe.workload import Providers, Workload
+from ..progress import showing_progress
 from ..report.summary import summarise
 from ..units import format_size, plural
+from .plan import workload_of
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Log = Callable[[str], object]
 
 
 class OnnxSegment:
-    """The nodes between two neighbouring places where a cut may fall."""
+    """The nodes between two neighbouring places where a cut may fall. `OnnxSplitting` makes these.
+
+    Attributes:
+        begin: The tensor at its start, or None at the start of the model.
+        end: The tensor at its end, or None at the end of the model.
+        size: The bytes of its nodes and weights.
+    """
 
     def __init__(self, ordering: Ordering, span: Span, begin: str | None, end: str | None) -> None:
         self._analysis, constants = ordering.analysis, ordering.analysis.task_constants
         self._items = constants.items_of(ordering.order[slice(*span)])
         self._items.update(constants.leftovers if span[1] == len(ordering) else ())
         self.begin, self.end = begin, end
-        """The tensors at its ends; None at the ends of the model."""
         self.size = sum(item.size for item in self._items)
-        """Bytes of nodes and weights."""
 
     @cached_property
     def involved(self) -> set[str]:
@@ -69,10 +78,28 @@ class OnnxSegment:
 
 
 class OnnxSplitting:
-    """A model as a row of segments between its articulation points.
+    """A model as a row of segments between its articulation points, to cut by hand.
 
-    The model is a ModelProto or a path, and is never changed. If `verbose` is set, `fLOG` (or
-    `print`) receives a line at each step.
+    This keeps the interface of onnxcustom's splitter. `split_onnx` can also cut elsewhere.
+
+    Args:
+        onnx_model: A ``ModelProto``, or the path of a model. It is never changed.
+        verbose: If not 0, print a line on the segments, and one for each part.
+        fLOG: A function that receives those lines instead of ``print``.
+
+    Attributes:
+        cutting_points: The articulation points that are single tensors, in order.
+        segments: The `OnnxSegment` before, between and after those.
+
+    Raises:
+        InputError: The model cannot be read.
+
+    Example:
+        >>> import onnxsplit
+        >>> splitting = onnxsplit.OnnxSplitting(onnxsplit.demo_model())
+        >>> extremities = splitting.split_segment(cut_points=["layer3.out"])
+        >>> len(splitting.make_onnx(extremities))
+        2
     """
 
     def __init__(self, onnx_model: ModelSource, verbose: int = 0, fLOG: Log | None = None) -> None:
@@ -80,11 +107,10 @@ class OnnxSplitting:
         self._adopt(ordering, _segment_ends(ordering), _logger(verbose, fLOG))
 
     def _adopt(self, ordering: Ordering, ends: Mapping[int, str], log: Log) -> None:
-        """`ends` gives the main tensor at each position between two segments."""
+        """Divide an ordering into segments. `ends` has the main tensor at each inner position."""
         self._ordering, self._ends, self._log = ordering, ends, log
         self._positions = [0, *sorted(ends), len(ordering)]
         self.cutting_points = list(_articulation_tensors(ordering))
-        """The articulation tensors, in order."""
         self.segments = [
             OnnxSegment(ordering, span, *map(ends.get, span)) for span in pairwise(self._positions)
         ]
@@ -94,8 +120,20 @@ class OnnxSplitting:
     def split_segment(
         self, n_parts: int | None = None, cut_points: CutPoints | None = None
     ) -> list[int]:
-        """Return the indices `[0, ..., len(segments)]` at which the parts begin and end."""
-        goal = make_goal(n_parts, cut_points)
+        """Choose the segments at which parts begin.
+
+        Args:
+            n_parts: The number of parts, which are then as equal in size as can be.
+            cut_points: Instead of `n_parts`, some of the `cutting_points`.
+
+        Returns:
+            The extremities: indices of segments, from 0 to ``len(segments)``.
+
+        Raises:
+            InputError: Both arguments are given, or neither, or a name is no cutting point.
+            InfeasibleError: There are fewer segments than parts.
+        """
+        goal = plain_goal(n_parts, cut_points)
         if goal.named_cuts is not None:
             return sorted(
                 {0, len(self.segments), *(self._index_of(cut[0]) for cut in goal.named_cuts)}
@@ -113,7 +151,17 @@ class OnnxSplitting:
         return best_cuts(load, [1.0] * count, [], penalties) or []
 
     def make_onnx(self, extremities: Iterable[int]) -> list[ModelProto]:
-        """Return the parts between the given segment indices."""
+        """Build the parts.
+
+        Args:
+            extremities: Rising indices of segments, as `split_segment` returns them.
+
+        Returns:
+            One model for each pair of neighbouring indices.
+
+        Raises:
+            InputError: The indices do not rise from 0 to ``len(segments)``.
+        """
         count = len(self.segments)
         indices = [whole_number("an extremity", i, 0) for i in listed("extremities", extremities)]
         if indices[:1] != [0] or indices[-1] != count or indices != sorted(set(indices)):
@@ -141,28 +189,8 @@ def split_onnx(
     stats: Literal[False] = ...,
     fLOG: Log | None = ...,
     *,
-    strategy: Strategy = ...,
-    balance: Balance = ...,
-    speeds: Iterable[float] | None = ...,
-    max_size: Size | None = ...,
-    max_memory: Size | Iterable[Size] | None = ...,
-    profile: str | os.PathLike[str] | None = ...,
-    slice: bool = ...,
-    dedupe: bool = ...,
-    strip: bool = ...,
-    relay: bool = ...,
-    external_data: ExternalData = ...,
-    inputs: FeedSource | None = ...,
-    dims: Mapping[str, int] | None = ...,
-    providers: Providers | None = ...,
-    custom_ops: Libraries | None = ...,
-    bandwidth: Size | Iterable[Size] | None = ...,
-    fill: bool = ...,
-    fix_dims: bool = ...,
-    roles: Mapping[str, str] | None = ...,
-    unsupported: Names | None = ...,
-    supported: Names | None = ...,
-    max_parts: int | None = ...,
+    progress: bool = ...,
+    **options: "Unpack[Options]",
 ) -> list[ModelProto]: ...
 @overload
 def split_onnx(
@@ -173,28 +201,8 @@ def split_onnx(
     *,
     stats: Literal[True],
     fLOG: Log | None = ...,
-    strategy: Strategy = ...,
-    balance: Balance = ...,
-    speeds: Iterable[float] | None = ...,
-    max_size: Size | None = ...,
-    max_memory: Size | Iterable[Size] | None = ...,
-    profile: str | os.PathLike[str] | None = ...,
-    slice: bool = ...,
-    dedupe: bool = ...,
-    strip: bool = ...,
-    relay: bool = ...,
-    external_data: ExternalData = ...,
-    inputs: FeedSource | None = ...,
-    dims: Mapping[str, int] | None = ...,
-    providers: Providers | None = ...,
-    custom_ops: Libraries | None = ...,
-    bandwidth: Size | Iterable[Size] | None = ...,
-    fill: bool = ...,
-    fix_dims: bool = ...,
-    roles: Mapping[str, str] | None = ...,
-    unsupported: Names | None = ...,
-    supported: Names | None = ...,
-    max_parts: int | None = ...,
+    progress: bool = ...,
+    **options: "Unpack[Options]",
 ) -> tuple[list[ModelProto], dict[str, Any]]: ...
 def split_onnx(
     onnx_model: ModelSource,
@@ -226,47 +234,54 @@ def split_onnx(
     unsupported: Names | None = None,
     supported: Names | None = None,
     max_parts: int | None = None,
+    progress: bool = False,
 ) -> list[ModelProto] | tuple[list[ModelProto], dict[str, Any]]:
-    """Split a ModelProto or a path into `n_parts`, or at `cut_points`, and return the parts.
+    """Split a model, and return the parts in memory.
 
-    The options are those of `plan_split`, but for `bare`. With `stats`, a dict that describes the
-    split comes second. The parts are held in memory and not verified: `split_to_folder` suits large
-    models.
+    It takes the options of `plan_split`, where they are described, but for ``bare``. The parts are
+    not verified, and each must stay under protobuf's 2 GiB: for a large model, use
+    `split_to_folder`. External data that a ``ModelProto`` has not loaded stays a reference.
+
+    Args:
+        onnx_model: A ``ModelProto``, or the path of a model. It is never changed.
+        n_parts: The number of parts.
+        cut_points: Instead of `n_parts`, the names at which to cut.
+        verbose: If not 0, print the plan and a line for each part.
+        stats: Also return a description of the split.
+        fLOG: A function that receives those lines instead of ``print``.
+        progress: Show each phase on stderr.
+
+    Returns:
+        The parts, in running order. With `stats`, a pair of those and a dict. The dict has
+        ``split`` (an `OnnxSplitting`), ``segments`` (dicts of ``size``, ``nodes`` and
+        ``involved``), ``cutting_points``, ``extremities`` and ``split_points``. Its segments end
+        at the cuts in use, as well as at articulation points.
+
+    Raises:
+        InputError: The model cannot be read, or an option cannot be used.
+        InfeasibleError: No plan meets the options.
+
+    Example:
+        >>> import onnxsplit
+        >>> first, second = onnxsplit.split_onnx(onnxsplit.demo_model(), cut_points=["layer3"])
+        >>> [value.name for value in second.graph.input]
+        ['layer3.out', 'mask_bias']
     """
-    source, log = read_model(onnx_model), _logger(verbose, fLOG)
-    goal = make_goal(
-        n_parts,
-        cut_points,
-        strategy=strategy,
-        balance=balance,
-        speeds=speeds,
-        max_size=max_size,
-        max_memory=max_memory,
-        profile=profile,
-        slice=slice,
-        dedupe=dedupe,
-        strip=strip,
-        relay=relay,
-        external_data=external_data,
-        bandwidth=bandwidth,
-        fill=fill,
-        fix_dims=fix_dims,
-        unsupported=unsupported,
-        supported=supported,
-        max_parts=max_parts,
-    )
-    workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops, roles)
-    chosen = choose_plan(workload.analyse(source), goal, workload)
-    save_new_profile(chosen, workload)
-    if verbose:
-        for line in str(summarise(chosen)).splitlines():
-            log(line)
-    parts = _protos(chosen.partition, log)
-    return (parts, _stats(chosen.partition, log)) if stats else parts
+    options, log = options_among(locals()), _logger(verbose, fLOG)
+    with showing_progress(progress):
+        source = read_model(onnx_model)
+        goal, workload = make_goal(n_parts, cut_points, options), workload_of(source, options)
+        chosen = choose_plan(workload.analyse(source), goal, workload)
+        save_new_profile(chosen, workload)
+        if verbose:
+            for line in str(summarise(chosen)).splitlines():
+                log(line)
+        parts = _protos(chosen.partition, log)
+        return (parts, _stats(chosen.partition, log)) if stats else parts
 
 
 def _stats(partition: Partition, log: Log) -> dict[str, Any]:
-    """Segments here end at the cuts in use, wider ones included, and at articulation points."""
+    """Describe a split. Its segments end at articulation points and at the cuts in use."""
     mains = [next(iter(contents.boundary), "") for contents in partition.contents[:-1]]
     ends = {p: name for p, name in _segment_ends(partition.ordering).items() if name not in mains}
     ends |= zip(partition.positions[1:-1], mains, strict=True)
@@ -294,7 +309,7 @@ def _articulation_tensors(ordering: Ordering) -> dict[str, list[int]]:
 
 
 def _segment_ends(ordering: Ordering) -> dict[int, str]:
-    """Each articulation point gets the position, of those that it spans, where least crosses."""
+    """Return each articulation tensor by its position: the one, of several, where least crosses."""
 
     def crossing(position: int) -> tuple[float, float]:
         return ordering.crossing_bytes[position], ordering.crossing_count[position]

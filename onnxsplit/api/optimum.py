@@ -1,11 +1,12 @@
 """`optimum_session`, and all that it needs to know of Optimum's private ways."""
 
+from functools import cached_property
 from typing import Any
 
 from onnx import parser
 
 from ..errors import InputError
-from ..folder.manifest import NAME, FolderPath, open_folder
+from ..folder.manifest import NAME, FolderPath
 from ..ort.devices import CPU, CPU_PROVIDER
 from ..ort.sessions import InMemoryModel, Settings, open_session
 from ..runtime.pipeline import Pipeline
@@ -20,9 +21,23 @@ def optimum_session(
     threads: Threads | None = None,
     **options: Any,
 ) -> Pipeline:
-    """Open a `Pipeline`, with its arguments, that Optimum's `ORTModelFor...` take as a session.
+    """Open a `Pipeline` that Optimum's ``ORTModelFor...`` classes take as a session.
 
     Optimum sees a CPU session, whatever the devices: it hands over and gets back numpy arrays.
+
+    Args:
+        folder: The parts folder.
+        devices: Where the parts run, as for `Pipeline`.
+        threads: The threads of all stages, or of each.
+        **options: Any other argument of `Pipeline`.
+
+    Returns:
+        The open pipeline.
+
+    Raises:
+        InputError: The folder cannot be read, or an argument cannot be used.
+        DeviceError: A device is not there.
+        RunError: A part cannot be loaded.
     """
     return _OptimumSession(folder, devices, threads, **options)
 
@@ -30,16 +45,19 @@ def optimum_session(
 class _OptimumSession(Pipeline):
     """A pipeline with what Optimum reads of an InferenceSession beyond its public methods."""
 
-    def __init__(self, folder: FolderPath, *placement: Any, **options: Any) -> None:
-        super().__init__(folder, *placement, **options)
-        # Optimum looks for configs beside this. With a part's path, it would save that part alone.
-        self._model_path = str(open_folder(folder)[0].absolute() / NAME)
-        # It makes an IOBinding even if it will use none, and that takes only a real session.
+    @cached_property
+    def _model_path(self) -> str:
+        """Where Optimum looks for configs. Given a part's path, it would save that part alone."""
+        return str(self._folder / NAME)
+
+    @cached_property
+    def _sess(self) -> Any:
+        """A real session, of which Optimum makes an IOBinding even if it will use none."""
         identity = InMemoryModel(parser.parse_model(_IDENTITY).SerializeToString(), None)
-        self._sess = open_session(identity, CPU, Settings(threads=1))._sess
+        return open_session(identity, CPU, Settings(threads=1))._sess
 
     def get_providers(self) -> list[str]:
-        """Told of CUDA, Optimum would bind torch's tensors on one GPU."""
+        """Name the CPU alone. Told of CUDA, Optimum would bind torch's tensors on one GPU."""
         return [CPU_PROVIDER]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:

@@ -1,4 +1,4 @@
-"""`plan_split`."""
+"""`plan_split`: choosing a model's cuts, with no part written."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -17,10 +17,12 @@ from ..model.write import ExternalData
 from ..ort.feeds import FeedSource
 from ..ort.sessions import Libraries
 from ..plan.candidate import Candidate
-from ..plan.goal import Balance, CutPoints, Goal, Names, Size, Strategy, make_goal
+from ..plan.goal import Goal, make_goal
+from ..plan.options import Balance, CutPoints, Names, Options, Size, Strategy, options_among
 from ..plan.planner import choose_plan
 from ..plan.timing_loop import save_new_profile
 from ..probe.workload import Providers, Workload
+from ..progress import showing_progress
 from ..report.plan import Plan
 from ..report.summary import summarise
 
@@ -61,71 +63,89 @@ def plan_split(
     supported: Names | None = None,
     max_parts: int | None = None,
     bare: bool = False,
+    progress: bool = False,
 ) -> Plan:
-    """Choose cuts for a model, which is a file, a folder or a ModelProto, and write no parts.
+    """Choose where to cut a model, and write no parts.
+
+    Say how many parts with `n_parts`, `cut_points`, `speeds`, a cap, or the operators that an
+    accelerator lacks. A size is text such as ``"2GB"`` or ``"1.5 GiB"``, or a number of bytes.
 
     Args:
-        n_parts: The number of parts. Give this, `cut_points`, `speeds` or a cap.
+        model: The path of an ``.onnx`` file or of a model's folder, or a ``ModelProto``. It is
+            never changed.
+        n_parts: The number of parts.
         cut_points: For each cut, the name of a tensor, a node or a scope, or a list of names.
-        strategy: `single` for one tensor per boundary, `best` for the best balance, or `auto` for
-            articulation points where they come within 15% of that.
-        balance: What to even out: `size`, `flops` or measured `time`.
+        strategy: ``"single"`` for one tensor at each boundary, ``"best"`` for the best balance, or
+            ``"auto"`` for articulation points where they come within 15% of that.
+        balance: What to even out: ``"size"``, ``"flops"`` or measured ``"time"``.
         speeds: Each device's relative speed.
-        max_size: The most that a part's files may take: `"2GB"`, or a number of bytes.
+        max_size: The most that a part's files may take.
         max_memory: The most estimated memory for a part: one size, or one for each device.
         profile: A file of node times to use or, if it does not exist, to save.
         slice: Divide operators that are too heavy for one part.
         dedupe: Store byte-identical weights once in each part.
         strip: Drop what inference never reads.
         relay: Have each part read only what the one before it emits.
-        external_data: Whether weights go in a data file: `auto`, `always` or `never`.
-        inputs: Feeds for estimates, timing and verification: a dict of arrays, or a path.
+        external_data: Whether weights go in a data file: ``"auto"``, ``"always"`` or ``"never"``.
+        inputs: Feeds for estimates, timing and verification: a dict of arrays, or the path of an
+            ``.npz``, an ``.npy`` or an ONNX ``test_data_set`` folder. By default they are made up.
         dims: Instead of `inputs`, sizes for named dimensions.
-        providers: Where to verify. Times are measured on the first.
-        custom_ops: Libraries of custom operators.
-        bandwidth: Of all links, or of each: `"10Gbit/s"`, or bytes a second.
+        providers: Where to verify, such as ``["cpu", "cuda"]``. Times are measured on the first.
+        custom_ops: The paths of libraries of custom operators.
+        bandwidth: The speed of all links, or of each: ``"10Gbit/s"``, or bytes a second.
         fill: With `max_memory`, give each device all that fits before the next gets any.
         fix_dims: Make the parts static, at the sizes of `dims` or `inputs`.
-        roles: What some inputs are, where the graph does not show it: `{"valid": "mask"}`.
-        unsupported: Operator types, nodes or scopes that must run on the CPU, or `"@FILE"`.
-        supported: The only operator types that the accelerator has, or `"@FILE"`.
-        max_parts: With either of those, give the lightest islands back to the CPU to keep to it.
-        bare: Take no tokenizer and no configs along, from the model's folder.
+        roles: What some inputs are, where the graph does not show it: ``{"valid": "mask"}``.
+        unsupported: Operator types, nodes or scopes that must run on the CPU, or ``"@FILE"``.
+        supported: The only operator types that the accelerator has, or ``"@FILE"``.
+        max_parts: With either of those, give the accelerator's lightest parts back to the CPU,
+            until there are this many parts at most.
+        bare: Take no tokenizer and no configs along from the model's folder.
+        progress: Show each phase on stderr.
+
+    Returns:
+        The plan, which prints as a table.
+
+    Raises:
+        InputError: The model cannot be read, or an option cannot be used.
+        InfeasibleError: No plan meets the options. The message names the nearest that can be met.
+        RunError: The balance is by time, and onnxruntime cannot run the model.
+
+    Example:
+        >>> import onnxsplit
+        >>> plan = onnxsplit.plan_split(onnxsplit.demo_model(), cut_points=["layer3"])
+        >>> plan.boundaries
+        (('layer3.out', 'mask_bias'),)
     """
-    source = read_to_split(model, bare)
-    goal = make_goal(
-        n_parts,
-        cut_points,
-        strategy=strategy,
-        balance=balance,
-        speeds=speeds,
-        max_size=max_size,
-        max_memory=max_memory,
-        profile=profile,
-        slice=slice,
-        dedupe=dedupe,
-        strip=strip,
-        relay=relay,
-        external_data=external_data,
-        bandwidth=bandwidth,
-        fill=fill,
-        fix_dims=fix_dims,
-        unsupported=unsupported,
-        supported=supported,
-        max_parts=max_parts,
+    options = options_among(locals())
+    with showing_progress(progress):
+        source = read_to_split(model, bare)
+        goal, workload = make_goal(n_parts, cut_points, options), workload_of(source, options)
+        chosen = plan_model(source, goal, workload).chosen
+        save_new_profile(chosen, workload)
+        return summarise(chosen)
+
+
+def workload_of(source: Model, options: Options) -> Workload:
+    """Check the options that say what a model is to be run with."""
+    return Workload.of(
+        input_ports(source),
+        options["inputs"],
+        options["dims"],
+        options["providers"],
+        options["custom_ops"],
+        options["roles"],
     )
-    workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops, roles)
-    chosen = plan_model(source, goal, workload).chosen
-    save_new_profile(chosen, workload)
-    return summarise(chosen)
 
 
 def plan_model(source: Model, goal: Goal, workload: Workload) -> Planned:
-    """Return a plan that whatever loads its folder can run."""
+    """Plan a model, within the limits of onnxruntime-genai if the model's folder is for that."""
     folder = genai.checked(source.folder, partial(genai.check_goal, goal))
+    if folder and folder.genai_config and not folder.is_implied:
+        goal = replace(goal, caches_may_cross=False)
     original = workload.analyse(source)
     chosen = choose_plan(original, goal, workload)
-    folder = genai.checked(folder, partial(genai.check_cuts, chosen.partition))
+    folder = genai.checked(folder, lambda config: genai.check_cuts(chosen.partition))
     notes = [*chosen.notes, *_notes_on_contexts(chosen), *(folder.notes if folder else ())]
     if folder and folder.genai_config:
         notes += genai.caveats(folder.genai_config, input_ports(source))

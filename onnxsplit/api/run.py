@@ -10,17 +10,17 @@ from typing import Any
 from ..arguments import option
 from ..errors import InputError, RunError
 from ..export.runner import holds_arrays, save
-from ..folder.manifest import FolderPath, Manifest, open_folder, part_names, real_path, source_of
+from ..folder.manifest import FolderPath, Manifest, part_names, real_path, source_of
 from ..folder.publish import check_result_file, staged_files, whole_file
 from ..ort.feeds import FeedSource
 from ..ort.ports import element_of, numpy_lacks
 from ..ort.sessions import Libraries
 from ..ort.values import Values
-from ..progress import phase
+from ..progress import phase, showing_progress
 from ..runtime.divisions import roles_of
 from ..runtime.in_turn import Waiting, on_sample, run_in_turn
 from ..runtime.pipeline import Pipeline
-from ..runtime.placement import Devices, Threads, stage_openers
+from ..runtime.placement import Devices, Threads, open_to_run, stage_openers
 from .samples import Samples, waiting_room
 
 Watch = Callable[[int, str, Values], None]
@@ -37,6 +37,7 @@ def run_folder(
     micro_batch: int | None = None,
     custom_ops: Libraries | None = None,
     ray: str | None = None,
+    progress: bool = False,
 ) -> Any:
     """Run samples through the parts, with only one part loaded at a time.
 
@@ -55,6 +56,7 @@ def run_folder(
         micro_batch: Divide each batch as `Pipeline` does. All parts are then loaded at once.
         custom_ops: Libraries of custom operators.
         ray: The address of a Ray cluster to run on. All parts are then loaded at once.
+        progress: Show each phase on stderr.
 
     Returns:
         The paths that were written, if `output` or `boundaries` is given. Otherwise the outputs by
@@ -73,29 +75,30 @@ def run_folder(
         >>> onnxsplit.run_folder("parts", feeds)["logits"].shape
         (1, 3, 1000)
     """
-    folder, manifest = open_folder(folder)
-    samples = Samples(inputs)
-    targets = _Targets(folder, manifest, samples, output, boundaries)
-    with ExitStack() as stack:
-        save_outputs, watch, scratch = stack.enter_context(targets.staged())
-        waiting = stack.enter_context(waiting_room(samples, scratch))
-        samples.load_into(waiting, manifest.inputs, roles_of(folder, manifest, {}))
-        if micro_batch is None and ray is None:
-            openers = stage_openers(folder, manifest, devices, threads, custom_ops)
-            run_in_turn(manifest, openers, samples.names, waiting, watch)
-        else:
-            options: dict[str, Any] = {"micro_batch": micro_batch, "custom_ops": custom_ops}
-            with Pipeline(folder, devices, threads, ray=ray, **options) as pipe:
-                _run_in_pipeline(pipe, manifest, samples.names, waiting, watch)
-        results = {}
-        for sample in samples.names:
-            values = waiting[sample]
-            outputs = {port.name: values[port.name] for port in manifest.outputs}
-            if output is not None:
-                save_outputs(sample, outputs)
-            elif boundaries is None:
-                results[sample] = outputs
-    return targets.paths or (results if samples.is_a_folder else results[samples.names[0]])
+    with showing_progress(progress):
+        folder, manifest = open_to_run(folder)
+        samples = Samples(inputs)
+        targets = _Targets(folder, manifest, samples, output, boundaries)
+        with ExitStack() as stack:
+            save_outputs, watch, scratch = stack.enter_context(targets.staged())
+            waiting = stack.enter_context(waiting_room(samples, scratch))
+            samples.load_into(waiting, manifest.inputs, roles_of(folder, manifest, {}))
+            if micro_batch is None and ray is None:
+                openers = stage_openers(folder, manifest, devices, threads, custom_ops)
+                run_in_turn(manifest, openers, samples.names, waiting, watch)
+            else:
+                options: dict[str, Any] = {"micro_batch": micro_batch, "custom_ops": custom_ops}
+                with Pipeline(folder, devices, threads, ray=ray, **options) as pipe:
+                    _run_in_pipeline(pipe, manifest, samples.names, waiting, watch)
+            results = {}
+            for sample in samples.names:
+                values = waiting[sample]
+                outputs = {port.name: values[port.name] for port in manifest.outputs}
+                if output is not None:
+                    save_outputs(sample, outputs)
+                elif boundaries is None:
+                    results[sample] = outputs
+        return targets.paths or (results if samples.is_a_folder else results[samples.names[0]])
 
 
 def _run_in_pipeline(

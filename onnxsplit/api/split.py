@@ -1,4 +1,4 @@
-"""`split_to_folder`: from a model to a verified parts folder, top to bottom."""
+"""`split_to_folder`: from a model to a verified parts folder."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -10,7 +10,6 @@ from ..errors import InputError, VerificationError
 from ..export.genai import pipeline_files
 from ..folder.manifest import FolderPath, Manifest, real_path
 from ..folder.publish import Destination, check_writable
-from ..graph.interface import input_ports
 from ..graph.types import loosened
 from ..graph.value_type import ValueType
 from ..model.companions import own_files
@@ -26,27 +25,36 @@ from ..ort.sessions import Libraries
 from ..parts.build import build_parts
 from ..parts.describe import describe, encode_parts
 from ..plan.candidate import Candidate
-from ..plan.goal import Balance, CutPoints, Names, Size, Strategy, make_goal
+from ..plan.goal import make_goal
+from ..plan.options import Balance, CutPoints, Names, Size, Strategy, options_among
 from ..plan.timing_loop import save_new_profile
-from ..probe.workload import Providers, Workload
-from ..progress import phase
+from ..probe.workload import Providers
+from ..progress import note, phase, showing_progress
 from ..report.plan import Plan
 from ..report.summary import summarise
 from ..verify.checker import verify_new
 from ..verify.declarations import Contradicted
 from ..verify.verdict import Verification
-from .plan import plan_model
+from .plan import plan_model, workload_of
+
+Verify = Callable[[Path, Manifest], tuple[Verification, Manifest]]
+"""Checks the parts in a folder, and returns their manifest with what it has learnt."""
 
 
 @dataclass(frozen=True)
 class SplitResult:
-    """What `split_to_folder` planned, wrote and found."""
+    """What `split_to_folder` planned, wrote and found.
+
+    Attributes:
+        plan: The chosen cuts.
+        files: All that was written: each part's files, any tokenizer and configs, and last the
+            manifest.
+        verification: The verdict, or None if verification was turned off.
+    """
 
     plan: Plan
     files: list[Path]
-    """All that was written: each part's files, any tokenizer and configs, then the manifest."""
     verification: Verification | None
-    """None if it was turned off."""
 
 
 def split_to_folder(
@@ -80,58 +88,89 @@ def split_to_folder(
     supported: Names | None = None,
     max_parts: int | None = None,
     bare: bool = False,
+    progress: bool = False,
 ) -> SplitResult:
-    """Split a model of any size into `folder`, with the options of `plan_split`.
+    """Split a model of any size into a parts folder, and verify that the parts equal it.
 
-    A model that is a folder, or a file in a model's repository, takes its tokenizer and configs
-    along unless it is `bare`. The output appears whole or not at all. Parts that fail verification
-    raise VerificationError, and are not kept. `force` replaces an earlier output.
+    It takes every option of `plan_split`, where they are described. A model that is a folder, or a
+    file in a model's repository, takes its tokenizer and configs along. The output appears whole or
+    not at all.
+
+    Args:
+        model: The path of an ``.onnx`` file or of a model's folder, or a ``ModelProto``.
+        folder: The parts folder to write.
+        n_parts: The number of parts.
+        cut_points: Instead of `n_parts`, the names at which to cut.
+        force: Replace an earlier output in `folder`.
+        verify: Compare the parts with the model, byte by byte and in onnxruntime.
+        progress: Show each phase on stderr.
+
+    Returns:
+        The plan, the files and the verdict.
+
+    Raises:
+        InputError: The model cannot be read, an option cannot be used, or `folder` is in the way.
+        InfeasibleError: No plan meets the options.
+        VerificationError: The parts differ from the model. They are not kept.
+
+    Example:
+        >>> import onnxsplit
+        >>> result = onnxsplit.split_to_folder(onnxsplit.demo_model(), "halves", n_parts=2)
+        >>> result.verification.passed
+        True
+        >>> [path.name for path in result.files]
+        ['part-00.onnx', 'part-01.onnx', 'manifest.json']
     """
-    source = read_to_split(model, bare)
+    options = options_among(locals())
+    with showing_progress(progress):
+        source = read_to_split(model, bare)
+        _check_complete(source)
+        source = _without_files_already_in(Path(folder), source)
+        destination = Destination(Path(folder), "folder", force, source.files)
+        goal, workload = make_goal(n_parts, cut_points, options), workload_of(source, options)
+        if goal.profile and not goal.profile.exists():
+            check_writable(goal.profile, Path(folder))
+        original, chosen, origin = plan_model(source, goal, workload)
+        check = partial(verify_new, source=original, workload=workload, goal=goal)
+        chosen, manifest, verification = _write_until_borne_out(
+            chosen, origin, destination, check if verify else None
+        )
+        save_new_profile(chosen, workload)
+        files = [Path(folder, name) for name in manifest.files]
+        return SplitResult(summarise(chosen), files, verification)
+
+
+def _check_complete(source: Model) -> None:
+    """Refuse a model whose weights or compiled code cannot be found, and so cannot be copied."""
     if unloaded := [item.proto for item in source.weights if is_unloaded(item.proto)]:
         raise InputError(
             f"{len(unloaded)} weights of the ModelProto are in external data that was not loaded. "
             "Pass the model's path instead."
         )
     check_context_files(source)
-    source = _without_files_already_in(Path(folder), source)
-    destination = Destination(Path(folder), "folder", force, source.files)
-    goal = make_goal(
-        n_parts,
-        cut_points,
-        strategy=strategy,
-        balance=balance,
-        speeds=speeds,
-        max_size=max_size,
-        max_memory=max_memory,
-        profile=profile,
-        slice=slice,
-        dedupe=dedupe,
-        strip=strip,
-        relay=relay,
-        external_data=external_data,
-        bandwidth=bandwidth,
-        fill=fill,
-        fix_dims=fix_dims,
-        unsupported=unsupported,
-        supported=supported,
-        max_parts=max_parts,
-    )
-    workload = Workload.of(input_ports(source), inputs, dims, providers, custom_ops, roles)
-    if goal.profile and not goal.profile.exists():
-        check_writable(goal.profile, Path(folder))
-    original, chosen, origin = plan_model(source, goal, workload)
-    check = partial(verify_new, source=original, workload=workload, goal=goal) if verify else None
+
+
+def _write_until_borne_out(
+    chosen: Candidate, origin: ModelFolder | None, destination: Destination, verify: Verify | None
+) -> tuple[Candidate, Manifest, Verification | None]:
+    """Write the parts, and again without each declared shape that verification contradicts.
+
+    A boundary tensor can lose its sizes and then its rank, which bounds the number of attempts.
+    """
+    crossing = {name for contents in chosen.partition.contents for name in contents.boundary}
     types = chosen.analysis.types
-    while True:
+    for _ in range(2 * len(crossing) + 1):
         try:
-            manifest, verification = _write(chosen, types, origin, destination, check)
-            break
+            return chosen, *_write(chosen, types, origin, destination, verify)
         except Contradicted as found:
-            chosen, types = _loosen(chosen, types, found)
-    save_new_profile(chosen, workload)
-    return SplitResult(
-        summarise(chosen), [Path(folder, name) for name in manifest.files], verification
+            name, what = found.name, "sizes" if found.rank_holds else "rank"
+            types = loosened(chosen.analysis.flow, types, name, found.rank_holds, crossing)
+        remark = f"A run contradicted the inferred {what} of {name!r}, so no part declares that."
+        note(remark)
+        chosen = replace(chosen, notes=(*chosen.notes, remark))
+    raise VerificationError(
+        f"runs keep contradicting the shape that is declared for {name!r}, so the parts were not "
+        "kept. Try another cut."
     )
 
 
@@ -140,8 +179,9 @@ def _write(
     types: Mapping[str, ValueType],
     origin: ModelFolder | None,
     destination: Destination,
-    check: Callable[[Path, Manifest], tuple[Verification, Manifest]] | None,
+    verify: Verify | None,
 ) -> tuple[Manifest, Verification | None]:
+    """Write the parts to a work folder, verify them there, and then move them into place."""
     with phase("build parts"):
         parts = build_parts(chosen.partition, types)
         encoded = encode_parts(parts, chosen.goal.external_data)
@@ -154,8 +194,8 @@ def _write(
     files = {name: data for part in encoded for name, data in part.files.items()} | companions
     with destination.staged(manifest.files, sum(data.size for data in files.values())) as staging:
         write_files(staging, files)
-        if check:
-            verification, manifest = check(staging, manifest)
+        if verify:
+            verification, manifest = verify(staging, manifest)
             if verification.failed:
                 raise VerificationError(
                     f"the parts differ from the model, so they were not kept.{_advice(manifest)}\n"
@@ -166,23 +206,26 @@ def _write(
 
 
 def _without_files_already_in(output: Path, source: Model) -> Model:
-    """The parts of a file may go into its own folder, or any other that has such files already."""
+    """Leave out the files that the output folder has already, as the model's own folder does.
+
+    This applies to compiled code, and to the companions of a model that was named by its file.
+    """
     contexts = source.context_files.items()
     elsewhere = {name: file for name, file in contexts if real_path(output / name) != file.path}
-    folder, present = source.folder, {path.name for path in own_files(output)}
-    for name, path in folder.companions.items() if folder and folder.is_implied else ():
+    source, folder = replace(source, context_files=elsewhere), source.folder
+    if not (folder and folder.is_implied):
+        return source
+    present = {path.name for path in own_files(output)}
+    for name, path in folder.companions.items():
         top = name.partition("/")[0]
-        if (
-            folder
-            and top in present
-            and (os.path.lexists(output / name) or (output / top).is_file())
-        ):
+        if top in present and (os.path.lexists(output / name) or (output / top).is_file()):
             is_in_place = real_path(output / name) == real_path(path) and name != GENAI_CONFIG
             folder = folder.without(name, None if is_in_place else "their folder has one already")
-    return replace(source, folder=folder, context_files=elsewhere)
+    return replace(source, folder=folder)
 
 
 def _companions(origin: ModelFolder, manifest: Manifest) -> dict[str, Payload]:
+    """Return the files that go beside the parts, with genai's config adapted to them."""
     others = (name for name in origin.companions if name not in manifest.part_files)
     files: dict[str, Payload] = {name: FileRange.of(origin.companions[name]) for name in others}
     if origin.genai_config:
@@ -192,6 +235,7 @@ def _companions(origin: ModelFolder, manifest: Manifest) -> dict[str, Payload]:
 
 
 def _advice(manifest: Manifest) -> str:
+    """Return a sentence on the likely cause of a failed verification, if one is known."""
     crossing = (
         port for part in manifest.parts for port in part.inputs if port.from_part is not None
     )
@@ -201,13 +245,3 @@ def _advice(manifest: Manifest) -> str:
             "kept it in float32: try another cut."
         )
     return ""
-
-
-def _loosen(
-    chosen: Candidate, types: Mapping[str, ValueType], found: Contradicted
-) -> tuple[Candidate, dict[str, ValueType]]:
-    crossing = {name for contents in chosen.partition.contents for name in contents.boundary}
-    what = "sizes" if found.rank_holds else "rank"
-    note = f"A run contradicted the inferred {what} of {found.name!r}, so no part declares that."
-    types = loosened(chosen.analysis.flow, types, found.name, found.rank_holds, crossing)
-    return replace(chosen, notes=(*chosen.notes, note)), types

@@ -1,4 +1,4 @@
-"""`verify_folder`."""
+"""`verify_folder`: checking a parts folder against its model, at any time after the split."""
 
 from collections.abc import Mapping
 
@@ -8,6 +8,7 @@ from ..model.read import ModelSource, read_model
 from ..ort.feeds import FeedSource
 from ..ort.sessions import Libraries
 from ..probe.workload import Providers, Workload
+from ..progress import showing_progress
 from ..verify.checker import verify_stored
 from ..verify.verdict import Verification
 
@@ -20,15 +21,38 @@ def verify_folder(
     dims: Mapping[str, int] | None = None,
     providers: Providers | None = None,
     custom_ops: Libraries | None = None,
+    progress: bool = False,
 ) -> Verification:
-    """Compare a parts folder with `model`, which defaults to the file that was split.
+    """Check that the parts in a folder equal their model.
 
-    The parts' nodes and weights are compared with the model's bytes. Then both are run, on
-    `inputs` or on generated samples, on the CPU and on CUDA unless `providers` names others.
-    Without the model, the files are still compared with their checksums.
+    The parts' nodes and weights are compared with the model's bytes, and then both are run. If the
+    model is not to be found, the files are still compared with their checksums.
+
+    Args:
+        folder: The parts folder.
+        model: The whole model. The default is the file that was split.
+        inputs: The first sample, as for `plan_split`. By default all samples are made up.
+        dims: Instead of `inputs`, sizes for named dimensions.
+        providers: Where to run. The default is the CPU, and CUDA if there is a GPU.
+        custom_ops: The paths of libraries of custom operators.
+        progress: Show each phase on stderr.
+
+    Returns:
+        The verdict. Parts that differ are reported there, and raise nothing.
+
+    Raises:
+        InputError: The folder or the model cannot be read, or the inputs do not fit the model.
+
+    Example:
+        >>> import onnxsplit
+        >>> model = onnxsplit.demo_model()
+        >>> _ = onnxsplit.split_to_folder(model, "parts", 2, verify=False)
+        >>> onnxsplit.verify_folder("parts", model).passed
+        True
     """
-    folder, manifest = open_folder(folder)
-    workload = Workload.of(manifest.inputs, inputs, dims, providers, custom_ops)
-    model = source_of(folder, manifest) if model is None else model
-    source = None if model is None else Flow(read_model(model))
-    return verify_stored(folder, manifest, source, workload)
+    with showing_progress(progress):
+        folder, manifest = open_folder(folder)
+        workload = Workload.of(manifest.inputs, inputs, dims, providers, custom_ops)
+        model = source_of(folder, manifest) if model is None else model
+        source = None if model is None else Flow(read_model(model))
+        return verify_stored(folder, manifest, source, workload)

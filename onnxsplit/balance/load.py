@@ -97,6 +97,19 @@ class Load:
         )
 
 
+def span_totals(
+    tasks: int, starts: ArrayLike, stops: ArrayLike, amounts: Sequence[float] | None = None
+) -> Floats:
+    """Sum, at each position among some `tasks`, the amounts of the half-open spans that hold it.
+
+    With no `amounts`, count the spans.
+    """
+    opened, closed = (
+        np.bincount(np.asarray(edges, np.int64), amounts, tasks + 1) for edges in (starts, stops)
+    )
+    return np.maximum(np.cumsum(opened - closed), 0).astype(np.float64)
+
+
 def _columns(pairs: Sequence[tuple[int, int, float]]) -> tuple[Positions, Positions, Floats]:
     table = np.array(sorted(pairs, key=lambda pair: pair[1]), np.float64).reshape(-1, 3)
     return table[:, 0].astype(np.int64), table[:, 1].astype(np.int64), table[:, 2].copy()

@@ -1,5 +1,6 @@
 """What each command does: a library call, then its result. Each returns an exit status."""
 
+import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -8,11 +9,14 @@ from typing import Any
 
 import onnxsplit
 
+from ..api.export import check_target
 from ..errors import InputError
-from ..folder.manifest import NAME, open_folder
-from ..folder.publish import check_result_file, whole_file
-from ..model.folder import model_name, open_model_folder
+from ..export.gpus import choose_gpus
+from ..folder.manifest import NAME, open_folder, real_path
+from ..folder.publish import Destination, check_result_file, whole_file
+from ..model.folder import model_name
 from ..model.read import read_to_split
+from ..plan.options import options_among
 from ..report.text import printable
 from ..units import plural
 from .console import warn
@@ -29,7 +33,7 @@ from .status import DONE
 
 
 def split(options: Namespace) -> int:
-    arguments = split_arguments(options)
+    arguments = _split_arguments(options)
     if options.dry_run:
         show_split(options, onnxsplit.plan_split(options.model, **arguments), [], None)
         return DONE
@@ -88,16 +92,34 @@ def verify(options: Namespace) -> int:
 
 
 def export(options: Namespace) -> int:
-    folders = onnxsplit.export_folder(
-        options.folder,
-        options.output,
-        options.gpus,
-        force=options.force,
-        to=options.to,
-        max_batch=options.max_batch,
-        allow_edited=options.allow_edited,
-    )
-    show_export(options, folders)
+    show_export(options, _export(options.folder, options, options.allow_edited))
+    return DONE
+
+
+def export_shards(options: Namespace) -> int:
+    """Split into a temporary folder, by default in one part for each GPU, and export that."""
+    needs_gpus = options.to == "gpus" or options.gpus is not None
+    gpus = choose_gpus(options.gpus) if needs_gpus else None
+    says_how_many = (options.n_parts, options.cut, options.unsupported, options.supported)
+    if gpus and all(flag is None for flag in says_how_many):
+        options.n_parts = len(gpus)
+    options.bare = True  # an export holds no configs, so they need not limit the split
+    Destination(options.output, "output", options.force)  # refuses now, and not after the split
+    check_target(options.to, options.gpus, options.max_batch)
+    if options.dry_run:
+        return split(options)
+    arguments, verify = _split_arguments(options), options.verify is not False
+    # The parts wait on the output's disk, since the system's temporary folder may be small.
+    disk = next(folder for folder in options.output.absolute().parents if folder.is_dir())
+    with tempfile.TemporaryDirectory(prefix=".onnxsplit-", dir=disk) as scratch:
+        parts = Path(scratch, "parts")
+        result = onnxsplit.split_to_folder(options.model, parts, verify=verify, **arguments)
+        show_split(options, result.plan, [], result.verification)
+        if status := verification_status(result.verification, options, bool(options.verify)):
+            return status
+        folders = _export(parts, options)
+    if not options.json:
+        show_export(options, folders)
     return DONE
 
 
@@ -152,27 +174,33 @@ def merge(options: Namespace) -> int:
 
 
 COMMANDS: dict[str, Callable[[Namespace], int]] = {
-    command.__name__: command
-    for command in (split, demo, inspect, verify, export, run, compare, bench, merge)
+    command.__name__.replace("_", "-"): command
+    for command in (split, demo, inspect, verify, export, export_shards, run, compare, bench, merge)
 }
 
 
-def split_arguments(options: Namespace) -> dict[str, Any]:
+def _split_arguments(options: Namespace) -> dict[str, Any]:
     """Check a split's flags against each other, and return them as `plan_split` takes them."""
     asked = options.verify or (options.providers and options.balance != "time")
     if asked and (options.dry_run or options.verify is False):
         flag = "--dry-run" if options.dry_run else "--no-verify"
         raise InputError(f"{flag} verifies nothing. Leave out --verify and --providers, or {flag}.")
     _check_report(options, None if options.dry_run else _parts_folder(options))
-    names = ["n_parts", "strategy", "balance", "speeds", "max_size", "max_memory", "profile"]
-    names += ["slice", "dedupe", "strip", "relay", "external_data", "providers"]
-    names += ["bandwidth", "fill", "fix_dims", "bare", "unsupported", "supported", "max_parts"]
-    same = {name: getattr(options, name) for name in names}
-    return same | {
-        "cut_points": options.cut,
-        "roles": dict(options.role or ()),
-        **_workload(options),
-    }
+    flags = vars(options) | _workload(options) | {"roles": dict(options.role or ())}
+    how_many = {"n_parts": options.n_parts, "cut_points": options.cut}
+    return {**how_many, **options_among(flags), "bare": options.bare}
+
+
+def _export(parts: Path, options: Namespace, allow_edited: bool = False) -> list[Path]:
+    return onnxsplit.export_folder(
+        parts,
+        options.output,
+        options.gpus,
+        force=options.force,
+        to=options.to,
+        max_batch=options.max_batch,
+        allow_edited=allow_edited,
+    )
 
 
 def _workload(options: Namespace) -> dict[str, Any]:
@@ -190,12 +218,16 @@ def _is_a_page(path: Path) -> bool:
 
 
 def _check_report(options: Namespace, parts_folder: Path | None = None) -> None:
+    """Refuse a `--report` that would replace a file which is read, or one beside the parts."""
+
     def sources() -> Iterator[Path | None]:
         yield from (getattr(options, name, None) for name in ("model", "inputs", "profile"))
-        if options.report.exists():
-            yield from read_to_split(options.model, bare=False).files
-        if parts_folder and options.model.is_dir():
-            yield from (parts_folder / name for name in open_model_folder(options.model).companions)
+        report = real_path(options.report)
+        if report.exists() or (parts_folder and report.is_relative_to(real_path(parts_folder))):
+            source = read_to_split(options.model, bare=False)
+            yield from source.files
+            if parts_folder and source.folder:
+                yield from (parts_folder / name for name in source.folder.companions)
 
     check_result_file(options.report, _is_a_page, sources, parts_folder)
 

@@ -1,13 +1,14 @@
-"""Showing the library's progress on stderr: bars, notes and timings."""
+"""Showing the library's progress on stderr: bars, the log and timings."""
 
 import ctypes
+import logging
 import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 
-from ..progress import PUBLISHED, Advance, Observer
+from ..progress import PUBLISHED, Advance, Bars, Observer, logger
 from ..report.text import columns, printable_lines
 from ..units import format_size
 
@@ -15,15 +16,36 @@ _BAR_DELAY_SECONDS = 0.5
 
 
 def warn(text: str) -> None:
+    """Print a message on stderr."""
     print(printable_lines(text), file=sys.stderr)
 
 
-class Console(Observer):
-    """An observer that shows progress on stderr."""
+@contextmanager
+def showing_the_log() -> Iterator[None]:
+    """Print the library's log on stderr within this."""
+    handler, level = _ToStderr(), logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
-    def __init__(self, quiet: bool, verbose: bool, timed: bool) -> None:
-        self._bars = sys.stderr.isatty() and not quiet
-        self._verbose, self._timed = verbose and not quiet, timed
+
+class _ToStderr(logging.Handler):
+    """Prints each record, with any control codes in a model's names spelled out."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warn(record.getMessage())
+
+
+class Console(Observer):
+    """An observer that draws bars on a terminal, and times the phases for `--timings`."""
+
+    def __init__(self, quiet: bool, timed: bool) -> None:
+        self._bars = Bars(_BAR_DELAY_SECONDS) if sys.stderr.isatty() and not quiet else Observer()
+        self._timed = timed
         self._seconds: dict[str, float] = {}
         self._peaks: dict[str, int] = {}
         self._nested = [0.0]
@@ -31,22 +53,9 @@ class Console(Observer):
 
     @contextmanager
     def phase(self, name: str, total: int, unit: str) -> Iterator[Advance]:
-        self.note(f"{name}...")
-        with ExitStack() as stack:
-            if self._timed:
-                stack.enter_context(self._timing(name))
-            if self._bars and total:
-                from tqdm import tqdm
-
-                scaled, delay = unit == "B", _BAR_DELAY_SECONDS
-                bar = tqdm(None, name, total, False, unit=unit, unit_scale=scaled, delay=delay)
-                yield stack.enter_context(bar).update
-            else:
-                yield lambda amount: None
-
-    def note(self, text: str) -> None:
-        if self._verbose:
-            warn(text)
+        timing = self._timing(name) if self._timed else nullcontext()
+        with timing, (self._bars if total else Observer()).phase(name, total, unit) as advance:
+            yield advance
 
     def count(self, event: str) -> None:
         self._events[event] += 1
@@ -57,6 +66,7 @@ class Console(Observer):
         return self._events[PUBLISHED] > 0
 
     def timings(self) -> str:
+        """Return the table that `--timings` prints."""
         rows = [["phase", "seconds", "peak memory"]]
         rows += [[n, f"{s:.3f}", format_size(self._peaks[n])] for n, s in self._seconds.items()]
         hashed, hits = self._events["tensors hashed"], self._events["hash cache hits"]
@@ -66,7 +76,7 @@ class Console(Observer):
 
     @contextmanager
     def _timing(self, name: str) -> Iterator[None]:
-        """A phase is not charged for the phases within it."""
+        """Add up a phase's seconds, without those of the phases within it."""
         began = time.perf_counter()
         self._nested.append(0.0)
         try:

@@ -1,4 +1,4 @@
-"""The `onnxsplit` command: errors become one message and an exit status here."""
+"""The entry points of the commands. Here an error becomes one message and an exit status."""
 
 import atexit
 import errno
@@ -10,29 +10,38 @@ import traceback
 import warnings
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from ..arguments import on_command_line
 from ..errors import OnnxSplitError, VerificationError
 from ..progress import observing
-from .console import Console, warn
+from .console import Console, showing_the_log, warn
 from .parser import parse
 from .status import BAD_INPUT, DIFFERENT, DONE, INTERRUPTED, UNFORESEEN
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run `onnxsplit`, by default on the process's own arguments, and return the exit status."""
     if arguments is None:
         arguments = sys.argv[1:] or ["--help"]
-        prepare_process()
-    return exit_status(partial(_parse_and_run, arguments))
+        _prepare_process()
+    return _exit_status(partial(_parse_and_run, arguments))
 
 
-def run_command(command: Callable[[Namespace], int], options: Namespace) -> int:
+def export_shards() -> int:
+    """Run `onnxsplit-export-shards`, which is `onnxsplit export-shards` under its own name."""
+    _prepare_process()
+    return main(["export-shards", *(sys.argv[1:] or ["--help"])])
+
+
+def _run_command(command: Callable[[Namespace], int], options: Namespace) -> int:
     """Run a command, with its progress on the console."""
-    console = Console(options.quiet, options.verbose, options.timings)
-    with observing(console), warnings.catch_warnings():
+    console = Console(options.quiet, options.timings)
+    log = showing_the_log() if options.verbose and not options.quiet else nullcontext()
+    with observing(console), log, warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: warn(f"warning: {message}")
-        status = exit_status(partial(command, options), options.verbose)
+        status = _exit_status(partial(command, options), options.verbose)
     if options.timings:
         warn(console.timings())
     if status == BAD_INPUT and console.published:
@@ -41,7 +50,7 @@ def run_command(command: Callable[[Namespace], int], options: Namespace) -> int:
     return status
 
 
-def exit_status(work: Callable[[], int], verbose: bool = False) -> int:
+def _exit_status(work: Callable[[], int], verbose: bool = False) -> int:
     """Return the status that `work` gives, or that of its error."""
     try:
         with on_command_line():
@@ -78,7 +87,10 @@ def exit_status(work: Callable[[], int], verbose: bool = False) -> int:
 
 
 def _is_a_closed_pipe(error: OSError) -> bool:
-    """Windows gives EINVAL for that, as it does for other faults; so the pipe is tried again."""
+    """Tell whether the reader of stdout has gone.
+
+    Windows gives EINVAL for that, as it does for other faults, so there the pipe is tried again.
+    """
     if sys.platform == "win32" and error.errno == errno.EINVAL and not error.filename:
         try:
             os.write(sys.stdout.fileno(), b"\n")
@@ -91,10 +103,11 @@ def _parse_and_run(arguments: Sequence[str]) -> int:
     name, options = parse(arguments)
     from .commands import COMMANDS
 
-    return run_command(COMMANDS[name], options)
+    return _run_command(COMMANDS[name], options)
 
 
-def prepare_process() -> None:
+def _prepare_process() -> None:
+    """Make the settings that suit a process which runs one command and ends."""
     # A large graph is millions of objects and few cycles, which the collector would scan in vain.
     gc.disable()
     atexit.register(gc.freeze)

@@ -14,8 +14,8 @@ from ..errors import InputError, suggest
 Add = Callable[..., object]
 
 _MODEL_HELP = "the .onnx file, or a folder that holds it"
-_EXIT_STATUS = """exit status: 0 done; 1 the parts differ from the model; 2 bad input, or a request
-that cannot be met; 3 a check that was asked for by name could not run; 4 an unforeseen error"""
+_EXIT_STATUS = """exit status: 0 done; 1 the parts differ from the model; 2 bad input, or options
+that no plan meets; 3 a check that was asked for by name could not run; 4 an unforeseen error"""
 
 
 class _Parser(ArgumentParser):
@@ -31,7 +31,9 @@ class _Parser(ArgumentParser):
             allow_abbrev=False,
         )
         self.add_argument("-q", "--quiet", action="store_true", help="print only errors and --json")
-        self.add_argument("-v", "--verbose", action="store_true", help="say more")
+        self.add_argument(
+            "-v", "--verbose", action="store_true", help="log each phase, and list more"
+        )
         self.set_defaults(timings=False)
 
     def error(self, message: str) -> NoReturn:
@@ -43,30 +45,44 @@ def parse(arguments: Sequence[str]) -> tuple[str, Namespace]:
     leading = list(takewhile(lambda word: word in ("-q", "--quiet", "-v", "--verbose"), arguments))
     word = next(iter(arguments[len(leading) :]), "")
     if word in _COMMANDS:
-        description, define = _COMMANDS[word]
-        parser = _Parser(f"onnxsplit {word}", description)
-        define(parser)
-        return word, parser.parse_args([*leading, *arguments[len(leading) + 1 :]])
+        return word, parser_of(word).parse_args([*leading, *arguments[len(leading) + 1 :]])
     if word.isalpha() and not Path(word).exists() and (near := suggest(word, _COMMANDS)):
         raise InputError(f"{word!r} is neither a file that exists nor a command.{near}")
-    return "split", parse_split(arguments)
+    return "split", parser_of("split").parse_args(arguments)
 
 
-def parse_split(arguments: Sequence[str]) -> Namespace:
-    listing = "\n".join(f"  {name:<9}{text}" for name, (text, _) in _COMMANDS.items())
+def parser_of(command: str) -> ArgumentParser:
+    """Build the parser of one command. The manual's reference is generated from these."""
+    if command in _COMMANDS:
+        description, define = _COMMANDS[command]
+        parser = _Parser(f"onnxsplit {command}", description)
+        define(parser)
+        return parser
+    listing = "\n".join(f"  {name:<15}{text}" for name, (text, _) in _COMMANDS.items())
     parser = _Parser(
         "onnxsplit",
         "Split an ONNX model into chained parts, and prove that they equal it.",
         f"other commands (onnxsplit COMMAND --help):\n{listing}\n\n{_EXIT_STATUS}",
     )
     _split(parser)
-    return parser.parse_args(arguments)
+    return parser
 
 
 def _split(parser: ArgumentParser) -> None:
     parser.usage = (
         "%(prog)s MODEL|FOLDER (-n N | --cut NAME | --max-size SIZE | --max-memory SIZE) ..."
     )
+    meaning = "the parts folder (default: ./MODEL.parts)"
+    _splitting(parser, lambda add: _output(add, "DIR", meaning, required=False))
+
+
+def _export_shards(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL|FOLDER -o OUT [--to gpus|boards|triton] [--gpus 0,1,2,3] ..."
+    _splitting(parser, _export_options)
+
+
+def _splitting(parser: ArgumentParser, add_destination: Callable[[Add], None]) -> None:
+    """Add the arguments of a split, with those that say where its result goes."""
     parser.add_argument("model", metavar="MODEL", type=_path, help=_MODEL_HELP)
     parser.add_argument("--version", action="version", version=f"onnxsplit {__version__}")
     add = parser.add_argument_group("how many parts").add_argument
@@ -77,14 +93,20 @@ def _split(parser: ArgumentParser) -> None:
         metavar="NAME[,NAME...]",
         help="cut at a tensor, or after a node or a scope such as layers.15; repeat for more cuts",
     )
-    add("--max-size", metavar="SIZE", help="the most that a part's files may take, such as 2GB")
-    add("--max-memory", metavar="SIZE[,SIZE...]", type=_sizes, help="for all devices, or for each")
-    add("--fill", action="store_true", help="each device takes all that fits before the next")
+    meaning = "the most that a part's files may take, such as 2GB; alone, it gives the fewest parts"
+    add("--max-size", metavar="SIZE", help=meaning)
+    meaning = "the most estimated memory for a part: one size for all devices, or one for each"
+    add("--max-memory", metavar="SIZE[,SIZE...]", type=_sizes, help=meaning)
+    meaning = "with --max-memory: each device takes all that fits before the next gets any"
+    add("--fill", action="store_true", help=meaning)
     add = parser.add_argument_group("for an accelerator").add_argument
     names: dict[str, Any] = {"action": "extend", "type": _names}
-    add("--unsupported", metavar="NAME[,...]", help="operators, nodes or scopes; or @FILE", **names)
-    add("--supported", metavar="OP[,...]", help="the only operators that it has; or @FILE", **names)
-    add("--max-parts", metavar="N", type=int, help="give the lightest islands back to the CPU")
+    meaning = "the operator types, nodes or scopes that must run on the CPU; or @FILE"
+    add("--unsupported", metavar="NAME[,...]", help=meaning, **names)
+    meaning = "the only operator types that the accelerator has; or @FILE"
+    add("--supported", metavar="OP[,...]", help=meaning, **names)
+    meaning = "give the accelerator's lightest parts back to the CPU, until there are N at most"
+    add("--max-parts", metavar="N", type=int, help=meaning)
     add = parser.add_argument_group("planning").add_argument
     add(
         "--strategy",
@@ -93,17 +115,20 @@ def _split(parser: ArgumentParser) -> None:
         help="single: one tensor per boundary; best: the best balance; auto: articulation points "
         "if they come within 15%% of that (default)",
     )
-    add("--balance", choices=["size", "flops", "time"], default="size", help="what to even out")
+    meaning = "what to even out: bytes (default), estimated operations, or measured time"
+    add("--balance", choices=["size", "flops", "time"], default="size", help=meaning)
     add("--speeds", metavar="1,2.5", type=_numbers(float), help="each device's relative speed")
-    add("--bandwidth", metavar="1GB/s[,...]", type=_sizes, help="of all links, or of each")
-    add("--profile", metavar="FILE", type=_path, help="use these node times, or save them if new")
+    meaning = "the speed of all links between devices, or of each; it needs --balance flops or time"
+    add("--bandwidth", metavar="1GB/s[,...]", type=_sizes, help=meaning)
+    meaning = "with --balance time: use the node times in FILE or, if it is new, save them there"
+    add("--profile", metavar="FILE", type=_path, help=meaning)
     add("--slice", action="store_true", help="divide operators that are too heavy for one part")
     add("--dedupe", action="store_true", help="store identical weights once per part")
     add("--strip", action="store_true", help="drop what inference never reads")
     add("--relay", action="store_true", help="each part reads only what the one before emits")
     _role(add)
     add = parser.add_argument_group("output").add_argument
-    _output(add, "DIR", "the parts folder (default: ./<model>.parts)", required=False)
+    add_destination(add)
     _external_data(add)
     add("--fix-dims", action="store_true", help="static parts, at the sizes of --dim or --inputs")
     add("--bare", action="store_true", help="leave the model's tokenizer and configs behind")
@@ -140,19 +165,19 @@ def _verify(parser: ArgumentParser) -> None:
 
 def _export(parser: ArgumentParser) -> None:
     add = _on_a_folder(parser)
-    export_options(add)
+    _export_options(add)
     _allow_edited(add)
 
 
-def export_options(add: Add) -> None:
+def _export_options(add: Add) -> None:
     _output(add, "OUT", "the folder to write")
     add(
         "--to",
         choices=["gpus", "boards", "triton"],
         default="gpus",
-        help="what is to run the parts",
+        help="write a folder for each GPU (default) or each board, or a Triton repository",
     )
-    meaning = "default: the GPUs of this machine; for Triton, the CPU"
+    meaning = "the target's GPUs (default: those of this machine; for Triton, the CPU)"
     add("--gpus", metavar="0,1,2,3", type=_gpu_numbers, help=meaning)
     add("--max-batch", metavar="ROWS", type=int, help="have Triton join requests into batches")
 
@@ -202,6 +227,7 @@ _COMMANDS: dict[str, tuple[str, Callable[[ArgumentParser], None]]] = {
         "Make a self-contained folder for each GPU or board, or a Triton repository.",
         _export,
     ),
+    "export-shards": ("Split a model into one part for each GPU, and export it.", _export_shards),
     "run": ("Run samples through the parts, one part at a time.", _run),
     "compare": ("Measure the accuracy that each converted part has lost.", _compare),
     "bench": ("Time the parts as a pipeline, beside the whole model.", _bench),
@@ -251,7 +277,8 @@ def _allow_edited(add: Add) -> None:
 
 def _workload(add: Add, metavar: str = "FILE", meaning: str = _INPUTS) -> None:
     add("--inputs", metavar=metavar, type=_path, help=f"{meaning} (default: generated)")
-    add("--dim", metavar="batch=1,seq=128", action="extend", type=_dims, help="sizes by name")
+    meaning = "sizes for named dimensions; a unique prefix will do, as seq for sequence_length"
+    add("--dim", metavar="batch=1,seq=128", action="extend", type=_dims, help=meaning)
     _custom_ops(add)
 
 
@@ -261,12 +288,14 @@ def _role(add: Add) -> None:
 
 
 def _custom_ops(add: Add) -> None:
-    add("--custom-ops", metavar="LIB", action="append", type=_path, help="an operator library")
+    meaning = "a library of custom operators; repeat for more"
+    add("--custom-ops", metavar="LIB", action="append", type=_path, help=meaning)
 
 
 def _devices(add: Add) -> None:
-    add("--devices", metavar="cuda:0,cuda:1", type=_words, help="cpu, cuda:N, webgpu or a provider")
-    add("--threads", metavar="K[,K...]", type=_threads, help="for all stages, or for each")
+    meaning = "cpu, cuda:N, webgpu or a provider for each part, or fewer for neighbours to share"
+    add("--devices", metavar="cuda:0,cuda:1", type=_words, help=meaning)
+    add("--threads", metavar="K[,K...]", type=_threads, help="threads for all stages, or for each")
     add("--micro-batch", metavar="ROWS", type=int, help="divide a batch, to keep all stages busy")
     add("--ray", metavar="ADDRESS", help="run the stages on this Ray cluster")
 
@@ -286,7 +315,7 @@ def _names(text: str) -> list[str]:
 
 
 def _sizes(text: str) -> list[str]:
-    """`1,5GB` is kept whole, to be refused as ambiguous."""
+    """Divide a list of sizes at its commas. `1,5GB` is kept whole, to be refused as ambiguous."""
     return [text] if re.search(r"\d,\d", text) else _words(text) or [text]
 
 

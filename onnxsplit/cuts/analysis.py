@@ -1,14 +1,15 @@
 """Everything that is known of one model's graph, each fact worked out when first needed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
+from ..graph.flops import estimate_flops
 from ..graph.flow import Flow
 from ..graph.inference import AskOnnxruntime, Inference
-from ..graph.shapes import Shape, estimate_shapes
+from ..graph.shapes import estimate_shapes
 from ..graph.task_constants import TaskConstants
 from ..graph.types import infer_types
-from ..graph.value_type import ValueType
+from ..graph.value_type import Shape, ValueType
 from ..inputs.corrections import Corrections
 from ..inputs.roles import Roles
 from ..model.model import Model
@@ -88,3 +89,8 @@ class Analysis:
                 known[key] = min(byte_size(*key), 1 << 60)
             sizes[name] = known[key]
         return sizes
+
+    @cached_property
+    def flops(self) -> Sequence[float]:
+        """Each node's floating-point operations at the estimated shapes."""
+        return estimate_flops(self.flow, self.task_constants, self.shapes, self.sizes)

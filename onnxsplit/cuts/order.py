@@ -1,10 +1,10 @@
 """Orders of a model's tasks that keep few values alive. Each position in one is a cut."""
 
-import heapq
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..graph.flow import Flow
 from ..graph.operators import SHAPE_READERS
+from ..graph.topological import topological_order
 from .trunk import Trunk
 
 
@@ -72,22 +72,15 @@ def _depth_first(flow: Flow, trunk: Trunk, heaviest_first: bool) -> list[int]:
 def _fewest_bytes_alive(flow: Flow, sizes: Mapping[str, int]) -> list[int]:
     """Take, of the tasks that are ready, the one that frees most and adds least."""
     unread = {name: len(readers) for name, readers in flow.readers.items()}
-    waiting = {task: len(flow.sources[task]) for task in flow.tasks}
 
     def growth(task: int) -> int:
         freed = [name for name in flow.reads[task] if unread[name] == 1]
         made = sum(sizes.get(name, 0) for name in flow.writes[task])
         return made - sum(sizes.get(name, 0) for name in freed if name not in flow.constants)
 
-    ready = sorted((growth(task), task) for task, count in waiting.items() if not count)
     order = []
-    while ready:
-        order.append(heapq.heappop(ready)[1])
-        for name in flow.reads[order[-1]]:
+    for task in topological_order({task: flow.sources[task] for task in flow.tasks}, growth):
+        order.append(task)
+        for name in flow.reads[task]:
             unread[name] -= 1
-        for name in flow.writes[order[-1]]:
-            for reader in flow.readers.get(name, ()):
-                waiting[reader] -= 1
-                if not waiting[reader]:
-                    heapq.heappush(ready, (growth(reader), reader))
     return order

@@ -9,22 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..balance.links import Transfers
-from ..balance.load import Floats, Load, Positions
+from ..balance.load import Floats, Load, span_totals
 from ..graph.operators import SHAPE_READERS
 from ..graph.task_constants import is_small
 from ..graph.value_type import type_text
-from ..model.tensors import LARGE
 from ..ort.ports import numpy_lacks
 from .analysis import Analysis
 from .fusion import cache_groups, fused_pairs
+from .memory import working_memory
 from .order import candidate_orders
 from .trunk import Point
 
 Mask = NDArray[np.bool_]
 
 ONE_ORDER_FROM = 20_000  # tasks
-_SLACK_FROM, _MOST_SLACK = 1e6, 24e6
-"""Bytes. An arena cannot reuse every gap between large tensors."""
 
 
 class Ordering:
@@ -90,13 +88,19 @@ class Ordering:
     @cached_property
     def unfused(self) -> Mask:
         pairs = [self._index_of[task] + 1 for pair in fused_pairs(self._flow) for task in pair]
-        return np.asarray(self._covered(pairs[::2], pairs[1::2]) == 0)
+        return np.asarray(span_totals(len(self), pairs[::2], pairs[1::2]) == 0)
 
     @cached_property
     def outside_caches(self) -> Mask:
         groups = cache_groups(self._flow, self.analysis.roles.carried)
         spans = [[self._index_of[task] + 1 for task in group] for group in groups]
-        return np.asarray(self._covered(list(map(min, spans)), list(map(max, spans))) == 0)
+        return np.asarray(span_totals(len(self), list(map(min, spans)), list(map(max, spans))) == 0)
+
+    @cached_property
+    def crossed_by_a_cache(self) -> Mask:
+        """Where a value would cross that is also a cache or a state for the next step."""
+        presents = {role.output for role in self.analysis.roles.carried}
+        return np.asarray(self._alive([name in presents for name in self._names]) > 0)
 
     @cached_property
     def articulation_spans(self) -> dict[Point, range]:
@@ -121,7 +125,9 @@ class Ordering:
     @cached_property
     def at_articulation_point(self) -> Mask:
         spans = self.articulation_spans.values()
-        return np.asarray(self._covered([s.start for s in spans], [s.stop for s in spans]) > 0)
+        return np.asarray(
+            span_totals(len(self), [s.start for s in spans], [s.stop for s in spans]) > 0
+        )
 
     def place_of(self, position: int) -> str | None:
         """Say where a position is among the model's scopes, if it has any."""
@@ -167,29 +173,8 @@ class Ordering:
 
     @cached_property
     def memory(self) -> Load:
-        """Weights, the constants made from them, the model's inputs and outputs, and the peak
-        of the other live values, with the arena's slack."""
-        flow, sizes, index_of = self._flow, self.analysis.sizes, self._index_of
-        folded = [n for n in flow.constants - flow.weights.keys() if flow.reads[flow.producer[n]]]
-        held = [
-            (sizes[name], [index_of[s] for s in flow.readers.get(name, ()) if s in index_of])
-            for name in (*flow.inputs, *folded)
-            if sizes.get(name, 0) >= LARGE
-        ]
-        held += [
-            (sizes.get(n, 0), [self._made[n]]) for n in flow.declared_outputs if n in self._made
-        ]
-        inner = [name for name in self._made if name not in flow.declared_outputs]
-        live = self._covered(
-            [self._made[name] for name in inner],
-            [self._last_read.get(name, self._made[name]) + 1 for name in inner],
-            [sizes.get(name, 0) for name in inner],
-        )
-        peaks = live[:-1] + np.clip(2 * (live[:-1] - _SLACK_FROM), 0, _MOST_SLACK)
-        # Prepacking copies a weight for a moment, and keeps two more tables the size of its scales.
-        for task in (task for task in self.order if flow.ops[task] == "MatMulNBits"):
-            peaks[index_of[task]] += self.analysis.task_constants.task_sizes[task]
-            held += [(2 * sizes.get(n, 0), [index_of[task]]) for n in flow.nodes[task].input[2:3]]
+        """The estimated memory of a running part: its nodes, its weights and its working memory."""
+        held, peaks = working_memory(self.analysis, self._index_of, self._made, self._last_read)
         return self._bytes_held(with_small=False, extra=held, peaks=peaks)
 
     def _bytes_held(
@@ -214,20 +199,7 @@ class Ordering:
         return Load.of(own, shared, peaks)
 
     def _alive(self, amounts: Sequence[float]) -> Floats:
-        return self._covered(self._from, self._until, amounts)
-
-    def _covered(
-        self,
-        starts: Sequence[int] | Positions,
-        stops: Sequence[int] | Positions,
-        amounts: Sequence[float] | None = None,
-    ) -> Floats:
-        """Sum, at each position, the amounts of the half-open spans that include it."""
-        opened, closed = (
-            np.bincount(np.asarray(edges, np.int64), amounts, len(self) + 1)
-            for edges in (starts, stops)
-        )
-        return np.maximum(np.cumsum(opened - closed), 0).astype(np.float64)
+        return span_totals(len(self), self._from, self._until, amounts)
 
 
 class Orderings:

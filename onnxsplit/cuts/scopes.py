@@ -50,15 +50,16 @@ class Scopes:
                 f"{self._flow.model.name!r} has {len(scopes)} scopes like {name!r}: "
                 f"{', '.join(choices)}{more}. Name one of them."
             )
-        return next(iter(self.all_named(name)), None)
+        return self._members(scopes[0], source) if scopes else None
 
     def all_named(self, name: str) -> list[Members]:
+        """Return every scope of this name."""
         scopes, source = self._matching(name)
-        paths, by_weights = self._paths(source).items(), source == self._by_weight_name
-        return [
-            Members([task for task, path in paths if path.startswith(scope)], by_weights)
-            for scope in scopes
-        ]
+        return [self._members(scope, source) for scope in scopes]
+
+    def _members(self, scope: str, source: Source) -> Members:
+        tasks = [task for task, path in self._paths(source).items() if path.startswith(scope)]
+        return Members(tasks, by_weights=source == self._by_weight_name)
 
     def _matching(self, name: str) -> tuple[list[str], Source]:
         """Match whole components. A leading slash anchors them at the model's root."""

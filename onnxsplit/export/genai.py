@@ -4,7 +4,6 @@ import copy
 import json
 from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
-from typing import Any
 
 from onnx import parser
 
@@ -12,11 +11,9 @@ from ..arguments import option
 from ..cuts.partition import Partition
 from ..errors import InputError
 from ..folder.manifest import Manifest
-from ..model.folder import GENAI_CONFIG, ModelFolder
+from ..model.folder import GENAI_CONFIG, GenaiConfig, ModelFolder
 from ..ort.ports import Port, element_of
 from ..plan.goal import Goal
-
-Config = dict[str, Any]
 
 _LONG_CONTEXT_FROM = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}
 _RUNS_PIPELINES = {"cpu", "cuda", "qnn"}
@@ -24,7 +21,7 @@ _POSITIONS_STAGE, _PLAIN_POSITIONS = "positions.onnx", "position_ids_of_the_text
 _INSTEAD = f"give the .onnx file itself, to split it without {GENAI_CONFIG}."
 
 
-def checked(folder: ModelFolder | None, check: Callable[[Config], None]) -> ModelFolder | None:
+def checked(folder: ModelFolder | None, check: Callable[[GenaiConfig], None]) -> ModelFolder | None:
     """A caller who named only a file did not ask for genai. Its config is then just left out."""
     try:
         if folder and folder.genai_config:
@@ -36,7 +33,7 @@ def checked(folder: ModelFolder | None, check: Callable[[Config], None]) -> Mode
     return folder
 
 
-def check_goal(goal: Goal, config: Config) -> None:
+def check_goal(goal: Goal, config: GenaiConfig) -> None:
     """Refuse what genai cannot run, before any planning."""
     if goal.relay:
         raise InputError(
@@ -55,8 +52,8 @@ def check_goal(goal: Goal, config: Config) -> None:
         )
 
 
-def check_cuts(partition: Partition, config: Config) -> None:
-    """genai keeps the caches' outputs to itself, and offers them to no later part."""
+def check_cuts(partition: Partition) -> None:
+    """Refuse a cut that a cache crosses: genai offers the caches' outputs to no later part."""
     presents = {cache.output for cache in partition.ordering.analysis.roles.carried}
     for index, contents in enumerate(partition.contents):
         if crossing := [name for name in contents.boundary if name in presents]:
@@ -66,7 +63,7 @@ def check_cuts(partition: Partition, config: Config) -> None:
             )
 
 
-def caveats(config: Config, inputs: Sequence[Port]) -> list[str]:
+def caveats(config: GenaiConfig, inputs: Sequence[Port]) -> list[str]:
     """Return what genai does for the whole model, and not for its parts."""
     notes, providers = [], _providers(config)
     if length := _LONG_CONTEXT_FROM.get(_type_of(config)):
@@ -98,7 +95,7 @@ def caveats(config: Config, inputs: Sequence[Port]) -> list[str]:
     return notes
 
 
-def pipeline_files(config: Config, manifest: Manifest) -> dict[str, bytes]:
+def pipeline_files(config: GenaiConfig, manifest: Manifest) -> dict[str, bytes]:
     """Return the config, and any model that it puts before the parts."""
     changed, files = copy.deepcopy(config), {}
     decoder = changed["model"]["decoder"]
@@ -124,7 +121,7 @@ def pipeline_files(config: Config, manifest: Manifest) -> dict[str, bytes]:
     return files | {GENAI_CONFIG: text.encode()}
 
 
-def _positions_on_three_axes(decoder: Config, inputs: Sequence[Port]) -> Port | None:
+def _positions_on_three_axes(decoder: GenaiConfig, inputs: Sequence[Port]) -> Port | None:
     match decoder.get("inputs", {}):
         case {"position_ids": name}:
             pass
@@ -149,7 +146,7 @@ def _positions_model(port: Port) -> bytes:
     return model.SerializeToString()
 
 
-def _has_windowed_caches(config: Config) -> bool:
+def _has_windowed_caches(config: GenaiConfig) -> bool:
     """The same key also describes a static model, whose inputs genai slides over the prompt."""
     match config["model"]["decoder"]:
         case {"sliding_window": {"slide_inputs": False}}:
@@ -157,12 +154,12 @@ def _has_windowed_caches(config: Config) -> bool:
     return False
 
 
-def _providers(config: Config) -> list[str]:
+def _providers(config: GenaiConfig) -> list[str]:
     match config["model"]["decoder"]:
         case {"session_options": {"provider_options": list(entries)}}:
             return [name for entry in entries if isinstance(entry, dict) for name in entry]
     return []
 
 
-def _type_of(config: Config) -> str:
+def _type_of(config: GenaiConfig) -> str:
     return str(config["model"].get("type"))

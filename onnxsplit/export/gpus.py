@@ -1,22 +1,51 @@
 """A self-contained folder for each GPU or board, with its parts, their wiring and a runner."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from importlib import resources
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ..arguments import listed, option, whole_number
+from ..errors import InputError
 from ..folder.manifest import Manifest, PartEntry, part_names
 from ..inputs.initial import empty_shape
 from ..inputs.roles import Roles
-from ..ort.devices import CPU_PROVIDER, CUDA_PROVIDER
+from ..ort.devices import CPU_PROVIDER, CUDA_PROVIDER, count_gpus
 from ..ort.ports import element_of, numpy_type
 from ..runtime.divisions import roles_of
 from ..runtime.placement import shared_out
 from .copy import Export
 
 RUNNER, WIRING = "run.py", "stages.json"
+
+
+def choose_gpus(gpus: Iterable[int] | None) -> list[int]:
+    """Check a list of GPUs, or return those of this machine if none is given."""
+    example = option("gpus", [0, 1, 2, 3])
+    if gpus is None and not count_gpus():
+        raise InputError(
+            f"no NVIDIA GPU was found here. Name the target's with {example}, or pass "
+            f"{option('to', 'boards')} for a folder for each part."
+        )
+    chosen = range(count_gpus()) if gpus is None else listed("gpus", gpus)
+    if not chosen:
+        raise InputError(f"the list of GPUs is empty. Name them like {example}.")
+    return [whole_number("a GPU's number", gpu, least=0) for gpu in chosen]
+
+
+def gpu_of_each_part(gpus: Iterable[int] | None, manifest: Manifest) -> list[int | None]:
+    """Deal the GPUs among the parts. A part that is `cpu_only` gets None."""
+    chosen = choose_gpus(gpus)
+    placed = max(len(manifest.placed_parts), 1)
+    if gpus is not None and len(chosen) > placed:
+        split = f", or split the model with {option('n_parts', len(chosen))}"
+        raise InputError(
+            f"{len(chosen)} GPUs are named, but there are parts for only {placed}. "
+            f"Name fewer{split if manifest.accelerator_share is None else ''}."
+        )
+    return shared_out(chosen[:placed], manifest)
 
 
 def export_to_gpus(export: Export, gpus: Sequence[int | None]) -> list[Path]:

@@ -251,6 +251,10 @@ def _run_many(chain: Chain, inputs: Path, outputs: Path) -> None:
     samples = sample_files(inputs)
     if outputs.exists() and (not outputs.is_dir() or outputs.samefile(inputs)):
         raise ValueError(f"{str(outputs)!r} cannot take the outputs. Name another folder.")
+    sources = {path.resolve() for path in samples.values()}
+    for target in (outputs / f"{sample}.npz" for sample in samples):
+        if target.resolve() in sources:  # a sample may be a link into the outputs' folder
+            raise ValueError(f"writing {str(target)!r} would destroy it. Name another folder.")
     disk = next(place for place in (outputs, *outputs.parents) if place.is_dir())
     with tempfile.TemporaryDirectory(prefix=".run-", dir=disk) as scratch:
         waiting = OnDisk(Path(scratch))

@@ -47,7 +47,7 @@ class Destination:
     def staged(self, names: Collection[str], size: int) -> Iterator[Path]:
         """Yield an empty folder for the files `names`, which replace the earlier ones."""
         with _work_folder(self._work, self.shown) as work:
-            self._arriving(names, self._leaving())
+            self._arriving(names, self._leaving())  # refuses a file in the way, before the work
             _check_space(work, size, self.shown, self._option)
             yield work / "new"
             self._commit(work, names)

@@ -1,14 +1,19 @@
-"""From an assignment of tasks to parts, what each part holds, reads and emits."""
+"""What each part holds, reads and emits, once every task has been given to a part.
+
+Nothing is chosen here. A value crosses a cut just if it is made before it and needed after it.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ..model.model import Item
 from .flow import Flow
 from .task_constants import TaskConstants
 
-_MODEL = -1
+_CALLER = -1
+"""Stands for a part as the origin of the model's inputs. Any part can be fed those directly."""
 _MOST_RELAYED_DEFAULTS = 0.1  # as a fraction of the model's bytes
 
 
@@ -33,51 +38,90 @@ def part_contents(
     relay: bool,
     named: Sequence[Sequence[str]],
 ) -> list[PartContents]:
-    """Derive the boundaries from uses. A boundary leads with its `named` or its deepest tensor."""
+    """Return the contents of the parts whose tasks are the `groups`.
+
+    With `relay`, a value passes through every part between its origin and its readers. `named` has
+    the tensors that the caller asked for at each cut, and `depth` how far along the trunk each task
+    is. Those two only decide the order within a boundary.
+    """
     items = [task_constants.items_of(tasks) for tasks in groups]
     items[-1].update(task_constants.leftovers)
-    origin = dict.fromkeys(flow.inputs, _MODEL)
-    origin |= {name: k for k, tasks in enumerate(groups) for s in tasks for name in flow.writes[s]}
-    needs = [
-        {name for task in tasks for name in flow.reads[task] if origin.get(name, k) != k}
-        for k, tasks in enumerate(groups)
-    ]
-    last = len(groups) - 1
-    returned: list[list[str]] = [[] for _ in groups]
-    for name in flow.declared_outputs:
-        made_in = origin.get(name, last)
-        emitter = last if relay or made_in == _MODEL else made_in
-        returned[emitter].append(name)
-        needs[emitter].update([name] if made_in != emitter else [])
-    # Inputs that nothing reads are still required.
-    needs[0].update(flow.inputs if relay else set(flow.inputs).difference(*needs))
-    if relay:
+    origin = _origins(flow, groups)
+    returned = _returned(flow, origin, len(groups), relay)
+    needs = _needs(flow, groups, origin, returned, relay)
+    if relay:  # only the first part is fed by the caller
         origin |= dict.fromkeys([*flow.inputs, *_relay_defaults(flow, items, needs)], 0)
+    input_index = {name: index for index, name in enumerate(flow.declared_inputs)}
 
-    place = {name: index for index, name in enumerate(flow.declared_inputs)}
+    def prominence(cut: int, name: str) -> tuple[object, ...]:
+        """Rank the values that cross a cut. The highest is the boundary's main tensor."""
+        asked = list(named[cut]) if cut < len(named) else []
+        return (
+            len(asked) - asked.index(name) if name in asked else 0,
+            origin[name] == cut,  # made just before the cut
+            name in needs[cut + 1],  # read just after it
+            depth.get(flow.producer.get(name, _CALLER), (0, 0)),
+            -input_index.get(name, 0),
+        )
+
     parts: list[PartContents] = []
-    for k, crossing in enumerate(_crossings(origin, needs)):
-
-        def prominence(name: str, k: int = k) -> tuple[object, ...]:
-            chosen = k < len(named) and name in named[k] and len(named[k]) - named[k].index(name)
-            deep = depth.get(flow.producer.get(name, _MODEL), (0, 0))
-            return chosen, origin[name] == k, name in needs[k + 1], deep, -place.get(name, 0)
-
-        boundary = sorted(sorted(crossing), key=prominence, reverse=True)
-        incoming = [n for n in (parts[-1].boundary if k else []) if relay or n in needs[k]]
-        inputs = incoming + sorted(needs[k].difference(incoming), key=place.__getitem__)
-        outputs = [name for name in boundary if relay or origin[name] == k] + returned[k]
+    for part, crossing in enumerate(_crossings(origin, needs)):
+        boundary = sorted(sorted(crossing), key=partial(prominence, part), reverse=True)
+        arriving = parts[-1].boundary if parts else []
+        from_parts = [name for name in arriving if relay or name in needs[part]]
+        from_caller = sorted(needs[part].difference(from_parts), key=input_index.__getitem__)
+        emitted = [name for name in boundary if relay or origin[name] == part]
+        outputs = list(dict.fromkeys(emitted + returned[part]))
         parts.append(
-            PartContents(groups[k], items[k], inputs, list(dict.fromkeys(outputs)), boundary)
+            PartContents(groups[part], items[part], from_parts + from_caller, outputs, boundary)
         )
     return parts
 
 
+def _origins(flow: Flow, groups: Sequence[Sequence[int]]) -> dict[str, int]:
+    """Return the part that makes each value. A constant has no origin: its readers each hold it."""
+    origin = dict.fromkeys(flow.inputs, _CALLER)
+    for part, tasks in enumerate(groups):
+        origin.update((name, part) for task in tasks for name in flow.writes[task])
+    return origin
+
+
+def _returned(flow: Flow, origin: Mapping[str, int], n_parts: int, relay: bool) -> list[list[str]]:
+    """Return the model's outputs that each part gives back to the caller.
+
+    That is the part which makes an output. The last part gives those that none makes, and with
+    `relay` all of them.
+    """
+    returned: list[list[str]] = [[] for _ in range(n_parts)]
+    for name in flow.declared_outputs:
+        maker = origin.get(name, _CALLER)
+        returned[-1 if relay or maker == _CALLER else maker].append(name)
+    return returned
+
+
+def _needs(
+    flow: Flow,
+    groups: Sequence[Sequence[int]],
+    origin: Mapping[str, int],
+    returned: Sequence[Sequence[str]],
+    relay: bool,
+) -> list[set[str]]:
+    """Return the values that each part reads or gives back, and that come from elsewhere."""
+    needs = []
+    for part, tasks in enumerate(groups):
+        used = {name for task in tasks for name in flow.reads[task]}.union(returned[part])
+        needs.append({name for name in used if origin.get(name, part) != part})
+    # An input that nothing reads is still required, so the first part takes it.
+    needs[0].update(flow.inputs if relay else set(flow.inputs).difference(*needs))
+    return needs
+
+
 def _crossings(origin: Mapping[str, int], needs: Sequence[set[str]]) -> list[list[str]]:
-    last_need = {name: k for k, names in enumerate(needs) for name in names}
+    """Return the values that cross the cut after each part, on the way to their last reader."""
+    last_reader = {name: part for part, names in enumerate(needs) for name in names}
     crossing: list[list[str]] = [[] for _ in needs]
-    for name, last in last_need.items():
-        if origin[name] != _MODEL:
+    for name, last in last_reader.items():
+        if origin[name] != _CALLER:
             for cut in range(origin[name], last):
                 crossing[cut].append(name)
     return crossing

@@ -1,6 +1,5 @@
 """One index of a model's data flow: who writes and who reads each value."""
 
-import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -12,6 +11,7 @@ from ..model.model import Item, Model, standard, weight_name
 from ..model.walk import names_read, subgraphs
 from .functions import Functions
 from .operators import ML
+from .topological import topological_order
 
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 _MOST_NODES_A_CONSTANT = 128
@@ -136,27 +136,21 @@ class Flow:
         producer = self.producer
         if all(producer.get(name, -1) < nodes[0] for name, nodes in self.readers.items()):
             return list(range(len(self.nodes)))
-        waiting = [sum(name in producer for name in names) for names in self.reads]
-        ready = [node for node, count in enumerate(waiting) if not count]
-        order = []
-        while ready:
-            order.append(heapq.heappop(ready))
-            for name in self.writes[order[-1]]:
-                for reader in self.readers.get(name, ()):
-                    waiting[reader] -= 1
-                    if not waiting[reader]:
-                        heapq.heappush(ready, reader)
-        if len(order) < len(self.nodes):
-            raise self._broken(f"its graph has a cycle through {self._on_a_cycle(waiting)!r}")
+        sources = {
+            node: [producer[name] for name in names if name in producer]
+            for node, names in enumerate(self.reads)
+        }
+        order = list(topological_order(sources, priority=lambda node: node))
+        if stuck := sources.keys() - order:
+            raise self._broken(f"its graph has a cycle through {self._on_a_cycle(stuck)!r}")
         return order
 
-    def _on_a_cycle(self, waiting: list[int]) -> str:
-        node, seen = next(index for index, count in enumerate(waiting) if count), set()
+    def _on_a_cycle(self, stuck: set[int]) -> str:
+        """Name a value on a cycle, by walking back through the nodes that could not be ordered."""
+        node, seen = min(stuck), set()
         while True:
-            stuck = (
-                n for n in self.reads[node] if n in self.producer and waiting[self.producer[n]]
-            )
-            if (name := next(stuck)) in seen:
+            name = next(name for name in self.reads[node] if self.producer.get(name) in stuck)
+            if name in seen:
                 return name
             seen.add(name)
             node = self.producer[name]

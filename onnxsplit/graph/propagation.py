@@ -1,4 +1,12 @@
-"""Carrying types from a model's inputs through its nodes, subgraphs and functions."""
+"""Working out the type of every value, from a model's inputs through each node in order.
+
+One pass follows subgraphs and calls of local functions. It also computes the elements of small
+tensors, since a Reshape's output shape depends on the elements of its second operand.
+
+The pass has three uses, which differ only in what they make of doubt. Each is a subclass:
+`graph/types` keeps what holds for every feed, `graph/shapes` guesses sizes for estimates, and
+`roles/sizes` follows trial sizes to see which axes are linked.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
@@ -28,17 +36,18 @@ from .value_type import ValueType, value_type
 Found = tuple[ValueType | None, Array | None]
 """A value's type, and its elements if it is small."""
 
-_READ_VALUES = {
+_NOTHING: Found = None, None
+_SHAPED_BY_ELEMENTS = {
     *("AffineGrid", "BlackmanWindow", "CenterCropPad", "Col2Im", "ConstantOfShape", "DFT"),
     *("Expand", "HammingWindow", "HannWindow", "MelWeightMatrix", "OneHot", "Pad", "Range"),
     *("Reshape", "Resize", "Slice", "Split", "SplitToSequence", "Squeeze", "STFT", "Tile"),
-    *("TopK", "Unsqueeze", "Upsample", "GroupQueryAttention"),
+    *("TopK", "Unsqueeze", "Upsample", "GroupQueryAttention", "If", "Loop"),
 }
 """With the reductions, the operators whose output shapes depend on an operand's elements."""
 
 
 class Propagation(ABC):
-    """One pass over a model. Its subclasses say what to make of doubt: see `types` and `shapes`."""
+    """One pass over a model. A subclass says, in the abstract methods, what to make of doubt."""
 
     def __init__(self, flow: Flow, inference: Inference) -> None:
         self._flow, self._inference = flow, inference
@@ -46,7 +55,7 @@ class Propagation(ABC):
 
     @abstractmethod
     def believe(self, operation: Operation, inferred: ValueType) -> ValueType:
-        """Return what to keep of a type that onnx inferred."""
+        """Return what to keep of a type that onnx inferred of a standard operator."""
 
     @abstractmethod
     def complete(
@@ -59,14 +68,15 @@ class Propagation(ABC):
         """Return the type of a value that comes from one of two branches."""
 
     @abstractmethod
-    def carried(self, before: ValueType, after: ValueType) -> ValueType:
-        """Return the type of a loop's state, given that before and after one turn."""
+    def loop_state(self, before: ValueType, after: ValueType) -> ValueType:
+        """Return the type of a Loop's state, given its types before and after one iteration."""
 
     @abstractmethod
-    def turns(self, most: int | None, unconditional: bool) -> int | None:
-        """Return how often a loop turns, given its trip count."""
+    def iterations(self, most: int | None, unconditional: bool) -> int | None:
+        """Return how often a Loop runs, given its trip count and whether it cannot stop early."""
 
     def run(self, inputs: Mapping[str, ValueType]) -> dict[str, ValueType]:
+        """Return the types of the main graph's values, given those of the model's inputs."""
         flow, header = self._flow, self._flow.model.header
         known = Known(
             opsets_of(header.opset_import), [*header.graph.value_info, *header.graph.output]
@@ -80,34 +90,26 @@ class Propagation(ABC):
         return known.types
 
     def _visit(self, known: Known, node: NodeProto, reads: Sequence[str]) -> None:
+        """Add a node's outputs to what is `known` of its graph."""
         op, outputs = node.op_type, node.output[:]
         if op == "Constant" and outputs and (tensor := constant_value(node)) is not None:
             known.set_tensor(outputs[0], tensor)
             return
-        for name, (inferred, value) in zip(
-            outputs, self._outputs(known, node, reads), strict=False
-        ):
+        found = self._outputs(known, node, reads)
+        for name, (inferred, value) in zip(outputs, found, strict=False):
             if name and (typed := self.complete(known, node, name, inferred)):
                 if value is None and (op in OPERATORS or op in SHAPE_READERS):
                     value = _computed(known, node, outputs.index(name), typed)
                 known.set(name, typed, value)
 
     def _outputs(self, known: Known, node: NodeProto, reads: Sequence[str]) -> Sequence[Found]:
-        """Layers repeat, so each operator is worked out once for each set of operands."""
-        op, operands, functions = node.op_type, node.input[:], self._flow.functions.items
+        """Return what is found of each output. Layers repeat, so nodes that are alike share it."""
+        op, functions = node.op_type, self._flow.functions.items
         function = functions.get(called_id(node)) if functions else None
-        form: list[Hashable] = [node.domain, op, function, known.opsets.get(node.domain)]
-        if node.attribute:
-            form += [each.SerializeToString() for each in node.attribute]
-            if any(True for _ in subgraphs(node)):
-                operands += reads
-                form += operands
         values = {}
-        if function or op in _READ_VALUES or op in ("If", "Loop") or op[:6] == "Reduce":
+        if function or op in _SHAPED_BY_ELEMENTS or op.startswith("Reduce"):
             values = {name: value for name in reads if (value := known.value(name)) is not None}
-            form += [tuple(values[name].flat) if name in values else None for name in operands]
-        types = known.types
-        key = (*form, *[name and types.get(name) for name in operands], *map(bool, node.output[:]))
+        key = function, _signature(known, node, reads, values)
         if key not in self._seen:
             if function:
                 found = self._call(known, node, function.proto)
@@ -116,10 +118,10 @@ class Propagation(ABC):
             elif op == "Loop" and isinstance(body := attribute(node, "body"), GraphProto):
                 found = self._loop(known, node, body)
             else:
-                read = {name: types.get(name) for name in reads}
-                operation = Operation(node, known.opsets, read, values)
+                types = {name: known.types.get(name) for name in reads}
+                operation = Operation(node, known.opsets, types, values)
                 found = [(typed, None) for typed in self.infer(operation)]
-            self._seen[key] = [*found, *[(None, None)] * len(node.output)]
+            self._seen[key] = [*found, *[_NOTHING] * len(node.output)]
         return self._seen[key]
 
     def infer(self, operation: Operation) -> Types:
@@ -133,6 +135,7 @@ class Propagation(ABC):
         return by_our_rules(operation, found)
 
     def _call(self, outer: Known, call: NodeProto, function: FunctionProto) -> list[Found]:
+        """Pass over a function's body, with the call's operands and attributes in place."""
         known = Known({**outer.opsets, **opsets_of(function.opset_import)}, function.value_info)
         for formal, actual in zip(function.input, call.input, strict=False):
             known.set(formal, outer.types.get(actual), outer.value(actual))
@@ -150,6 +153,7 @@ class Propagation(ABC):
     def _subgraph(
         self, outer: Known, node: NodeProto, graph: GraphProto, inputs: Sequence[Found] = ()
     ) -> list[Found]:
+        """Pass over a node's subgraph, which also sees the `outer` values."""
         known, own = Known(outer.opsets, [*graph.value_info, *graph.output]), defined_names(graph)
         for name in set(names_read(node)) - own:
             known.set(name, outer.types.get(name), outer.value(name))
@@ -163,6 +167,7 @@ class Propagation(ABC):
         return [(known.types.get(value.name), known.value(value.name)) for value in graph.output]
 
     def _if(self, known: Known, node: NodeProto) -> list[Found]:
+        """Follow the branch that a known condition takes, or else combine the types of both."""
         then, otherwise = attribute(node, "then_branch"), attribute(node, "else_branch")
         if not (node.input and then and otherwise):
             return []
@@ -170,33 +175,60 @@ class Propagation(ABC):
             return self._subgraph(known, node, then if condition.item() else otherwise)
         first, second = self._subgraph(known, node, then), self._subgraph(known, node, otherwise)
         return [
-            (a and b and self.either(a, b), None)
-            for (a, _), (b, _) in zip(first, second, strict=False)
+            (self.either(one, other) if one and other else None, None)
+            for (one, _), (other, _) in zip(first, second, strict=False)
         ]
 
     def _loop(self, known: Known, node: NodeProto, body: GraphProto) -> list[Found]:
-        """Turn the loop until the types of its state stop changing."""
-        # onnxruntime gives the turn's number and the condition the ranks that the body declares.
-        turn, condition = (*(value_type(value.type) for value in body.input[:2]), None, None)[:2]
-        goes_on = np.ones([1] * len(condition.dims or ()) if condition else [], bool)
+        """Pass over a Loop's body until the types of its state stop changing.
+
+        The body reads the iteration's number, a condition and the state. It gives the next
+        condition, the next state, and the scan outputs that the Loop stacks.
+        """
+        # onnxruntime gives the number and the condition the ranks that the body declares.
+        number, condition, *_ = *(value_type(value.type) for value in body.input[:2]), None, None
+        true = np.ones([1] * len(condition.dims or ()) if condition else [], bool)
         state = [known.types.get(name) for name in node.input[2:]]
         while True:
-            given: list[Found] = [(turn, None), (condition, goes_on), *((t, None) for t in state)]
-            outputs = self._subgraph(known, node, body, given)
+            given: list[Found] = [(number, None), (condition, true)]
+            outputs = self._subgraph(known, node, body, given + [(typed, None) for typed in state])
             made = [typed for typed, _ in outputs[1:]]
-            turned = [a and b and self.carried(a, b) for a, b in zip(state, made, strict=False)]
-            if turned == state:
+            next_state = [
+                self.loop_state(before, after) if before and after else None
+                for before, after in zip(state, made, strict=False)
+            ]
+            if next_state == state:
                 break
-            state = turned
-        most, starts = (known.value(name) for name in (*node.input, "", "")[:2])
-        unconditional = not "".join(node.input[1:2]) or _is_true(starts)
-        unconditional &= bool(outputs) and _is_true(outputs[0][1])
-        turns = (
-            self.turns(most.item(), unconditional) if most is not None and most.size == 1 else None
-        )
+            state = next_state
+        iterations = self._iterations_of(known, node, outputs[0][1] if outputs else None)
         scanned = zip(made[len(state) :], body.output[1 + len(state) :], strict=True)
-        stacked = [_stacked(each, declared, turns) for each, declared in scanned]
+        stacked = [_stacked(each, declared, iterations) for each, declared in scanned]
         return [(typed, None) for typed in (*state, *stacked)]
+
+    def _iterations_of(self, known: Known, loop: NodeProto, goes_on: Array | None) -> int | None:
+        """Return how often a Loop runs, if that is known. Its body gives `goes_on`."""
+        trip_count, first_condition, *_ = *loop.input, "", ""
+        if (most := known.value(trip_count)) is None or most.size != 1:
+            return None
+        starts = not first_condition or _is_true(known.value(first_condition))
+        return self.iterations(most.item(), unconditional=starts and _is_true(goes_on))
+
+
+def _signature(
+    known: Known, node: NodeProto, reads: Sequence[str], values: Mapping[str, Array]
+) -> Hashable:
+    """Return all that a node's output types depend on, so that equal nodes have equal keys."""
+    operands, types = node.input[:], known.types
+    key: list[Hashable] = [node.domain, node.op_type, known.opsets.get(node.domain)]
+    if node.attribute:
+        key += [each.SerializeToString() for each in node.attribute]
+        if any(True for _ in subgraphs(node)):  # which read outer values by name
+            operands += reads
+            key += operands
+    if values:
+        key += [tuple(values[name].flat) if name in values else None for name in operands]
+    key += [name and types.get(name) for name in operands]
+    return (*key, *map(bool, node.output[:]))
 
 
 def _is_true(condition: Array | None) -> bool:
@@ -204,11 +236,15 @@ def _is_true(condition: Array | None) -> bool:
 
 
 def _stacked(
-    each: ValueType | None, declared: ValueInfoProto, turns: int | None
+    each: ValueType | None, declared: ValueInfoProto, iterations: int | None
 ) -> ValueType | None:
-    """After no turn at all, a scan output is empty, with the shape that the body declares."""
-    if each and each.dims is not None and isinstance(turns, int) and turns > 0:
-        return each._replace(dims=(turns, *each.dims))
+    """Return the type of a scan output, given its type in `each` iteration.
+
+    If the Loop may not run at all, only what the body also declares is kept, since onnxruntime then
+    gives an empty tensor of the declared shape.
+    """
+    if each and each.dims is not None and isinstance(iterations, int) and iterations > 0:
+        return each._replace(dims=(iterations, *each.dims))
     stated = value_type(declared.type)
     if not (each and stated and each.dims is not None and stated.dims is not None):
         return each and each.element_only()

@@ -10,19 +10,11 @@ from onnx import TensorProto
 
 from ..model.model import standard
 from ..model.walk import attribute
+from .contrib import certain_dims
 from .inference import Types
 from .operation import Operation
-from .operators import MICROSOFT, ML, head_size, is_standard
-from .value_type import Dim, ValueType
-
-Dims = tuple[Dim, ...] | None
-
-_LIKE_THE_FIRST_INPUT = {
-    **dict.fromkeys(["BiasGelu", "FastGelu", "Gelu", "QuickGelu", "RotaryEmbedding"], (0,)),
-    **dict.fromkeys(["DequantizeLinear", "QuantizeLinear", "SimplifiedLayerNormalization"], (0,)),
-    **dict.fromkeys(["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"], (0, 3)),
-}
-"""onnxruntime's own operators, and their outputs that have the shape of their first input."""
+from .operators import MICROSOFT, ML, is_standard
+from .value_type import Dim, Dims, ValueType
 
 _ML_RANKS = {
     **dict.fromkeys(
@@ -35,6 +27,7 @@ _ML_RANKS = {
 
 
 def by_our_rules(operation: Operation, inferred: Types) -> Types:
+    """Return the types that were inferred of a node's outputs, completed or corrected."""
     node, found = operation.node, list(inferred)
     domain, op = standard(node.domain), node.op_type
     if domain == ML:
@@ -43,15 +36,10 @@ def by_our_rules(operation: Operation, inferred: Types) -> Types:
         found = [operation.types.get(operation.operand(0))]
     if domain in ("", MICROSOFT) and op in _RULES and found and found[0]:
         found[0] = found[0]._replace(dims=_RULES[op](operation))
-    if (domain, op) == (MICROSOFT, "GroupQueryAttention"):
-        shapes = _group_query_attention(operation)
-        found[:3] = [
-            t._replace(dims=d) if t and d else t for t, d in zip(found, shapes, strict=False)
-        ]
-    if domain in ("", MICROSOFT) and not is_standard(domain, op) and operation.dims(0) is not None:
-        for place in _LIKE_THE_FIRST_INPUT.get(op, ()):
-            if place < len(found) and (typed := found[place]):
-                found[place] = typed._replace(dims=operation.dims(0))
+    if domain in ("", MICROSOFT) and not is_standard(domain, op):
+        for place, (typed, dims) in enumerate(zip(found, certain_dims(operation), strict=False)):
+            if typed and dims is not None:
+                found[place] = typed._replace(dims=dims)
     return found
 
 
@@ -124,28 +112,9 @@ def _stft(operation: Operation) -> Dims:
     return signal[0], (samples - length) // hop + 1 if known else None, bins, 2  # type: ignore[operator]
 
 
-def _matmul_nbits(operation: Operation) -> Dims:
-    dims = operation.dims(0)
-    return (*dims[:-1], attribute(operation.node, "N")) if dims else None
-
-
-def _group_query_attention(operation: Operation) -> list[Dims]:
-    """The caches grow to the total length, unless their buffers are longer than that already."""
-    node, query, total = operation.node, operation.dims(0), (operation.elements(6) or [None])[0]
-    shapes: list[Dims] = [None, None, None]
-    if query and len(query) == 3 and isinstance(query[2], int):
-        shapes[0] = (*query[:2], attribute(node, "num_heads", 1) * head_size(node, query[2]))
-    for place in (1, 2):
-        past = operation.dims(2 + place)
-        if past and len(past) == 4 and isinstance(past[2], int) and isinstance(total, int):
-            shapes[place] = (*past[:2], max(past[2], total), past[3])
-    return shapes
-
-
 _RULES: Mapping[str, Callable[[Operation], Dims]] = {
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,
-    "MatMulNBits": _matmul_nbits,
     "Reshape": _reshape,
     "STFT": _stft,
 }

@@ -10,19 +10,15 @@ from collections.abc import Mapping
 
 from onnx import NodeProto, TensorProto
 
-from ..model.walk import attribute
+from .contrib import UNKNOWN_SIZE, likely_shape
 from .flow import Flow
 from .inference import Inference
 from .known import Known
 from .operation import Operation
-from .operators import head_size
 from .propagation import Propagation
-from .value_type import ValueType, value_type
+from .value_type import Shape, ValueType, value_type
 
-Shape = tuple[int, ...]
-
-UNKNOWN_SIZE = 64
-_MOST_TURNS = 100_000
+_MOST_ITERATIONS = 100_000
 
 
 def estimate_shapes(
@@ -73,7 +69,7 @@ class _Estimate(Propagation):
         hint = value_type(known.hints[name], self._named_sizes) if name in known.hints else None
         evidence = [
             typed and typed.dims,
-            shape_by_rule(node, list(node.output).index(name), operands),
+            likely_shape(node, list(node.output).index(name), operands),
             hint and hint.dims and tuple(self._named_sizes.get(d, d) for d in hint.dims),  # type: ignore[arg-type]
             (UNKNOWN_SIZE,) if node.op_type == "Range" else operands[0],
         ]
@@ -88,12 +84,12 @@ class _Estimate(Propagation):
         """The larger, since the other may be the placeholder in an opened If."""
         return max(first, second, key=lambda typed: math.prod(_sizes(typed)))
 
-    def carried(self, before: ValueType, after: ValueType) -> ValueType:
+    def loop_state(self, before: ValueType, after: ValueType) -> ValueType:
         return before
 
-    def turns(self, most: int | None, unconditional: bool) -> int | None:
+    def iterations(self, most: int | None, unconditional: bool) -> int | None:
         """A while loop has a huge trip count, or none."""
-        return most if unconditional or (most or 0) < _MOST_TURNS else None
+        return most if unconditional or (most or 0) < _MOST_ITERATIONS else None
 
 
 def _sizes(typed: ValueType | None) -> Shape:
@@ -105,31 +101,3 @@ def _resolve(typed: ValueType, named_sizes: Mapping[str, int]) -> Shape | None:
     if typed.dims is None or not all(isinstance(d, int) or d in named_sizes for d in typed.dims):
         return None
     return tuple(named_sizes[dim] if isinstance(dim, str) else dim or 0 for dim in typed.dims)
-
-
-def shape_by_rule(node: NodeProto, output: int, operands: list[Shape]) -> Shape | None:
-    """The shapes of operators that onnx does not know."""
-    first, second, *_ = (*operands, ())
-    match node.op_type:
-        case "MatMulNBits" | "MatMulBnb4":
-            return (*first[:-1], attribute(node, "N", UNKNOWN_SIZE))
-        case "FusedMatMul" | "FusedGemm" | "DynamicQuantizeMatMul" | "MatMulIntegerToFloat":
-            columns = second[-2:-1] if attribute(node, "transB") else second[-1:]
-            return (*first[:-1], *columns)
-        case "QGemm" if len(operands) > 3:
-            return (
-                *first[:-1],
-                *(operands[3][:1] if attribute(node, "transB") else operands[3][1:]),
-            )
-        case "GatherBlockQuantized":
-            return (*second, *first[1:])
-        case "EmbedLayerNormalization" if len(operands) > 2:
-            return first[:1] if output == 1 else (*first, *operands[2][-1:])
-        case "GroupQueryAttention" if len(first) == 3 and len(operands) > 3:
-            if output and len(past := operands[3]) == 4:
-                return (*past[:2], past[2] + first[1], past[3])
-            return (*first[:2], attribute(node, "num_heads", 1) * head_size(node, first[2]))
-        case "DynamicQuantizeLSTM" if len(first) == 3:
-            state = (*second[:1], first[1], attribute(node, "hidden_size", UNKNOWN_SIZE))
-            return state if output else (first[0], *state)
-    return None

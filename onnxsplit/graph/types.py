@@ -79,8 +79,8 @@ class _Certain(Propagation):
     def either(self, first: ValueType, second: ValueType) -> ValueType:
         return first.common(second)
 
-    def carried(self, before: ValueType, after: ValueType) -> ValueType:
+    def loop_state(self, before: ValueType, after: ValueType) -> ValueType:
         return before.common(after)
 
-    def turns(self, most: int | None, unconditional: bool) -> int | None:
+    def iterations(self, most: int | None, unconditional: bool) -> int | None:
         return most if unconditional else None

@@ -8,6 +8,10 @@ from onnx import TensorProto, TypeProto, ValueInfoProto, helper
 from ..model.model import Weight, weight_type
 
 Dim = int | str | None
+"""The size of an axis, its name, or None if nothing is known of it."""
+Dims = tuple[Dim, ...] | None
+"""Those of all axes, or None if even the rank is unknown."""
+Shape = tuple[int, ...]
 
 
 class ValueType(NamedTuple):

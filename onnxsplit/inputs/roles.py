@@ -36,31 +36,38 @@ class StepSize(NamedTuple):
 
 @dataclass(frozen=True)
 class Role:
-    """What one input or output is. `batch`, `tokens` and `past` are axes, if it has them."""
+    """What one input or output is, and what its axes carry.
+
+    Attributes:
+        name: The port's name.
+        kind: What it is, such as ``"tokens"``, ``"mask"`` or ``"cache"``.
+        batch: The axis with a place for each row, or None.
+        tokens: The axis with a place for each new token, or None.
+        past: The axis with a place for each earlier token, or None. A mask's has the new ones too.
+        output: The output that gives this input its value for the next step, or None.
+        shape: The declared shape, with the sizes that the graph demands, and one name for axes that
+            are always equal.
+        per_row: The places that each row takes on the batch axis, which may also hold the heads.
+        window: The tokens that a windowed cache must have room for.
+        additive: Whether a mask is added to the scores, so that 0 and not 1 shows a token.
+        limit: The rows of the table that the values index, or None.
+        special: The values that the model looks for in it, such as the id of padding or an image.
+        given: Whether the caller gave this role.
+    """
 
     name: str
     kind: str = DATA
     batch: int | None = None
     tokens: int | None = None
-    """Has a place for each new token."""
     past: int | None = None
-    """A cache's has a place for each earlier token, and a mask's for the new ones too."""
     output: str | None = None
-    """What gives this input its value for the next step."""
     shape: list[int | str | None] | None = None
-    """As declared, with the sizes that the graph demands, and one name for axes that are one."""
     per_row: int = 1
-    """The places that each row takes on the batch axis, which may also hold the heads."""
     window: int | None = None
-    """The tokens that a windowed cache must have room for."""
     additive: bool = False
-    """Whether a mask is added to the scores, so that it shows a token with 0 and not with 1."""
     limit: int | None = None
-    """The rows of the table that the values index."""
     special: list[int] = field(default_factory=list)
-    """The values that the model looks for in it, such as the id of padding or of an image."""
     given: bool = False
-    """Whether the caller said so."""
 
     @property
     def capacity(self) -> int | None:
@@ -78,20 +85,29 @@ class Role:
 
 @dataclass(frozen=True)
 class Roles:
-    """The roles of all of a model's inputs and outputs."""
+    """The roles of all of a model's inputs and outputs.
+
+    Attributes:
+        inputs: The `Role` of each input.
+        outputs: The `Role` of each output.
+        tolerance: How far the model's number types let an output move, when it is summed in another
+            order.
+        dynamically_quantised: The outputs that depend on a scale which is measured over all rows
+            and tokens.
+        thresholds: The numbers of tokens from which the model may compute otherwise, as LongRoPE
+            does.
+        batch_is_guessed: Whether the batch axis was chosen only because it comes first.
+        numbers_its_tokens: Whether a token's place in the cache counts, as it does in chunked
+            attention and with attention sinks.
+    """
 
     inputs: list[Role] = field(default_factory=list)
     outputs: list[Role] = field(default_factory=list)
     tolerance: float = 1e-4
-    """How far the model's number types let an output move, when it is summed in another order."""
     dynamically_quantised: list[str] = field(default_factory=list)
-    """The outputs that depend on a scale which is measured over all rows and tokens."""
     thresholds: list[int] = field(default_factory=list)
-    """The numbers of tokens from which the model may compute otherwise, as LongRoPE does."""
     batch_is_guessed: bool = False
-    """Whether the batch axis was chosen only because it comes first."""
     numbers_its_tokens: bool = False
-    """Whether a token's place in the cache counts, as in chunked attention and attention sinks."""
 
     @cached_property
     def by_name(self) -> dict[str, Role]:

@@ -13,6 +13,7 @@ from ..units import first_few
 from .companions import find_companions, is_a_model, leads_astray, own_files
 
 GENAI_CONFIG = "genai_config.json"
+GenaiConfig = dict[str, Any]
 
 _MARK_A_REPOSITORY = {
     *(GENAI_CONFIG, "tokenizer.json", "tokenizer_config.json", "preprocessor_config.json"),
@@ -30,7 +31,7 @@ class ModelFolder:
     """The tokenizer and the configs, by their paths beside the parts."""
     notes: tuple[str, ...]
     """Why a companion was left out."""
-    genai_config: dict[str, Any] | None = None
+    genai_config: GenaiConfig | None = None
     is_implied: bool = False
     """Whether the caller named only the file. Nothing in the folder then stands in the way."""
 
@@ -48,10 +49,11 @@ def open_model_folder(folder: Path) -> ModelFolder:
             f"{str(folder)!r} holds parts already. Give the whole model, or merge them first."
         )
     # A hub keeps the model in a subfolder, and its tokenizer there or above.
-    home = folder if folder / GENAI_CONFIG in files else _only_model(folder).parent
+    found = None if folder / GENAI_CONFIG in files else _only_model(folder)
+    home = found.parent if found else folder
     companions, notes = find_companions(folder, home)
     config = _read_genai_config(companions[GENAI_CONFIG]) if GENAI_CONFIG in companions else None
-    model = _named_model(home, config) if config else _only_model(folder)
+    model = _named_model(home, config) if config else found or _only_model(folder)
     if fault := leads_astray(model, folder):
         raise InputError(f"{str(model)!r} is not read: {fault}. Give the model's own path.")
     return ModelFolder(model, companions, tuple(notes), config)
@@ -131,9 +133,9 @@ def _several(folder: Path, names: list[str]) -> InputError:
     )
 
 
-def _read_genai_config(path: Path) -> dict[str, Any]:
+def _read_genai_config(path: Path) -> GenaiConfig:
     try:
-        config: dict[str, Any] = json.loads(path.read_bytes())
+        config: GenaiConfig = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
         raise InputError(f"{str(path)!r} is not JSON: {error}. Mend or restore it.") from error
     match config:
@@ -146,7 +148,7 @@ def _read_genai_config(path: Path) -> dict[str, Any]:
     raise InputError(f"{str(path)!r} {fault}. Give the path of an .onnx file.")
 
 
-def _named_model(home: Path, config: dict[str, Any]) -> Path:
+def _named_model(home: Path, config: GenaiConfig) -> Path:
     sections = (section for section in config["model"].values() if isinstance(section, dict))
     names = sorted({str(section["filename"]) for section in sections if section.get("filename")})
     if len(names) > 1:  # such as an encoder, or a vision model: genai cannot chain those decoders

@@ -79,9 +79,11 @@ def read_model(source: ModelSource) -> Model:
 def read_to_split(source: ModelSource, bare: bool) -> Model:
     """Unless it is to be `bare`, a file in a model's repository has the companions there."""
     model = read_model(source)
-    if bare or model.folder or not model.path:
-        return replace(model, folder=None) if bare else model
-    return replace(model, folder=folder_around(model.path))
+    if bare:
+        return replace(model, folder=None)
+    if model.path and not model.folder:
+        return replace(model, folder=folder_around(model.path))
+    return model
 
 
 def read_file(path: Path) -> Model:

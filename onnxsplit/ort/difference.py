@@ -37,9 +37,17 @@ class Difference(NamedTuple):
         return not self.fits or self.error > tolerance or self.flipped > 0
 
     def is_beyond_rounding(self, tolerance: float) -> bool:
-        """Coarse rounding, as TF32's, may flip some labels. That proves nothing either way."""
-        most_flipped = self.labels / 2 if tolerance > FINE_ROUNDING else 0
-        return self._replace(flipped=self.flipped > most_flipped).exceeds(tolerance)
+        """Tell whether the two differ by more than rounding can explain.
+
+        Coarse rounding, as TF32's, may flip some labels. That proves nothing either way.
+        """
+        if self.flipped and (tolerance <= FINE_ROUNDING or self.flips_most_labels):
+            return True
+        return not self.fits or self.error > tolerance
+
+    @property
+    def flips_most_labels(self) -> bool:
+        return 2 * self.flipped > self.labels
 
     @property
     def amount(self) -> str:

@@ -14,14 +14,20 @@ _NATIVE = {
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output. `name`, `type` and `shape` read as on onnxruntime's NodeArg."""
+    """An input or an output of a model or a part. It reads like onnxruntime's ``NodeArg``.
+
+    Attributes:
+        name: The tensor's name.
+        type: Its type as onnxruntime spells it, such as ``"tensor(float)"``.
+        shape: A size, a name or None for each axis. It is None if the rank is unknown, or the value
+            is no tensor.
+        optional: Whether the input may be left out.
+    """
 
     name: str
     type: str
     shape: list[int | str | None] | None
-    """None where the rank is unknown, or the value is no tensor."""
     optional: bool = False
-    """Whether the input may be left out."""
 
     @property
     def is_a_weight(self) -> bool:

@@ -10,9 +10,19 @@ from ..errors import InputError
 from ..folder.manifest import Manifest, PartEntry
 from ..graph.interface import input_ports, output_ports
 from ..model.model import Model
+from ..model.read import read_file
 from ..ort.ports import Port
 
 P = TypeVar("P", bound=Port)
+
+
+def as_edited(folder: Path, manifest: Manifest) -> Manifest:
+    """Read the parts that are marked as edited, and return the manifest that describes them."""
+    entries = [
+        edited_entry(folder, entry, read_file(folder / entry.files[0])) if entry.edited else entry
+        for entry in manifest.parts
+    ]
+    return with_edited_parts(manifest, entries)
 
 
 def edited_entry(folder: Path, entry: PartEntry, part: Model) -> PartEntry:

@@ -20,12 +20,17 @@ from ..ort.ports import Port, element_of
 
 
 def merge_edited(manifest: Manifest, parts: Sequence[Model], opsets: Mapping[str, int]) -> Model:
-    """Return the parts, which are at `opsets`, one after another in one model.
+    """Merge parts that are all at `opsets`, or raise InputError if that would be no true model."""
+    _check_fixed_sizes(manifest)
+    return join_edited(manifest, parts, opsets)
+
+
+def join_edited(manifest: Manifest, parts: Sequence[Model], opsets: Mapping[str, int]) -> Model:
+    """Return the parts one after another, in one model that declares `opsets`.
 
     Only a part's inputs and outputs mean the same in the others. Any other value, node or function
     whose name is taken is shared if it is the same, and otherwise gets another name.
     """
-    _check_fixed_sizes(manifest)
     merger = _Merger(manifest, [Flow(part) for part in parts])
     header = copy_of(parts[0].header)
     header.ir_version = max(4, *(part.header.ir_version for part in parts))

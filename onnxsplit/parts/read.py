@@ -40,6 +40,7 @@ class StoredParts:
     def __init__(self, folder: Path, manifest: Manifest, allow_edited: bool) -> None:
         """Raise InputError if a part has changed, unless that is allowed and it still fits."""
         self.folder = folder
+        self._may_hide_edits = allow_edited and not manifest.checksums
         self.models = [read_file(folder / entry.files[0]) for entry in manifest.parts]
         self._checksums = checksums_of(folder, manifest.part_files if manifest.checksums else ())
         entries = []
@@ -47,17 +48,14 @@ class StoredParts:
             fault = _unlike_its_entry(entry, model) or changed_file(
                 manifest, entry.files, self._checksums
             )
-            if fault and not allow_edited:
-                raise InputError(
-                    f"{str(folder)!r} is damaged: {fault}. Copy it again or, if you converted that "
-                    f"part, pass {option('allow_edited', True)}."
-                )
-            if allow_edited and (fault or entry.edited):
+            if fault or entry.edited:
+                if not allow_edited:
+                    raise _refusal(folder, entry, fault)
                 entry = edited_entry(folder, entry, model)
             entries.append(_with_its_contexts(folder, entry, model))
         self.manifest = replace(manifest, parts=entries)
         """It lists each part's files and ports as they are now."""
-        if allow_edited and self.manifest.is_edited:
+        if self.manifest.is_edited:
             self.manifest = with_edited_parts(manifest, entries)
 
     def checksums(self) -> dict[str, str]:
@@ -74,6 +72,24 @@ class StoredParts:
                 "may differ from the model.",
                 stacklevel=3,
             )
+        elif self._may_hide_edits:
+            warnings.warn(
+                "NOT VERIFIED: the parts have no checksums to show edits by, so the result may "
+                "differ from the model.",
+                stacklevel=3,
+            )
+
+
+def _refusal(folder: Path, entry: PartEntry, fault: str | None) -> InputError:
+    """Explain why a part that is not as it was written is not taken, and name the flag."""
+    flag = option("allow_edited", True)
+    if entry.edited and not entry.nodes:  # as an export of converted parts lists it
+        return InputError(f"{entry.files[0]!r} in {str(folder)!r} is an edited part. Pass {flag}.")
+    fault = fault or f"{entry.files[0]!r} has another size than the manifest lists"
+    return InputError(
+        f"{str(folder)!r} is damaged: {fault}. Copy it again or, if you converted that part, pass "
+        f"{flag}."
+    )
 
 
 def _unlike_its_entry(entry: PartEntry, part: Model) -> str | None:

@@ -9,6 +9,7 @@ from onnx import helper
 from ..folder.manifest import Manifest, part_path
 from ..graph.flow import Flow
 from ..graph.inference import Inference
+from ..graph.known import opsets_of
 from ..inputs.corrections import Corrections
 from ..inputs.roles import Roles
 from ..model.model import Model, copy_of, function_id, weight_name
@@ -16,6 +17,7 @@ from ..model.read import read_file
 from ..model.store import Store
 from ..probe.ort_types import ort_types
 from ..roles.find import find_roles
+from .merge_edited import join_edited
 
 
 def roles_from_parts(folder: Path, manifest: Manifest, corrections: Corrections) -> Roles:
@@ -24,8 +26,11 @@ def roles_from_parts(folder: Path, manifest: Manifest, corrections: Corrections)
 
 
 def graph_of_parts(folder: Path, manifest: Manifest) -> Model:
-    """Join the parts by their values' names. Unlike a merge, this also takes edited parts."""
+    """Join the parts into one graph, to be analysed. It need not be fit to save or to run."""
     parts = [read_file(part_path(folder, entry)) for entry in manifest.parts]
+    if manifest.is_edited:  # a converter may have used one name in several parts
+        imports = [opset for part in parts for opset in part.header.opset_import]
+        return join_edited(manifest, parts, opsets_of(sorted(imports, key=lambda o: o.version)))
     graphs, store = [part.header.graph for part in parts], Store()
     for part in parts:
         store.update(part.store)

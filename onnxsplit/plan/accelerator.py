@@ -14,11 +14,11 @@ from ..cuts.partition import Partition, Placement
 from ..cuts.unsupported import Unsupported
 from ..errors import InfeasibleError
 from ..graph.flow import Flow
+from ..graph.topological import cycles_in_order
 from ..rewrite.copy_dequantize import CopyDequantize, shared_dequantizers
 from ..rewrite.editor import Editor
 from ..rewrite.inline import Inline
 from ..rewrite.records import Indivisible, Rewrite
-from .flops import estimate_flops
 
 
 def rewrites_to_prepare(analysis: Analysis, unsupported: Unsupported) -> list[Rewrite]:
@@ -40,7 +40,7 @@ def alternating_turns(
     analysis: Analysis, unsupported: Unsupported, order: Sequence[int], most: int | None
 ) -> list[list[int]]:
     """Return the tasks of the CPU and of the accelerator by turns, in `most` turns at most."""
-    flow, constants, flops = analysis.flow, analysis.task_constants, estimate_flops(analysis)
+    flow, constants, flops = analysis.flow, analysis.task_constants, analysis.flops
     groups = _inseparable(analysis, order)
     group_of = {task: index for index, group in enumerate(groups) for task in group}
     needs = [
@@ -67,7 +67,7 @@ def alternating_turns(
 
 def with_placement(partition: Partition, unsupported: Unsupported) -> Partition:
     """A part is the CPU's just if it holds something that the accelerator lacks."""
-    flops = estimate_flops(partition.ordering.analysis)
+    flops = partition.ordering.analysis.flops
     forced_by = [unsupported.found_in(contents.items) for contents in partition.contents]
     placed = (
         c.tasks for c, forced in zip(partition.contents, forced_by, strict=True) if not forced
@@ -85,10 +85,8 @@ def _inseparable(analysis: Analysis, order: Sequence[int]) -> list[list[int]]:
     graph = nx.DiGraph((source, task) for task in order for source in flow.sources[task])
     graph.add_nodes_from(order)
     graph.add_edges_from((reader, producer) for producer, reader in pairs)
-    grouped, place = nx.condensation(graph), {task: index for index, task in enumerate(order)}
-    members = {k: sorted(grouped.nodes[k]["members"], key=place.__getitem__) for k in grouped}
-    in_order = nx.lexicographical_topological_sort(grouped, lambda k: place[members[k][0]])
-    return [members[k] for k in in_order]
+    place = {task: index for index, task in enumerate(order)}
+    return cycles_in_order(graph, place.__getitem__)
 
 
 def _tied_pairs(flow: Flow, analysis: Analysis) -> Iterator[tuple[int, int]]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..balance.load import Floats, Load
+from ..balance.load import Floats
 from ..balance.prefixes import Members
 from ..balance.stages import Stages
 from ..cuts.fusion import fused_pairs
@@ -16,7 +16,7 @@ from ..cuts.ordering import ONE_ORDER_FROM, Ordering
 from ..cuts.partition import Partition
 from ..cuts.units import Units
 from .goal import Goal
-from .loads import Costs, load_of
+from .loads import Costs, caps_of, load_of
 
 PROVEN_WITHIN = 1.001
 """A plan counts as the best if none is lighter by this factor."""
@@ -96,7 +96,7 @@ def _units_to_plan_with(ordering: Ordering, goal: Goal, costs: Costs, n_parts: i
     leaders, followers = {first for first, _ in pairs}, {second for _, second in pairs}
     for name in flow.producer.keys() - types.keys():  # which cannot cross
         followers.update(flow.readers.get(name, ()))
-    loads = [load_of(ordering, costs), *(load for load, _ in _caps(ordering, goal, n_parts))]
+    loads = [load_of(ordering, costs), *(load for load, _ in caps_of(ordering, goal, n_parts))]
     shares = np.max([load.amounts * n_parts / (load.totals[-1] or 1) for load in loads], 0)
     share_of = dict(zip(ordering.order, shares.tolist(), strict=True))
     taken_in: dict[int, float] = defaultdict(float)
@@ -112,15 +112,6 @@ def _units_to_plan_with(ordering: Ordering, goal: Goal, costs: Costs, n_parts: i
     return Units(ordering, joins)
 
 
-def _caps(ordering: Ordering, goal: Goal, n_parts: int) -> list[tuple[Load, Sequence[float]]]:
-    caps: list[tuple[Load, Sequence[float]]] = []
-    if goal.max_size:
-        caps.append((ordering.file_size, [goal.max_size] * n_parts))
-    if goal.max_memory:
-        caps.append((ordering.memory, goal.memory_for(n_parts)))
-    return caps
-
-
 def _stages(
     units: Units,
     ordering: Ordering,
@@ -132,7 +123,7 @@ def _stages(
 ) -> Stages:
     """Live activations depend on the order. With `peaks`, each stage keeps room for this one's."""
     caps = []
-    for load, each in _caps(ordering, goal, n_parts):
+    for load, each in caps_of(ordering, goal, n_parts):
         peak = float(load.peaks.max()) if peaks and load.peaks is not None else 0
         caps.append((units.load(load, ignored), [max(cap - peak, 1) for cap in each]))
     return Stages(

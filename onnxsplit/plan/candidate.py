@@ -15,7 +15,6 @@ from ..rewrite.apply import apply_rewrites
 from ..rewrite.duplicates import DuplicateFinder
 from ..rewrite.records import Applied, Rewrite
 from .choose import choose_partition
-from .flops import estimate_flops
 from .goal import Goal
 from .loads import Costs, heaviest_stage, load_of
 
@@ -43,7 +42,7 @@ class Candidate:
         rough: bool = False,
     ) -> "Candidate":
         # FLOPs also stand in for times, until the rewrites are settled.
-        costs = None if goal.balance == "size" else estimate_flops(analysis)
+        costs = None if goal.balance == "size" else analysis.flops
         orderings = Orderings(analysis, goal.relay)
         return cls(orderings, goal, costs, duplicates, tuple(rewrites))._partitioned(rough)
 
@@ -85,6 +84,42 @@ class Candidate:
             return math.inf
         loads = [self.load.between(*span) for span in self.best_fit.spans]
         return heaviest_stage(self.best_fit, self.goal, loads)
+
+    @property
+    def task_loads(self) -> Sequence[float]:
+        """Each node's load. Where no partition fits, that is its bytes, whatever the balance."""
+        if self.best_fit and self.costs is not None:
+            return self.costs
+        return self.analysis.task_constants.task_sizes
+
+    @property
+    def even_load(self) -> float:
+        """Each part's load over its speed, if the plan were even and within the caps."""
+        goal, total = self.goal, self.analysis.task_constants.total_size
+        if not self.best_fit:
+            return min(total / (goal.n_parts or 1), goal.max_size or total, *goal.max_memory)
+        return sum(self.load.between(*span) for span in self.partition.spans) / sum(self.speeds)
+
+    def is_even(self, within: float) -> bool:
+        """Tell whether the heaviest part is within a factor of an even load.
+
+        Where caps alone decide the number of parts, any plan that fits will do.
+        """
+        if not self.best_fit:
+            return False
+        if self.goal.n_parts is None or self.goal.fill:
+            return True
+        return self.max_load <= within * self.even_load
+
+    def improves_on(self, other: "Candidate", factor: float) -> bool:
+        """Tell whether this has fewer parts or, with as many, is lighter by more than a factor.
+
+        Any plan improves on a candidate that has none.
+        """
+        ours, theirs = self.best_fit, other.best_fit
+        if ours and theirs and len(ours.spans) != len(theirs.spans):
+            return len(ours.spans) < len(theirs.spans)
+        return self.max_load * factor < other.max_load
 
     def _partitioned(self, rough: bool = False) -> "Candidate":
         try:

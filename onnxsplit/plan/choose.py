@@ -14,7 +14,7 @@ from ..cuts.unsupported import Unsupported
 from ..errors import InfeasibleError
 from ..parts.build import build_parts
 from ..parts.describe import encode_parts
-from ..progress import phase
+from ..progress import note, phase
 from ..units import format_size, round_up_size
 from .accelerator import alternating_turns, with_placement
 from .goal import Goal
@@ -91,6 +91,7 @@ def _searched(search: Search, costs: Costs, exact_rounds: int) -> Partition:
         oversized = [span for span, size in sizes.items() if size > goal.max_size]
         if not oversized:
             return partition
+        note("a part's files are over the cap with their declarations, so other cuts are tried")
         search = search.excluding(partition.ordering, oversized)
         estimate = partition.ordering.file_size
         overhead = max(

@@ -2,24 +2,21 @@
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 from ..arguments import check_choice, listed, option, whole_number
 from ..cuts.unsupported import Unsupported
 from ..errors import InputError, InputTypeError
 from ..model.write import ExternalData
 from ..units import parse_bandwidth, parse_size, plural
+from .options import Balance, CutPoints, Names, Options, Strategy
 
 T = TypeVar("T")
-Strategy = Literal["auto", "single", "best"]
-Balance = Literal["size", "flops", "time"]
-CutPoints = Iterable[str | Iterable[str]]
-Size = float | str
-Names = str | Iterable[str]
 
 ASSUMED_FLOPS = 1e12
 """What a device of speed 1 does in a second, where FLOPs must be weighed against links."""
@@ -50,6 +47,8 @@ class Goal:
     max_parts: int | None = None
     unsupported: Unsupported | None = None
     """What those names come to in the model, once it has been read."""
+    caches_may_cross: bool = True
+    """False for onnxruntime-genai, which cannot hand a cache from one part to another."""
 
     @property
     def is_for_an_accelerator(self) -> bool:
@@ -73,64 +72,44 @@ class Goal:
 
     @property
     def devices(self) -> int | None:
-        """How many there are, if a list has a figure for each."""
+        """The number of devices, if an option lists a figure for each."""
         return next(iter(_listed_devices(self).values()), None)
 
 
 def _for_each(figures: tuple[T, ...], count: int) -> tuple[T, ...]:
+    """Return `count` figures, where a single one stands for all."""
     return figures * count if len(figures) == 1 else figures[:count]
 
 
-def make_goal(
-    n_parts: int | None,
-    cut_points: CutPoints | None,
-    *,
-    strategy: Strategy = "auto",
-    balance: Balance = "size",
-    speeds: Iterable[float] | None = None,
-    max_size: Size | None = None,
-    max_memory: Size | Iterable[Size] | None = None,
-    profile: str | os.PathLike[str] | None = None,
-    slice: bool = False,
-    dedupe: bool = False,
-    strip: bool = False,
-    relay: bool = False,
-    external_data: ExternalData = "auto",
-    bandwidth: Size | Iterable[Size] | None = None,
-    fill: bool = False,
-    fix_dims: bool = False,
-    unsupported: Names | None = None,
-    supported: Names | None = None,
-    max_parts: int | None = None,
-) -> Goal:
-    check_choice("strategy", strategy, get_args(Strategy))
+def make_goal(n_parts: int | None, cut_points: CutPoints | None, options: Options) -> Goal:
+    """Check each option, and the options against each other, or raise InputError."""
+    balance, external_data = options["balance"], options["external_data"]
+    check_choice("strategy", options["strategy"], get_args(Strategy))
     check_choice("balance", balance, get_args(Balance))
     check_choice("external_data", external_data, get_args(ExternalData))
-    if profile is not None and balance != "time":
+    if options["profile"] is not None and balance != "time":
         raise InputError(f"a profile holds times. Add {option('balance', 'time')}.")
-    goal = Goal(
-        n_parts=None if n_parts is None else whole_number("the number of parts", n_parts),
-        named_cuts=None if cut_points is None else _named_cuts(cut_points),
-        strategy=strategy,
+    if options["max_memory"] is not None and external_data == "auto":
+        external_data = "always"  # embedded weights take twice their size while they load
+    goal = replace(
+        _number_or_names(n_parts, cut_points),
+        strategy=options["strategy"],
         balance=balance,
-        speeds=() if speeds is None else _speeds(speeds),
-        max_size=None if max_size is None else parse_size(max_size),
-        max_memory=tuple(map(parse_size, _one_or_more("max_memory", max_memory))),
-        profile=None if profile is None else Path(profile),
-        slice=bool(slice),
-        dedupe=bool(dedupe),
-        strip=bool(strip),
-        relay=bool(relay),
-        # Embedded weights take twice their size while they load; external ones are mapped.
-        external_data="always"
-        if max_memory is not None and external_data == "auto"
-        else external_data,
-        bandwidths=tuple(map(parse_bandwidth, _one_or_more("bandwidth", bandwidth))),
-        fill=bool(fill),
-        fix_dims=bool(fix_dims),
-        unsupported_names=None if unsupported is None else _names("unsupported", unsupported),
-        supported_names=None if supported is None else _names("supported", supported),
-        max_parts=None if max_parts is None else whole_number(option("max_parts"), max_parts),
+        speeds=_if_given(_speeds, options["speeds"]) or (),
+        max_size=_if_given(parse_size, options["max_size"]),
+        max_memory=tuple(map(parse_size, _one_or_more("max_memory", options["max_memory"]))),
+        profile=_if_given(Path, options["profile"]),
+        slice=bool(options["slice"]),
+        dedupe=bool(options["dedupe"]),
+        strip=bool(options["strip"]),
+        relay=bool(options["relay"]),
+        external_data=external_data,
+        bandwidths=tuple(map(parse_bandwidth, _one_or_more("bandwidth", options["bandwidth"]))),
+        fill=bool(options["fill"]),
+        fix_dims=bool(options["fix_dims"]),
+        unsupported_names=_if_given(partial(_names, "unsupported"), options["unsupported"]),
+        supported_names=_if_given(partial(_names, "supported"), options["supported"]),
+        max_parts=_if_given(partial(whole_number, option("max_parts")), options["max_parts"]),
     )
     _check_accelerator(goal)
     if goal.bandwidths and balance == "size":
@@ -145,6 +124,23 @@ def make_goal(
         )
     agreed = _count_parts(goal)
     return goal if goal.fill else replace(goal, n_parts=agreed)  # filling may leave devices over
+
+
+def plain_goal(n_parts: int | None, cut_points: CutPoints | None) -> Goal:
+    """Make the goal of a caller who has no other options."""
+    goal = _number_or_names(n_parts, cut_points)
+    return replace(goal, n_parts=_count_parts(goal))
+
+
+def _number_or_names(n_parts: int | None, cut_points: CutPoints | None) -> Goal:
+    return Goal(
+        n_parts=_if_given(partial(whole_number, "the number of parts"), n_parts),
+        named_cuts=_if_given(_named_cuts, cut_points),
+    )
+
+
+def _if_given(parse: Callable[[Any], T], given: object) -> T | None:
+    return None if given is None else parse(given)
 
 
 def _check_accelerator(goal: Goal) -> None:
@@ -166,7 +162,7 @@ def _check_accelerator(goal: Goal) -> None:
 
 
 def _names(argument: str, given: Names) -> tuple[str, ...]:
-    """One text is divided at its commas. `@FILE` has a name on each line."""
+    """Return the names in a list, or in a text with commas. `@FILE` has one on each line."""
     entries = given.split(",") if isinstance(given, str) else listed(argument, given)
     if not all(isinstance(entry, str) for entry in entries):
         raise InputTypeError(f"{option(argument)} must be names, not {entries!r}.")

@@ -16,6 +16,16 @@ def load_of(ordering: Ordering, costs: Costs) -> Load:
     return ordering.size if costs is None else ordering.cost(costs)
 
 
+def caps_of(ordering: Ordering, goal: Goal, n_parts: int) -> list[tuple[Load, Sequence[float]]]:
+    """Return each load that the goal caps, with the cap of each part."""
+    caps: list[tuple[Load, Sequence[float]]] = []
+    if goal.max_size:
+        caps.append((ordering.file_size, [goal.max_size] * n_parts))
+    if goal.max_memory:
+        caps.append((ordering.memory, goal.memory_for(n_parts)))
+    return caps
+
+
 def links_of(ordering: Ordering, goal: Goal, n_parts: int) -> Links | None:
     return Links(*ordering.transfers, goal.link_prices(n_parts)) if goal.bandwidths else None
 

@@ -14,10 +14,11 @@ from ..balance.load import Positions, Span
 from ..cuts.ordering import Mask, Ordering, Orderings
 from ..cuts.partition import Partition
 from ..cuts.preferences import meets_preferences, penalties_at, widening, with_both_ends
+from ..progress import note
 from .bound import lower_bound
 from .branches import lighter_order
 from .goal import Goal
-from .loads import Costs, heaviest_stage, links_of, load_of
+from .loads import Costs, caps_of, heaviest_stage, links_of, load_of
 
 TOLERANCE = 1.15
 """How much heavier a plan may be, to keep to articulation points or to preferred positions."""
@@ -63,13 +64,16 @@ class Search:
         narrow = None
         if self.goal.strategy == "auto" and self.goal.is_plain and not self.required:
             first = self.orderings.first
-            allowed = first.possible & first.at_articulation_point
+            allowed = self.offered(first) & first.at_articulation_point
             narrow = self._balance(first, allowed, n_parts, costs, bound)
         if narrow and narrow.preferred and narrow.max_load <= TOLERANCE * bound:
             return narrow.partition
+        if narrow:
+            note("the articulation points give no even plan, so wider cuts are tried")
         wide = self._balance_each(n_parts, costs, bound)
         so_far = _pick(None, wide, self._slack) if wide else None
         if better := self._interleaved(so_far, n_parts, costs, bound):
+            note("an order that interleaves parallel branches gives a better plan")
             wide = [better]
         return _pick(narrow, wide, self._slack).partition if wide else None
 
@@ -92,25 +96,24 @@ class Search:
         return 1 + max(int(self.offered(ordering).sum()) for ordering in self.orderings)
 
     def offered(self, ordering: Ordering) -> Mask:
-        """Return the positions that the goal's strategy allows."""
+        """Return the positions at which the goal allows a cut."""
+        allowed = ordering.possible.copy()
         if self.goal.strategy == "single":
-            return np.asarray(ordering.possible & (ordering.crossing_count == 1))
-        possible = ordering.possible.copy()
-        possible[list(self.required)] = True
-        return possible
+            allowed &= ordering.crossing_count == 1
+        if not self.goal.caches_may_cross:
+            allowed &= ~ordering.crossed_by_a_cache
+        allowed[list(self.required)] = True
+        return allowed
 
     def limits(self, ordering: Ordering, positions: Positions, n_parts: int) -> list[Limit]:
         """Return the goal's caps, on the segments between some positions."""
-        goal, limits = self.goal, []
+        limits = []
         if self.required:
             across = [_segments_of((cut - 1, cut + 1), positions) for cut in self.required]
             limits.append(Limit(ordering.size.merged(positions), [np.inf] * n_parts, across))
-        if goal.max_size:
-            oversized = [_segments_of(span, positions) for span in self.oversized.get(ordering, ())]
-            caps = [goal.max_size] * n_parts
-            limits.append(Limit(ordering.file_size.merged(positions), caps, oversized))
-        if goal.max_memory:
-            limits.append(Limit(ordering.memory.merged(positions), goal.memory_for(n_parts)))
+        oversized = [_segments_of(span, positions) for span in self.oversized.get(ordering, ())]
+        for load, caps in caps_of(ordering, self.goal, n_parts):
+            limits.append(Limit(load.merged(positions), caps, oversized))
         return limits
 
     @property

@@ -44,6 +44,7 @@ _SECONDS_A_PART = 0.5
 def balance_by_time(candidate: Candidate, workload: Workload) -> Candidate:
     flow, profile = candidate.analysis.flow, candidate.goal.profile
     if profile and profile.exists():
+        note(f"the times are those saved in {str(profile)!r}")
         return candidate.with_costs(load_profile(profile, flow))
     if profile:
         check_writable(profile)

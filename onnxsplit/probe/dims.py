@@ -10,8 +10,7 @@ from ..errors import InputError, suggest
 from ..graph.axis_names import axis_names
 from ..graph.flow import Flow
 from ..graph.interface import port_of
-from ..graph.shapes import Shape
-from ..graph.value_type import Dim
+from ..graph.value_type import Dim, Shape
 from ..inputs.plain import mask_width
 from ..inputs.roles import (
     APPENDED_CACHE,

@@ -11,7 +11,7 @@ from ..arguments import option
 from ..errors import InfeasibleError
 from ..graph.arithmetic import Array
 from ..graph.flow import Flow
-from ..graph.shapes import Shape
+from ..graph.value_type import Shape
 from ..inputs.plain import plain_value
 from ..inputs.roles import COUNTS, HAS_PAST, MASK, POSITIONS, Role, Roles, StepSize
 from ..limits import MAX_SAMPLE_BYTES

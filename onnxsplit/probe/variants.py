@@ -8,8 +8,7 @@ import numpy as np
 from ..errors import InfeasibleError
 from ..graph.flow import Flow
 from ..graph.interface import port_of
-from ..graph.shapes import Shape
-from ..graph.value_type import Dim
+from ..graph.value_type import Dim, Shape
 from ..inputs.roles import Roles
 from ..ort.feeds import Feeds
 from .dims import IMAGE_STRIDE, SMALL, UNLIKE, counts_rows, input_shapes

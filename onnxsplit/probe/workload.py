@@ -13,7 +13,7 @@ from ..errors import InputError, InputTypeError, RunError
 from ..graph.axis_names import axis_names
 from ..graph.flow import Flow
 from ..graph.inference import Inference
-from ..graph.shapes import Shape
+from ..graph.value_type import Shape
 from ..inputs.corrections import Corrections, parse_roles
 from ..inputs.initial import load_step
 from ..inputs.roles import Roles
@@ -22,6 +22,7 @@ from ..ort.devices import CPU, Device, DeviceSpec, parse_device
 from ..ort.feeds import Feeds, FeedSource
 from ..ort.ports import Port
 from ..ort.sessions import Libraries, library_paths
+from ..progress import note
 from ..roles.find import find_roles
 from .dims import PLANNING, Scale, input_shapes, scales_to_try
 from .ort_types import ort_types
@@ -116,5 +117,6 @@ class Workload:
             try:
                 return feeds, run(feeds)
             except RunError as error:
+                note(f"a sample was refused: {error}")
                 faults.append(error)
         raise RunError(f"{faults[0]}. Pass {option('inputs')} that the model accepts.")

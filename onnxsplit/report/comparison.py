@@ -57,9 +57,15 @@ class Comparison:
 
     @property
     def worst(self) -> int | None:
-        """The index of the part that alone harms the outputs most, or None if no part differs."""
-        harm = [(part.at_outputs, part.alone) for part in self.parts]
-        return harm.index(max(harm)) if any(max(harm)) else None
+        """The index of the part that alone harms the outputs most, or None if no part differs.
+
+        Among parts that harm them equally, it is the one with the largest finite error `alone`.
+        """
+        if not any(part.alone for part in self.parts):
+            return None
+        harm = [(p.at_outputs, p.alone if p.alone < math.inf else 0) for p in self.parts]
+        differing = (index for index, part in enumerate(self.parts) if part.alone)
+        return max(differing, key=harm.__getitem__)
 
     def to_dict(self) -> dict[str, Any]:
         """Convert the comparison to what ``onnxsplit compare --json`` prints.
@@ -93,6 +99,13 @@ class Comparison:
         if self.worst is None:
             return [*remarks, "No part differs on those."]
         worst = self.parts[self.worst]
+        if (unranked := sum(part.at_outputs == math.inf for part in self.parts)) > 1:
+            return [
+                *remarks,
+                f"{unranked} parts each change an output's shape or make it NaN, so the outputs "
+                f"cannot rank them. Going by the finite errors alone, the worst is part "
+                f"{self.worst}, {printable(worst.file)}.",
+            ]
         return [
             *remarks,
             f"Worst: part {self.worst}, {printable(worst.file)}. Alone it moves the outputs "

@@ -17,18 +17,36 @@ _MOST_PORTS, _MOST_CUT_POINTS = 8, 12
 
 
 class CutPoint(NamedTuple):
-    """An articulation point at which a cut can fall."""
+    """An articulation point of a model: a place where its main data flow narrows to one tensor.
+
+    Attributes:
+        name: The tensor or, where the flow narrows to a node, the first that the node gives.
+        share_before: The fraction of the model's bytes that comes before it.
+        size: The estimated bytes of what crosses there.
+    """
 
     name: str
-    """The tensor or, where the trunk narrows to a node, the first that the node gives."""
     share_before: float
-    """The fraction of the model's bytes that comes before it."""
     size: int
 
 
 @dataclass(frozen=True)
 class Inspection:
-    """A model's cut points, its heaviest weights, and plans for several numbers of parts."""
+    """What `inspect_model` found. It prints as the tables of ``onnxsplit inspect``.
+
+    Attributes:
+        model: The model's name.
+        size: The bytes of its nodes and weights.
+        nodes: The number of its nodes.
+        inputs: The `Port` of each input.
+        outputs: The `Port` of each output.
+        cut_points: Each `CutPoint`, in order.
+        heaviest: The bytes of the heaviest weights and nodes, by name.
+        most_parts: The most parts that it allows, without opening or slicing any node.
+        plans: A `Plan` for each of some numbers of parts.
+        places: Where each cut point is among the model's scopes, if it has any.
+        roles: What each input and output is.
+    """
 
     model: str
     size: int
@@ -36,16 +54,18 @@ class Inspection:
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     cut_points: Sequence[CutPoint]
-    """The articulation points, in order."""
     heaviest: Mapping[str, int]
     most_parts: int
-    """Without opening or slicing any node."""
     plans: Mapping[int, Plan]
     places: Mapping[str, str] = field(default_factory=dict)
-    """Where each cut point is among the model's scopes, if it has any."""
     roles: Roles = field(default_factory=Roles)
 
     def to_dict(self) -> dict[str, Any]:
+        """Convert the inspection to what ``onnxsplit inspect --json`` prints.
+
+        Returns:
+            The attributes, as JSON can hold them.
+        """
         return vars(self) | {
             "inputs": list(map(asdict, self.inputs)),
             "outputs": list(map(asdict, self.outputs)),
@@ -55,11 +75,23 @@ class Inspection:
         }
 
     def to_html(self) -> str:
-        """Draw the plan of four parts, or of as many as the model allows."""
+        """Draw the plan of four parts, or of as many as the model allows, above the tables.
+
+        Returns:
+            A page of HTML that needs no other file.
+        """
         plan = self.plans[max(count for count in self.plans if count <= 4)]
         return plan_page(plan, "NOT VERIFIED: this is an inspection.", self.to_text(every_cut=True))
 
     def to_text(self, every_cut: bool = False) -> str:
+        """Lay out the tables.
+
+        Args:
+            every_cut: List all cut points, rather than a dozen of them.
+
+        Returns:
+            The text.
+        """
         weights = [
             [format_size(size), f"{size / self.size:.1%}", shortened(name, 80)]
             for name, size in self.heaviest.items()
@@ -115,7 +147,7 @@ class Inspection:
 
 
 def _port_rows(side: str, ports: Sequence[Port], roles: Sequence[Role]) -> list[list[str]]:
-    """Caches that are alike share a row."""
+    """Return a row for each port, where caches that are alike share one."""
     described = {role.name: role for role in roles}
     alike: dict[object, list[Port]] = {}
     for port in ports:

@@ -1,15 +1,12 @@
 """A plan as one self-contained HTML page, with no script and no outside request."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ..units import format_size, plural
+from .figures import PlanFigures
 from .picture import plan_picture
 from .table import headline, part_rows, remarks
 from .text import html_text
-
-if TYPE_CHECKING:
-    from .plan import Plan
 
 _MOST_NAMES = 50
 _STYLE = """
@@ -23,14 +20,14 @@ h1, p, li, pre, summary { overflow-wrap: anywhere }
 """
 
 
-def plan_fragment(plan: "Plan") -> str:
+def plan_fragment(plan: PlanFigures) -> str:
     heading, *rows = part_rows(plan)
     table = _row("th", heading) + "".join(_row("td", row) for row in rows)
     notes = "".join(f"<p>{html_text(remark)}</p>" for remark in remarks(plan))
     return f"{plan_picture(plan)}<table>{table}</table>{notes}"
 
 
-def plan_page(plan: "Plan", verdict: str, appendix: str = "") -> str:
+def plan_page(plan: PlanFigures, verdict: str, appendix: str = "") -> str:
     """`verdict` and `appendix` are plain text."""
     title = html_text(headline(plan))
     cuts = "".join(map(_boundary, [plan] * len(plan.boundaries), range(len(plan.boundaries))))
@@ -44,7 +41,7 @@ def plan_page(plan: "Plan", verdict: str, appendix: str = "") -> str:
 """
 
 
-def _boundary(plan: "Plan", cut: int) -> str:
+def _boundary(plan: PlanFigures, cut: int) -> str:
     names = plan.boundaries[cut]
     listed = "".join(f"<li><code>{html_text(name)}</code></li>" for name in names[:_MOST_NAMES])
     more = f"<li>and {len(names) - _MOST_NAMES:,} more</li>" if len(names) > _MOST_NAMES else ""

@@ -4,14 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 from ..units import format_size, plural
+from .figures import PlanFigures
 from .table import cost_format
 from .text import html_text
-
-if TYPE_CHECKING:
-    from .plan import Plan
 
 _WIDTH, _LEFT, _RIGHT = 900, 76, 16
 _PANEL, _GAP, _TOP = 84, 34, 44
@@ -21,7 +18,7 @@ _SIZE, _COST, _CROSSING = "#0969da", "#bc4c00", "#1a7f37"
 _MOST_LABELS, _LOG_RANGE = 16, 10_000
 
 
-def plan_picture(plan: "Plan") -> str:
+def plan_picture(plan: PlanFigures) -> str:
     outline = plan.outline
     tasks = max(outline.positions[-1], 1)
 
@@ -88,7 +85,7 @@ def _crossing(
         yield _area([*points, (xs[-1], top + _PANEL)], _CROSSING, outlined=False)
 
 
-def _wiring(plan: "Plan", top: float) -> Iterable[str]:
+def _wiring(plan: PlanFigures, top: float) -> Iterable[str]:
     """Draw the parts in a row, with an arc from each to those that read it."""
     count, base = len(plan.parts), top + _WIRING - 44
     pitch = (_WIDTH - _LEFT - _RIGHT) / count

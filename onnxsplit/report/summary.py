@@ -6,16 +6,18 @@ from itertools import pairwise
 from onnx import NodeProto
 
 from ..balance.load import Load
+from ..cuts.analysis import Analysis
 from ..cuts.partition import Partition
+from ..inputs.roles import CACHE
+from ..model.tensors import byte_size
 from ..plan.bound import lower_bound
 from ..plan.branches import PROVEN_WITHIN, is_the_best
 from ..plan.candidate import Candidate
-from ..plan.flops import estimate_flops
 from ..plan.loads import heaviest_stage, link_loads
 from ..progress import phase
 from .caveats import caveats
-from .context import bytes_per_token, context_of
-from .plan import Outline, Plan, PlannedCut, PlannedPart
+from .figures import Outline, PlannedCut, PlannedPart
+from .plan import Plan
 
 _OUTLINE_POINTS = 600
 
@@ -23,7 +25,7 @@ _OUTLINE_POINTS = 600
 def summarise(candidate: Candidate) -> Plan:
     with phase("summarise"):
         analysis, partition, costs = candidate.analysis, candidate.partition, candidate.costs
-        cost = partition.ordering.cost(estimate_flops(analysis) if costs is None else costs)
+        cost = partition.ordering.cost(analysis.flops if costs is None else costs)
         parts = tuple(_planned_parts(candidate, cost))
         slowest = heaviest_stage(partition, candidate.goal, [part.cost for part in parts])
         largest = max(part.size / part.speed for part in parts)
@@ -45,7 +47,7 @@ def summarise(candidate: Candidate) -> Plan:
             notes=(*candidate.notes, *caveats(candidate)),
             outline=_outline(partition, cost),
             cuts=tuple(_planned_cuts(partition)),
-            context=context_of(analysis),
+            context=_context_length(analysis),
             proven_best=not pieces and _is_proven_best(candidate, bound.value),
             accelerator_share=partition.placement.share if partition.placement else None,
         )
@@ -62,7 +64,7 @@ def _is_proven_best(candidate: Candidate, bound: float) -> bool:
 
 def _planned_parts(candidate: Candidate, cost: Load) -> Iterator[PlannedPart]:
     partition, ordering = candidate.partition, candidate.partition.ordering
-    paid, per_token = link_loads(partition, candidate.goal), bytes_per_token(ordering.analysis)
+    paid, per_token = link_loads(partition, candidate.goal), _bytes_per_token(ordering.analysis)
     stages = zip(partition.contents, partition.spans, candidate.speeds, paid, strict=True)
     for index, (contents, span, speed, link_cost) in enumerate(stages):
         size = sum(item.size for item in contents.items)
@@ -103,3 +105,27 @@ def _outline(partition: Partition, cost: Load) -> Outline:
         [(float(span.min()), float(span.max())) for span in spans],
         partition.positions,
     )
+
+
+def _context_length(analysis: Analysis) -> int | None:
+    """Return a decoder's cached and new tokens, at the estimated shapes."""
+    lengths = [shape[axis] for shape, axis in _growing_caches(analysis).values()]
+    return max(lengths, default=None)
+
+
+def _bytes_per_token(analysis: Analysis) -> dict[str, int]:
+    """Return what a further token adds to each cache, which a step holds as past and as present."""
+    return {
+        name: 2 * byte_size(analysis.types[name].element, (*shape[:axis], *shape[axis + 1 :]))
+        for name, (shape, axis) in _growing_caches(analysis).items()
+    }
+
+
+def _growing_caches(analysis: Analysis) -> dict[str, tuple[tuple[int, ...], int]]:
+    """Return each growing cache's output, with its shape and the axis along which it grows."""
+    return {
+        cache.output: (shape, cache.past)
+        for cache in analysis.roles.of_kind(CACHE)
+        if cache.past is not None and cache.output and cache.output in analysis.types
+        if len(shape := analysis.shapes.get(cache.output, ())) > cache.past
+    }

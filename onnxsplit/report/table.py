@@ -2,19 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, compress
-from typing import TYPE_CHECKING
 
 from ..units import first_few, format_flops, format_seconds, format_size, plural
+from .figures import PlanFigures
 from .text import columns, printable, shortened, wrapped
-
-if TYPE_CHECKING:
-    from .plan import Plan
 
 _MOST_LISTED, _NAME_WIDTH, _NAMES_WIDTH, _PLACE_WIDTH = 6, 74, 48, 60
 _RUNS_ON = "runs on"
 
 
-def plan_table(plan: "Plan", every_tensor: bool = False) -> str:
+def plan_table(plan: PlanFigures, every_tensor: bool = False) -> str:
     rows = part_rows(plan)
     alignment = "".join("<" if heading == _RUNS_ON else ">" for heading in rows[0])
     lines = [headline(plan), "", *columns(rows, alignment), ""]
@@ -23,7 +20,7 @@ def plan_table(plan: "Plan", every_tensor: bool = False) -> str:
     return "\n".join([*lines, *(line for remark in remarks(plan) for line in wrapped(remark))])
 
 
-def _cut_rows(plan: "Plan", every_tensor: bool) -> list[list[str]]:
+def _cut_rows(plan: PlanFigures, every_tensor: bool) -> list[list[str]]:
     rows = [["cut", "crosses", "kind", "place", "tensors"]]
     for index, (cut, boundary) in enumerate(zip(plan.cuts, plan.boundaries, strict=True)):
         first, *others = (every_tensor and list(map(printable, boundary))) or [_names(boundary)]
@@ -36,13 +33,13 @@ def _cut_rows(plan: "Plan", every_tensor: bool) -> list[list[str]]:
     return rows
 
 
-def headline(plan: "Plan") -> str:
+def headline(plan: PlanFigures) -> str:
     parts = plural(len(plan.parts), "part")
     aim = f"balanced by {plan.balance}" if plan.accelerator_share is None else "for an accelerator"
     return f"{printable(plan.model)}: {format_size(plan.size)} in {parts}, {aim}"
 
 
-def part_rows(plan: "Plan") -> list[list[str]]:
+def part_rows(plan: PlanFigures) -> list[list[str]]:
     """Return a heading, then a row for each part."""
     size, cost = (sum(getattr(part, key) for part in plan.parts) or 1 for key in ("size", "cost"))
     rows = [
@@ -69,7 +66,7 @@ def part_rows(plan: "Plan") -> list[list[str]]:
     return [list(compress(row, shown)) for row in rows]
 
 
-def remarks(plan: "Plan") -> list[str]:
+def remarks(plan: PlanFigures) -> list[str]:
     amount = load_format(plan)
     per_speed = " over its speed" if any(part.speed != 1 for part in plan.parts) else ""
     links = ", with its links" if _has_links(plan) else ""
@@ -90,11 +87,11 @@ def remarks(plan: "Plan") -> list[str]:
     ]
 
 
-def _has_links(plan: "Plan") -> bool:
+def _has_links(plan: PlanFigures) -> bool:
     return any(part.link_cost for part in plan.parts)
 
 
-def _context(plan: "Plan") -> list[str]:
+def _context(plan: PlanFigures) -> list[str]:
     if plan.context is None:
         return []
     added = [part.memory_per_token for part in plan.parts]
@@ -104,11 +101,11 @@ def _context(plan: "Plan") -> list[str]:
     ]
 
 
-def cost_format(plan: "Plan") -> Callable[[float], str]:
+def cost_format(plan: PlanFigures) -> Callable[[float], str]:
     return format_seconds if plan.balance == "time" else format_flops
 
 
-def load_format(plan: "Plan") -> Callable[[float], str]:
+def load_format(plan: PlanFigures) -> Callable[[float], str]:
     return format_size if plan.balance == "size" else cost_format(plan)
 
 

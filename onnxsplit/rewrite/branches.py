@@ -7,6 +7,7 @@ from onnx import GraphProto, NodeProto, ValueInfoProto
 
 from ..graph.flow import Flow
 from ..graph.task_constants import TaskConstants, is_small, item_name
+from ..graph.topological import cycles_in_order
 from ..model.model import Model, Weight, copy_of, weight_name
 from ..model.read import make_item
 from ..model.scan import LONG_LIST
@@ -85,9 +86,5 @@ def joint_order(branches: list[Branch]) -> list[tuple[list[Member], bool]]:
     for name, readers in users[0].items():
         for pair in zip(readers, users[1].get(name, ()), strict=False):
             graph.add_edges_from([pair, pair[::-1]])
-    groups = nx.condensation(graph)
-    members = {
-        group: sorted(groups.nodes[group]["members"], key=progress.__getitem__) for group in groups
-    }
-    order = nx.lexicographical_topological_sort(groups, key=lambda g: progress[members[g][0]])
-    return [(members[group], not heavy.isdisjoint(members[group])) for group in order]
+    groups = cycles_in_order(graph, progress.__getitem__)
+    return [(group, not heavy.isdisjoint(group)) for group in groups]

@@ -63,7 +63,7 @@ class Divider(Rewriter):
     """A rewrite that turns one node into pieces, so that a cut may fall between them."""
 
     opens_wrappers: ClassVar[bool] = False
-    """Wrappers are opened unasked; other nodes are divided only on rewrite."""
+    """Wrappers are opened unasked; other nodes are divided only if the caller allows it."""
 
     @abstractmethod
     def handles(self, flow: Flow, task: int) -> bool: ...

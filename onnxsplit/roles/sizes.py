@@ -14,13 +14,13 @@ from typing import NamedTuple
 from networkx.utils import UnionFind
 from onnx import NodeProto, TensorProto
 
+from ..graph.contrib import likely_shape
 from ..graph.flow import Flow
 from ..graph.inference import Inference, Types
 from ..graph.known import Known
 from ..graph.operation import Operation
 from ..graph.operators import head_size
 from ..graph.propagation import Propagation
-from ..graph.shapes import shape_by_rule
 from ..graph.value_type import Dim, ValueType, value_type
 from ..model.walk import all_nodes, attribute
 from ..ort.ports import Port
@@ -177,7 +177,7 @@ class _Tracer(Propagation):
         hint = value_type(known.hints[name], self._named) if name in known.hints else None
         evidence = [
             typed and typed.dims,
-            shapes and shapes[0] and shape_by_rule(node, list(node.output).index(name), shapes),
+            shapes and shapes[0] and likely_shape(node, list(node.output).index(name), shapes),
             hint and hint.dims and tuple(self._named.get(str(dim), dim) for dim in hint.dims),
         ]
         found = [dims for dims in evidence if isinstance(dims, tuple) and dims]
@@ -191,10 +191,10 @@ class _Tracer(Propagation):
         """The larger, since one branch may have no past, or give a placeholder."""
         return max(first, second, key=lambda typed: math.prod(typed.sizes))
 
-    def carried(self, before: ValueType, after: ValueType) -> ValueType:
+    def loop_state(self, before: ValueType, after: ValueType) -> ValueType:
         return before
 
-    def turns(self, most: int | None, unconditional: bool) -> int | None:
+    def iterations(self, most: int | None, unconditional: bool) -> int | None:
         return most if unconditional else None
 
 

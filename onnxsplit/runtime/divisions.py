@@ -11,6 +11,7 @@ from ..inputs.corrections import Corrections, given_in
 from ..inputs.proofs import Proof
 from ..inputs.roles import Roles
 from ..ort.values import shape_of
+from ..progress import note
 
 _ON_ANOTHER_DEVICE = 5e-2
 """TF32, which CUDA uses by default, moves outputs by about 1e-2."""
@@ -55,6 +56,7 @@ class Divisions:
             return record
         key = division, peculiarity
         if key not in self._tried:
+            note(f"the manifest records no proof of {division} for such feeds, so a trial is run")
             self._tried.setdefault(key, _with_faults_of(record, trial()))
         return self._tried[key]
 
@@ -74,6 +76,7 @@ def roles_of(folder: Path, manifest: Manifest, corrections: Corrections) -> Role
     """Return the manifest's, unless it has none, the caller corrects them or a part has changed."""
     if manifest.roles and not corrections and not manifest.is_edited:
         return manifest.roles
+    note("the roles are worked out anew, from the parts")
     from ..parts.roles import roles_from_parts  # only this needs onnx, which is slow to import
 
     return roles_from_parts(folder, manifest, {**given_in(manifest.roles), **corrections})

@@ -13,53 +13,151 @@ class SessionFacts:
     _engine: Engine
 
     def get_inputs(self) -> list[Port]:
-        """Return the model's inputs, without the weights that a feed may override."""
+        """List the model's inputs.
+
+        Returns:
+            Their ports, without the weights that a feed may override.
+        """
         return [port for port in self._engine.manifest.inputs if not port.is_a_weight]
 
     def get_overridable_initializers(self) -> list[Port]:
+        """List the weights that a feed may override.
+
+        Returns:
+            Their ports.
+        """
         return [port for port in self._engine.manifest.inputs if port.is_a_weight]
 
     def get_outputs(self) -> list[Port]:
+        """List the model's outputs.
+
+        Returns:
+            Their ports.
+        """
         return list(self._engine.manifest.outputs)
 
     def get_modelmeta(self) -> Any:
+        """Read the model's metadata.
+
+        Returns:
+            onnxruntime's ``ModelMetadata``, as the first part holds it.
+
+        Raises:
+            RunError: The pipeline is closed.
+        """
         return self._ask(0, "get_modelmeta")
 
     def get_providers(self) -> list[str]:
-        """Return those of all stages, with the CPU's last."""
+        """List the execution providers of all stages.
+
+        Returns:
+            Their names, with the CPU's last.
+
+        Raises:
+            RunError: The pipeline is closed.
+        """
         found = dict.fromkeys(name for names in self._ask_all("get_providers") for name in names)
         return sorted(found, key=lambda name: name == CPU_PROVIDER)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        """Return each provider's options, as the first stage that uses it has them."""
+        """Read the options of the execution providers.
+
+        Returns:
+            Each provider's options by its name, as the first stage that uses it has them.
+
+        Raises:
+            RunError: The pipeline is closed.
+        """
         stages = reversed(self._ask_all("get_provider_options"))
         return {name: options for providers in stages for name, options in providers.items()}
 
     def get_session_options(self) -> Any:
-        """Return the first stage's."""
+        """Read the session options.
+
+        Returns:
+            The first stage's ``SessionOptions``.
+
+        Raises:
+            RunError: The pipeline is closed.
+        """
         return self._ask(0, "get_session_options")
 
     def get_profiling_start_time_ns(self) -> int:
+        """Tell when profiling began.
+
+        Returns:
+            The earliest time among the stages, in nanoseconds.
+
+        Raises:
+            RunError: The pipeline is closed.
+        """
         return int(min(self._ask_all("get_profiling_start_time_ns")))
 
     def end_profiling(self) -> list[str]:
-        """Return the path of each stage's profile, on that stage's machine."""
+        """End the profiling that `session_options` turned on.
+
+        Returns:
+            The path of each stage's profile, on that stage's machine.
+
+        Raises:
+            RunError: The pipeline is closed.
+        """
         return self._ask_all("end_profiling")
 
     def get_tuning_results(self) -> list[Any]:
+        """Read the results of onnxruntime's tunable operators.
+
+        Returns:
+            Those of all stages, in one list.
+
+        Raises:
+            RunError: The pipeline is closed.
+        """
         return [each for results in self._ask_all("get_tuning_results") for each in results]
 
     def get_provider_graph_assignment_info(self) -> list[Any]:
+        """Tell which provider was given which nodes.
+
+        Returns:
+            The assigned subgraphs of all stages, in one list.
+
+        Raises:
+            RunError: The pipeline is closed, or runs on Ray.
+        """
         stages = self._ask_all("get_provider_graph_assignment_info")
         return [subgraph for subgraphs in stages for subgraph in subgraphs]
 
     def get_input_memory_infos(self) -> list[Any]:
+        """Tell in which memory the inputs are wanted.
+
+        Returns:
+            For each input, the ``OrtMemoryInfo`` of the first stage that reads it.
+
+        Raises:
+            RunError: The pipeline is closed, or runs on Ray.
+        """
         return self._by_port(self.get_inputs(), "get_inputs", "get_input_memory_infos")
 
     def get_input_epdevices(self) -> list[Any]:
+        """Tell on which devices the inputs are wanted.
+
+        Returns:
+            For each input, the ``OrtEpDevice`` of the first stage that reads it.
+
+        Raises:
+            RunError: The pipeline is closed, or runs on Ray.
+        """
         return self._by_port(self.get_inputs(), "get_inputs", "get_input_epdevices")
 
     def get_output_memory_infos(self) -> list[Any]:
+        """Tell in which memory the outputs are made.
+
+        Returns:
+            For each output, the ``OrtMemoryInfo`` of the first stage that gives it.
+
+        Raises:
+            RunError: The pipeline is closed, or runs on Ray.
+        """
         return self._by_port(self.get_outputs(), "get_outputs", "get_output_memory_infos")
 
     def _by_port(self, ports: list[Port], listing: str, method: str) -> list[Any]:

@@ -1,7 +1,6 @@
 """Running a sequence's one-token steps with those of others, where that is proven."""
 
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ from ..inputs.plain import follows_from_size, spans_of, why_not_plain
 from ..inputs.proofs import JOINED_STEPS, Proof
 from ..inputs.roles import CACHE, FIXED_LENGTH_CACHE, SETTING
 from ..ort.feeds import Feeds
+from ..progress import note
 from .blocks import copy_of, own_places
 from .divisions import Divisions, single_axes
 from .engine import Engine
@@ -154,9 +154,11 @@ class Joining:
 
     def _turn(self, ticket: Ticket) -> Job[tuple[JointStep | None, int]]:
         """Return the step that has run, and the ticket's row in it; or None, to run it alone."""
-        with suppress(RunError, InputError, MemoryError):
+        try:
             yield ticket
             return ticket.joint, ticket.number
+        except (RunError, InputError, MemoryError) as error:
+            note(f"a joint step failed, so this sequence's step runs again alone: {error}")
         # Any row may be at fault, so each tries by itself, where its caches are.
         ticket.joint = ticket.join([ticket], apart(1)) if ticket.seat.places else None
         if ticket.joint:

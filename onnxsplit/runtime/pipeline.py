@@ -10,7 +10,7 @@ from weakref import WeakSet
 
 from ..arguments import option, whole_number
 from ..errors import InputError, RunError
-from ..folder.manifest import FolderPath, open_folder
+from ..folder.manifest import FolderPath
 from ..inputs.corrections import parse_roles
 from ..ort.feeds import Feeds
 from ..ort.sessions import Libraries
@@ -21,23 +21,48 @@ from .engine import Engine
 from .facts import SessionFacts
 from .futures import Answer, LoopAnswer, refused
 from .passage import Job, through
-from .placement import Devices, Threads, is_on_cpus, open_chain
+from .placement import Devices, Threads, is_on_cpus, open_chain, open_to_run
 from .routing import Request
 from .scheduler import Line
 from .sequence import CachedSequence, OutputNames
 
 
 class Pipeline(SessionFacts):
-    """Runs a parts folder or a per-GPU export in place of an `onnxruntime.InferenceSession`.
+    """Runs the parts in a folder, in place of an ``onnxruntime.InferenceSession`` of the model.
 
-    `devices` has one entry for each part, or fewer for neighbours to share: `"cpu"`, `"cuda:N"`,
-    `"webgpu"`, or any provider as `(name, options)`. The default is an export's own devices, or
-    else the CPU. `threads` is one number for all stages, or one for each. With `micro_batch`, a
-    larger batch goes through the stages that many rows at a time. `session_options` is called with
-    each stage's SessionOptions, and may change them. With `ray`, the address of a cluster, each
-    stage is an actor there. `roles` corrects what the manifest says of some inputs, as in
-    `plan_split`. With `max_batch`, one-token steps of different sequences that wait together run as
-    one batch of at most that many rows. Several threads may call one pipeline.
+    It has a session's `run` and its ``get_...`` methods. It has none of the methods that bind or
+    return OrtValues, change providers, or tune and capture graphs, nor ``run_async``: use `submit`
+    or `arun` for that. Several threads may call one pipeline. Close it, or open it with ``with``.
+
+    Args:
+        folder: A parts folder, or an export of one.
+        devices: One for each part, or fewer for neighbours to share: ``"cpu"``, ``"cuda:N"``,
+            ``"webgpu"``, or any provider as ``(name, options)``. The default is an export's own
+            devices, or else the CPU.
+        threads: The threads of all stages, or of each. By default each may use every core.
+        micro_batch: Send a larger batch through the stages this many rows at a time.
+        session_options: A function that is called with each stage's ``SessionOptions``, and may
+            change them.
+        custom_ops: The paths of libraries of custom operators.
+        ray: The address of a Ray cluster, on which each stage then is an actor.
+        roles: Corrections of what the manifest says that some inputs are.
+        max_batch: Run one-token steps of different sequences that wait together as one batch, of
+            at most this many rows.
+
+    Raises:
+        InputError: The folder cannot be read, or an argument cannot be used.
+        DeviceError: A device is not there.
+        RunError: A part cannot be loaded.
+
+    Example:
+        >>> import numpy as np, onnxsplit
+        >>> _ = onnxsplit.split_to_folder(onnxsplit.demo_model(), "parts", 2, verify=False)
+        >>> ids = np.array([[5, 17, 3]])
+        >>> feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+        >>> with onnxsplit.Pipeline("parts") as pipe:
+        ...     (logits,) = pipe.run(["logits"], feeds)
+        >>> logits.shape
+        (1, 3, 1000)
     """
 
     def __init__(
@@ -53,23 +78,37 @@ class Pipeline(SessionFacts):
         roles: Mapping[str, str] | None = None,
         max_batch: int | None = None,
     ) -> None:
-        location, manifest = open_folder(folder)
+        location, manifest = open_to_run(folder)
+        self._folder = location.absolute()
         corrections, on_cpus = parse_roles(roles, manifest.inputs), is_on_cpus(manifest, devices)
-        self._divisions = Divisions(location.absolute(), manifest, corrections, on_cpus)
+        self._divisions = Divisions(self._folder, manifest, corrections, on_cpus)
         if corrections:
             _ = self._divisions.roles  # so that a wrong one is refused now
         self._batches = None
         if micro_batch is not None:
             rows = whole_number(option("micro_batch"), micro_batch)
             self._batches = MicroBatches(self._divisions, rows)
-        placement = location.absolute(), devices, threads, custom_ops, ray, session_options
+        placement = self._folder, devices, threads, custom_ops, ray, session_options
         most_rows = 1 if max_batch is None else whole_number(option("max_batch"), max_batch)
         self._engine = Engine(partial(open_chain, *placement), most_rows)
 
     def run(
         self, output_names: OutputNames, input_feed: Feeds, run_options: Any = None
     ) -> list[Any]:
-        """Run one request in the calling thread, as `InferenceSession.run` does."""
+        """Run one request in the calling thread, as ``InferenceSession.run`` does.
+
+        Args:
+            output_names: The outputs to return, or None for all. Boundary tensors count too.
+            input_feed: The inputs by name.
+            run_options: An ``onnxruntime.RunOptions``, which every stage is given.
+
+        Returns:
+            The values, in the order of `output_names`.
+
+        Raises:
+            InputError: A name or a feed does not fit, or a batch cannot be divided.
+            RunError: A part failed, or the pipeline is closed.
+        """
         with self._engine.scheduler.call():
             request = self._engine.chain.request(output_names, input_feed, run_options)
             if not self._batches:
@@ -79,19 +118,50 @@ class Pipeline(SessionFacts):
     async def arun(
         self, output_names: OutputNames, input_feed: Feeds, run_options: Any = None
     ) -> list[Any]:
-        """Run one request without blocking the event loop, however full the pipeline is."""
+        """Run one request without blocking the event loop, however full the pipeline is.
+
+        Args:
+            output_names: The outputs to return, or None for all. Boundary tensors count too.
+            input_feed: The inputs by name.
+            run_options: An ``onnxruntime.RunOptions``, which every stage is given.
+
+        Returns:
+            The values, in the order of `output_names`.
+
+        Raises:
+            InputError: A name or a feed does not fit, or a batch cannot be divided.
+            RunError: A part failed, or the pipeline is closed.
+        """
         answer = self._submit(output_names, input_feed, run_options, LoopAnswer(), wait=False)
         return await asyncio.wrap_future(answer)
 
     def submit(self, feeds: Feeds) -> Future[list[Any]]:
-        """Start a request for all outputs. This waits while the pipeline is full.
+        """Start a request for all outputs. This waits only while the pipeline is full.
 
-        The feeds are copied, so the caller may refill them at once.
+        Args:
+            feeds: The inputs by name. They are copied, so the caller may refill them at once.
+
+        Returns:
+            A future of the outputs. It holds any error that `run` would raise for these feeds.
+
+        Raises:
+            RunError: The pipeline is closed.
         """
         return self._submit(None, feeds, None, Answer(), wait=True)
 
     def map(self, many_feeds: Iterable[Feeds]) -> Generator[list[Any], None, None]:
-        """Yield the outputs of each request in order, while the stages work on the next ones."""
+        """Run many requests, so that the stages work on different ones at once.
+
+        Args:
+            many_feeds: The inputs by name, for each request. They are taken as there is room.
+
+        Yields:
+            All outputs of each request, in the order of the requests.
+
+        Raises:
+            InputError: A feed does not fit the model. That ends the iteration.
+            RunError: A part failed, or the pipeline is closed.
+        """
         scheduler = self._engine.scheduler
         pending: deque[Future[list[Any]]] = deque()
         own: WeakSet[Future[list[Any]]] = WeakSet()
@@ -113,10 +183,19 @@ class Pipeline(SessionFacts):
     def sequence(
         self, states: Mapping[str, str] | None = None, chunk: int | None = None
     ) -> CachedSequence:
-        """Hold one sequence's caches and states on the devices, from step to step.
+        """Start a sequence, whose caches and states stay on the devices from step to step.
 
-        `states` names others to carry, each input with its output. With `chunk`, a long prompt goes
-        through the stages that many tokens at a time, if that is proven to give the same outputs.
+        Args:
+            states: Further inputs to carry, each with the output that feeds it in the next step.
+                They start from zeros. A ``*`` stands for the same text in both names.
+            chunk: Send a longer step through the stages this many tokens at a time, if that is
+                proven to give the same outputs.
+
+        Returns:
+            An empty sequence. Open it with ``with``, to give its memory back at the end.
+
+        Raises:
+            InputError: `states` names no input or output of the model, or `chunk` is below 1.
         """
         return CachedSequence(self._engine, self._divisions, states, chunk)
 

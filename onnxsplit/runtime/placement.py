@@ -1,7 +1,7 @@
 """Opening each part of a folder on its device."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,12 +14,24 @@ from ..limits import MAX_THREADS
 from ..ort.devices import CPU_PROVIDER, DeviceSpec, parse_device, require
 from ..ort.sessions import Libraries, Settings, library_paths
 from ..ort.stage import Stage
+from ..progress import note
 from ..units import plural
 from .chain import Chain
 
 T = TypeVar("T")
 Devices = DeviceSpec | Sequence[DeviceSpec]
 Threads = int | Sequence[int]
+
+
+def open_to_run(location: FolderPath) -> tuple[Path, Manifest]:
+    """Open a parts folder, with the ports and files that any converted parts have now."""
+    folder, manifest = open_folder(location)
+    if manifest.is_edited:
+        from ..parts.edited import as_edited  # only this needs onnx, which is slow to import
+
+        with suppress(InputError):  # onnxruntime will say what is wrong, with the part's name
+            manifest = as_edited(folder, manifest)
+    return folder, manifest
 
 
 def open_chain(
@@ -30,7 +42,7 @@ def open_chain(
     ray: str | None = None,
     session_options: Callable[[Any], object] | None = None,
 ) -> Chain:
-    folder, manifest = open_folder(location)
+    folder, manifest = open_to_run(location)
     if not (session_options is None or callable(session_options)):
         raise InputTypeError("session_options is a function that changes a stage's SessionOptions.")
     if ray is not None:
@@ -40,7 +52,9 @@ def open_chain(
 
         return Chain(manifest, open_remote_stages(ray, folder, manifest, specs, settings))
     openers = stage_openers(folder, manifest, devices, threads, custom_ops, session_options)
-    return Chain(manifest, open_all(openers))
+    chain = Chain(manifest, open_all(openers))
+    note(f"opened the parts on {', '.join(map(str, one_for_each_part(manifest, devices)))}")
+    return chain
 
 
 def open_all(openers: Iterable[Callable[[], Stage]]) -> list[Stage]:

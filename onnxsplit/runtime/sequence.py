@@ -28,7 +28,10 @@ _MOST_WAITING_STEPS = 8
 
 
 class CachedSequence:
-    """One sequence's caches and states, from step to step. A step that fails changes nothing."""
+    """One sequence's caches and states, from step to step. `Pipeline.sequence` makes these.
+
+    Its steps run in order, and one that fails changes nothing.
+    """
 
     def __init__(
         self,
@@ -59,24 +62,73 @@ class CachedSequence:
     def run(
         self, output_names: OutputNames, input_feed: Feeds, run_options: Any = None
     ) -> list[Any]:
-        """Run one step. States need no feed: they start empty or at zero. One that is fed wins."""
+        """Run one step, after any that are under way.
+
+        Args:
+            output_names: The outputs to return, or None for all.
+            input_feed: The step's inputs by name. A cache or a state needs no feed. One that is fed
+                replaces what the sequence holds.
+            run_options: An ``onnxruntime.RunOptions``, which every stage is given.
+
+        Returns:
+            The values, in the order of `output_names`.
+
+        Raises:
+            InputError: A name or a feed does not fit the model.
+            RunError: A part failed, or the pipeline is closed.
+        """
         return self._run(self._step(output_names, input_feed, run_options))
 
     def submit(
         self, output_names: OutputNames, input_feed: Feeds, run_options: Any = None
     ) -> Future[list[Any]]:
-        """Start a step, after those before it. This waits while eight of them are unfinished."""
+        """Start a step, after those before it. This waits while eight of them are unfinished.
+
+        Args:
+            output_names: The outputs to return, or None for all.
+            input_feed: The step's inputs by name. A cache or a state needs no feed. One that is fed
+                replaces what the sequence holds.
+            run_options: An ``onnxruntime.RunOptions``, which every stage is given.
+
+        Returns:
+            A future of the values. It holds any error that `run` would raise for this step.
+
+        Raises:
+            RunError: The pipeline is closed.
+        """
         return self._submit(output_names, input_feed, run_options, Answer(), wait=True)
 
     async def arun(
         self, output_names: OutputNames, input_feed: Feeds, run_options: Any = None
     ) -> list[Any]:
-        """Run one step without blocking the event loop."""
+        """Run one step without blocking the event loop.
+
+        Args:
+            output_names: The outputs to return, or None for all.
+            input_feed: The step's inputs by name. A cache or a state needs no feed. One that is fed
+                replaces what the sequence holds.
+            run_options: An ``onnxruntime.RunOptions``, which every stage is given.
+
+        Returns:
+            The values, in the order of `output_names`.
+
+        Raises:
+            InputError: A name or a feed does not fit the model.
+            RunError: A part failed, or the pipeline is closed.
+        """
         answer = self._submit(output_names, input_feed, run_options, LoopAnswer(), wait=False)
         return await asyncio.wrap_future(answer)
 
     def rewind(self, length: int) -> None:
-        """Keep only the first `length` tokens, once the steps under way are done."""
+        """Keep only the first tokens, once the steps under way are done.
+
+        Args:
+            length: The number of tokens to keep.
+
+        Raises:
+            InputError: The sequence is shorter, or the model's caches or states cannot be rewound.
+            RunError: The pipeline is closed.
+        """
         if whole_number("the length", length, least=0):
             self._run(self._rewind(length))
         else:
@@ -90,7 +142,7 @@ class CachedSequence:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        """Like `reset`, but it never waits: with steps under way, that is left to the collector."""
+        """Drop the caches without waiting. With steps under way, that is left to the collector."""
         if not self._order.entries:
             self._drop()
 

@@ -19,16 +19,26 @@ _LEAST_RUNS = 5
 
 @dataclass(frozen=True)
 class Benchmark:
-    """Seconds a request and requests a second. The model's are None if it was not run."""
+    """What `bench_folder` measured. The last four are None unless it was given `sequences`.
+
+    Attributes:
+        latency: The median seconds of one request through the pipeline.
+        throughput: The requests a second, while they overlap in the stages.
+        busy: The share of that time in which each stage works.
+        model_latency: The whole model's median seconds, or None if it was not run.
+        model_throughput: The whole model's requests a second, or None if it was not run.
+        tokens_per_second: The tokens of all sequences together, prompts included.
+        time_to_first_token: The median seconds from a prompt to its first token.
+        median_between_tokens: The median seconds between two tokens of one sequence.
+        p99_between_tokens: The 99th percentile of those.
+    """
 
     latency: float
     throughput: float
     busy: tuple[float, ...]
-    """The fraction of the time that each stage works, while requests overlap."""
     model_latency: float | None
     model_throughput: float | None
     tokens_per_second: float | None = None
-    """Of all sequences together, prompts included. It and the rest are None without `sequences`."""
     time_to_first_token: float | None = None
     median_between_tokens: float | None = None
     p99_between_tokens: float | None = None

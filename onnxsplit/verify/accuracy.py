@@ -146,10 +146,15 @@ def check_convertible(original: PartEntry, edited: PartEntry) -> None:
     for port in (*edited.inputs, *edited.outputs):
         kinds = {_kind_of(each) for each in (port.type, types[port.name])}
         if port.type != types[port.name] and (len(kinds) > 1 or None in kinds):
+            advice = (
+                "A quantised boundary does not carry its scale, so quantise the part with its "
+                "inputs and outputs left as they were."
+                if element_of(port.type)
+                else "Only a tensor is converted at a boundary, so keep this type or cut elsewhere."
+            )
             raise InputError(
                 f"{port.name!r} is a {port.type} in the edited {edited.files[0]!r}, and was a "
-                f"{types[port.name]}. A quantised boundary does not carry its scale, so quantise "
-                "the part with its inputs and outputs left as they were."
+                f"{types[port.name]}. {advice}"
             )
 
 

@@ -36,7 +36,7 @@ def largest_error(
             flipped.append(
                 f"{name!r} differs from the model's in {apart.flipped} of {apart.labels} places"
             )
-            if not tolerance or 2 * apart.flipped > apart.labels:
+            if not tolerance or apart.flips_most_labels:
                 raise Mismatch(flipped[-1])
         largest = max(largest, apart.error)
     if flipped:

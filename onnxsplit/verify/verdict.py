@@ -10,27 +10,38 @@ CONTENTS, STEPS = "contents", "steps"
 
 @dataclass(frozen=True)
 class Check:
-    """One line of a verdict."""
+    """One line of a verdict.
+
+    Attributes:
+        name: ``"contents"`` for the comparison of bytes, ``"steps"`` for that of a sequence, or a
+            provider such as ``"cpu"``.
+        status: ``"passed"``, ``"failed"`` or ``"not run"``.
+        detail: What was compared and found, or why nothing was.
+    """
 
     name: str
-    """`contents` for the comparison of bytes, `steps` for that of a sequence, or a provider."""
     status: Status
     detail: str
 
 
 @dataclass(frozen=True)
 class Verification:
-    """The checks of a parts folder. It is true only if the parts are proven to equal the model."""
+    """The verdict on a parts folder. It is true only if the parts are proven to equal the model.
+
+    Attributes:
+        checks: Each `Check` that was made, or that could not be.
+    """
 
     checks: tuple[Check, ...]
 
     @property
     def failed(self) -> bool:
+        """Whether a check found a difference. A check that could not run has not failed."""
         return any(check.status == "failed" for check in self.checks)
 
     @property
     def passed(self) -> bool:
-        """Tell whether nothing failed, and the chain matched the model on some provider."""
+        """Whether nothing failed, and the chain matched the model on some provider."""
         providers = (check for check in self.checks if check.name not in (CONTENTS, STEPS))
         ran = any(check.status == "passed" for check in providers)
         return ran and not self.failed

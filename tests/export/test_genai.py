@@ -58,6 +58,17 @@ def test_a_cache_may_not_cross_a_cut(cli, refused, tmp_path):
     assert cli(folder / "decoder.onnx", "--cut", "present_1")[0] == 0
 
 
+def test_the_planner_keeps_to_cuts_that_no_cache_crosses(tmp_path):
+    def crossing(plan):
+        return {name for boundary in plan.boundaries for name in boundary if "present" in name}
+
+    folder = genai_folder(tmp_path / "m", tiny_decoder())
+    free = (plan_split(folder, n_parts, bare=True) for n_parts in range(2, 20))
+    n_parts = len(next(filter(crossing, free)).parts)
+    plan = plan_split(folder, n_parts)
+    assert len(plan.parts) == n_parts and not crossing(plan)
+
+
 def test_what_genai_does_by_the_models_type_is_refused_or_noted(refused, tmp_path):
     assert "'gpt2' model in parts" in refused(genai_folder(tmp_path / "a", kind="gpt2"), "-n", 2)
     assert "4,096 tokens" in plan_split(genai_folder(tmp_path / "b", kind="phi3"), 2).notes[-1]

@@ -11,7 +11,7 @@ from onnxsplit import Pipeline, export_folder, split_to_folder, verify_folder
 from onnxsplit.ort.devices import count_gpus
 
 from ..models.decoder import HEAD_SIZE, HEADS, fused_decoder
-from ..support import ROOT, assert_same, feeds_of, python, run_model
+from ..support import ROOT, assert_same, feeds_of, link, python, run_model
 
 SCRIPT = ROOT / "scripts/export_gpu_shards.py"
 WITHOUT_ONNXSPLIT = """
@@ -37,6 +37,17 @@ def test_the_runner_needs_only_onnxruntime_and_numpy(awkward, tmp_path, name):
     assert_same(run_model(path, feeds_of(path)), dict(np.load(tmp_path / "y.npz")), 1e-5)
     (stage,) = json.loads((out / "gpu-3/stages.json").read_text())["stages"]
     assert (stage["part"], stage["provider_options"]) == (0, {"device_id": 3})
+
+
+def test_the_command_and_the_example_script_write_the_same(chain, tmp_path):
+    def written(folder):
+        files = (path for path in folder.rglob("*") if path.is_file())
+        return {path.relative_to(folder): path.read_bytes() for path in files}
+
+    for out, caller in ("a", ["-m", "onnxsplit", "export-shards"]), ("b", [SCRIPT]):
+        shown = python(*caller, chain, "--gpus", "0,1", "-o", tmp_path / out, check=True).stdout
+        assert "VERIFIED" in shown.splitlines() and "gpu-1" in shown
+    assert written(tmp_path / "a") == written(tmp_path / "b") != {}
 
 
 def test_each_folder_runs_alone(chain, parts, tmp_path):
@@ -162,7 +173,7 @@ def test_more_gpus_than_parts_is_refused(refused, parts):
 
 
 def test_with_no_list_the_gpus_present_are_used(parts, tmp_path, monkeypatch):
-    monkeypatch.setattr("onnxsplit.export.placement.count_gpus", lambda: 8)
+    monkeypatch.setattr("onnxsplit.export.gpus.count_gpus", lambda: 8)
     assert [folder.name for folder in export_folder(parts, tmp_path / "g")] == [
         f"gpu-{k}" for k in range(4)
     ]
@@ -180,3 +191,14 @@ def test_the_runner_never_falls_back_to_the_cpu(chain, parts, tmp_path):
     export_folder(parts, tmp_path / "gpus", [0])
     result = runner(tmp_path / "gpus", chain.with_suffix(".inputs.npz"), tmp_path / "y.npz")
     assert result.returncode == 2 and "--cpu" in result.stderr
+
+
+def test_the_runner_never_writes_over_a_sample_that_it_reads_through_a_link(chain, parts, tmp_path):
+    export_folder(parts, tmp_path / "boards", to="boards")
+    for folder in ("all", "picked"):
+        (tmp_path / folder).mkdir()
+    np.savez(tmp_path / "all/0.npz", **feeds_of(chain))
+    link(tmp_path / "picked/0.npz", tmp_path / "all/0.npz")
+    result = runner(tmp_path / "boards", tmp_path / "picked", tmp_path / "all")
+    assert result.returncode == 2 and "would destroy it" in result.stderr
+    assert list(np.load(tmp_path / "all/0.npz")) == ["x"]

@@ -3,6 +3,7 @@
 import json
 import shutil
 import warnings
+from functools import partial
 
 import numpy as np
 import onnx
@@ -21,9 +22,12 @@ from onnxsplit import (
     split_to_folder,
     verify_folder,
 )
+from onnxsplit.folder.manifest import open_folder
+from onnxsplit.runtime.divisions import roles_of
 
 from ..export.test_gpus import runner
 from ..models.awkward import CASES
+from ..models.decoder import causal_decoder, fused_decoder, tiny_decoder
 from ..support import (
     assert_same,
     default_session,
@@ -343,3 +347,72 @@ def test_one_static_part_among_dynamic_ones_is_not_merged(edited):
     edit(edited, 2, static)
     with pytest.raises(InputError, match="Fix the sizes of all parts"):
         merged(edited)
+
+
+def test_a_part_of_another_size_needs_the_flag_though_there_are_no_checksums(refused, parts):
+    edit(parts, 0, lambda model: setattr(model, "producer_name", "another tool"))
+    assert "another size" in refused("merge", parts, "-o", "m.onnx")
+
+
+def test_with_no_checksums_an_edit_that_cannot_be_seen_is_still_warned_of(parts, tmp_path):
+    edit(parts, 1, scaled(2))
+    with pytest.warns(UserWarning, match="no checksums"):
+        merge_folder(parts, tmp_path / "m.onnx", allow_edited=True)
+
+
+def test_an_export_of_edited_parts_is_not_called_damaged(cli, refused, edited):
+    edit(edited, 1, scaled(2))
+    assert cli("export", edited, "--allow-edited", "--to", "boards", "-o", "boards")[0] == 0
+    error = refused("merge", "boards", "-o", "m.onnx")
+    assert "is an edited part. Pass --allow-edited" in error and "damaged" not in error
+
+
+def test_a_selection_whose_size_changes_is_not_blamed_for_that(tmp_path):
+    text = """g (float[n] x) => (float[k] y) <float[1] far = {1}, float[1] near = {1},
+        float zero = {0}> { h = Sub(x, far) z = Sub(h, near) c = Greater(z, zero)
+        y = Compress(z, c) }"""
+    split_to_folder(parse(text), tmp_path / "parts", cut_points=["h"])
+    edited = shutil.copytree(tmp_path / "parts", tmp_path / "edited")
+    edit(edited, 0, scaled(3))
+    edit(edited, 1, scaled(1.1))
+    found = compare_folders(tmp_path / "parts", edited, inputs={"x": np.arange(0, 9, 0.01, "f4")})
+    assert [part.at_outputs for part in found.parts] == [np.inf, np.inf]
+    assert found.worst == 0 and "cannot rank them" in " ".join(str(found).split())
+
+
+@pytest.mark.parametrize("decoder", [causal_decoder, fused_decoder, tiny_decoder])
+def test_a_decoder_keeps_its_roles_when_converters_use_one_name_in_each_part(tmp_path, decoder):
+    def roles():
+        found = roles_of(*open_folder(tmp_path / "parts"), {}).inputs
+        return [(role.name, role.kind, role.batch, role.tokens, role.past) for role in found]
+
+    split_to_folder(decoder(), tmp_path / "parts", 3, verify=False)
+    before = roles()
+    for index in range(3):
+        edit(tmp_path / "parts", index, partial(convert_float_to_float16, keep_io_types=True))
+    assert open_folder(tmp_path / "parts")[1].is_edited and roles() == before
+
+
+def test_parts_run_after_a_converter_has_made_an_input_a_constant(awkward, tmp_path):
+    def drop_the_input(model):
+        weights = {weight.name for weight in model.graph.initializer}
+        kept = [value for value in model.graph.input if value.name not in weights]
+        del model.graph.input[:]
+        model.graph.input.extend(kept)
+
+    path = awkward("overridable_initializer")
+    split_to_folder(path, tmp_path / "parts", 3, verify=False)
+    for index in range(3):
+        edit(tmp_path / "parts", index, drop_the_input)
+    feeds = {"x": feeds_of(path)["x"]}
+    assert_same(run_model(path, feeds), run_folder(tmp_path / "parts", feeds), 1e-5)
+
+
+def test_parts_that_have_become_float16_throughout_say_so_and_run(chain, edited):
+    for index in range(4):
+        edit(edited, index, in_float16)
+    found = run_folder(edited, feeds_of(chain))["y"]
+    assert found.dtype == np.float16
+    np.testing.assert_allclose(found, run_model(chain, feeds_of(chain))["y"], atol=0.05)
+    with Pipeline(edited) as pipe:
+        assert pipe.get_inputs()[0].type == "tensor(float16)"

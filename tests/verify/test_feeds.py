@@ -109,6 +109,14 @@ def test_a_declaration_that_a_run_contradicts_is_loosened(claimed, declared, tmp
     assert_chain_equals(two_layers(), tmp_path / "out", {"x": normal(3, 4, 5, 32)})
 
 
+def test_a_declaration_that_stays_contradicted_ends_the_split(tmp_path, monkeypatch):
+    monkeypatch.setattr(types, "agreed", lambda operation, inferred: ValueType(1, (None, 32)))
+    monkeypatch.setattr("onnxsplit.api.split.loosened", lambda flow, types, *_: types)
+    with pytest.raises(VerificationError, match="keep contradicting"):
+        split_to_folder(two_layers(), tmp_path / "out", 2)
+    assert not (tmp_path / "out").exists()
+
+
 def test_a_failure_never_advises_skipping_the_check(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(types, "agreed", lambda operation, inferred: ValueType(7, inferred.dims))
     status, _, error = cli(saved(two_layers(), tmp_path / "m.onnx"), "-n", 2)

@@ -1,12 +1,14 @@
 """A static cost for each task: floating-point operations, or else bytes moved."""
 
 import math
+from collections.abc import Mapping
 
 from onnx import NodeProto
 
-from ..cuts.analysis import Analysis
-from ..graph.shapes import Shape
 from ..model.walk import all_nodes, attribute
+from .flow import Flow
+from .task_constants import TaskConstants
+from .value_type import Shape
 
 _FREE = {"Shape", "Size", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Dropout"}
 _PICKERS = {"Gather", "GatherBlockQuantized", "GatherElements", "GatherND", "Slice"}
@@ -20,9 +22,10 @@ _PAST_PLACES = {"Attention": 4, "GroupQueryAttention": 3, "MultiHeadAttention": 
 _COUNTED = {*_MATMULS, *_KERNEL_PLACES, *_GATES, *_PAST_PLACES, "ConvTranspose", "Einsum"}
 
 
-def estimate_flops(analysis: Analysis) -> list[float]:
+def estimate_flops(
+    flow: Flow, constants: TaskConstants, shapes: Mapping[str, Shape], sizes: Mapping[str, int]
+) -> list[float]:
     """Return a cost for each node. Constants cost nothing, since onnxruntime folds them."""
-    flow, shapes, sizes = analysis.flow, analysis.shapes, analysis.sizes
     costs, calls = [0.0] * len(flow.nodes), bool(flow.functions.items)
     for task in flow.tasks:
         op, writes = flow.ops[task], flow.writes[task]
@@ -39,7 +42,7 @@ def estimate_flops(analysis: Analysis) -> list[float]:
                 node.op_type in _KERNEL_PLACES for node in all_nodes([flow.nodes[task]])
             )
             uses = _tokens_or_pixels([shapes.get(name, ()) for name in data], convolves)
-            costs[task] = uses * analysis.task_constants.task_sizes[task] / 2
+            costs[task] = uses * constants.task_sizes[task] / 2
         if not costs[task]:
             for name in (*writes, *(writes if op in _PICKERS else flow.reads[task])):
                 costs[task] += sizes.get(name, 0)
