@@ -1,1 +1,1 @@
-"""The writer: building, describing, reading back and merging parts."""
+"""Building the parts of a model, describing them in a manifest, reading them and merging them."""

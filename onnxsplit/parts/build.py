@@ -19,12 +19,16 @@ class Part:
 
     model: Model
     nodes: list[int]
+    """The index in the whole model of each of its nodes."""
     weights: list[int]
-    """Like `nodes`, the index of each in the whole model."""
+    """The index in the whole model of each of its weights."""
 
 
 def build_parts(partition: Partition, types: Mapping[str, ValueType] | None = None) -> list[Part]:
-    """`types` are what the parts declare: by default, all that is known to hold."""
+    """Build a model for each part of a partition.
+
+    `types` are what the parts declare: by default, all that is known to hold.
+    """
     analysis = partition.ordering.analysis
     types = _with_named_axes(partition, analysis.types if types is None else types)
     model, flow = analysis.model, analysis.flow
@@ -59,10 +63,11 @@ def build_parts(partition: Partition, types: Mapping[str, ValueType] | None = No
 
 
 def _with_named_axes(partition: Partition, types: Mapping[str, ValueType]) -> dict[str, ValueType]:
-    """Give each open axis at a boundary, if it has no name, one that no other axis has.
+    """Return `types` with a unique name for each open axis at a boundary that has none.
 
-    That claims nothing. But tract refuses an axis with no name, and no tool can fix its size. The
-    names start as onnx's own do, which tells tract not to hold an output to them.
+    A unique name claims nothing about the size. But tract refuses an axis with no name, and no tool
+    can fix its size. The names start as onnx's own do, which tells tract not to hold an output to
+    them.
     """
     flow, named = partition.ordering.analysis.flow, dict(types)
     prefix, numbers = "unk__boundary_", count()
@@ -84,6 +89,7 @@ def _header(
     weights: list[str],
     is_last: bool,
 ) -> ModelProto:
+    """Return a copy of the `blank` header that declares one part's inputs and outputs."""
     header = copy_of(blank)
 
     def declare(name: str) -> ValueInfoProto:
@@ -106,7 +112,11 @@ def _header(
 
 
 def _without_doubtful_sizes(declared: ValueInfoProto, typed: ValueType) -> ValueInfoProto:
-    """The nodes that read an output would believe a size that dates from one traced run."""
+    """Return an output's declaration, less any size or rank that inference does not confirm.
+
+    A declared size may date from one traced run, and the nodes that read the output would believe
+    it.
+    """
     value = copy_of(declared)
     dims = value.type.tensor_type.shape.dim
     if dims and typed.dims is not None and len(typed.dims) != len(dims):
@@ -124,10 +134,10 @@ def _annotate(
     inner: list[str],
     hints: set[str],
 ) -> None:
-    """Describe the inner values that the model describes, but only with what is known to hold.
+    """Give a part's graph the model's `value_info` and quantisation annotations for its values.
 
-    onnxruntime believes a false shape unless its own inference refutes it, and in a part it has
-    less to refute it with.
+    The `value_info` declares only what is known to hold. onnxruntime believes a false shape unless
+    its own inference refutes it, and in a part it has less to refute it with.
     """
     declared = {value.name for value in (*graph.input, *graph.output)}
     graph.value_info.extend(

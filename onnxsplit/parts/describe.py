@@ -1,4 +1,4 @@
-"""From built parts to their files and their manifest."""
+"""Encoding built parts as files, and describing them in a manifest."""
 
 import os
 from collections.abc import Sequence
@@ -41,6 +41,10 @@ def describe(
     rewrites: Sequence[Applied],
     lean: bool = False,
 ) -> Manifest:
+    """Return the manifest of newly built parts, which has no checksums or divisions yet.
+
+    `lean` says that they were planned under a cap on memory.
+    """
     analysis = partition.ordering.analysis
     model, flow = analysis.model, analysis.flow
     emitter: dict[str, int] = {}
@@ -107,5 +111,6 @@ def _entry(applied: Applied) -> RewriteEntry:
 
 
 def _only_measured(flow: Flow, name: str, nodes: set[int]) -> bool:
+    """Tell whether some of `nodes` read the value `name`, and all of those read only its shape."""
     readers = [flow.ops[reader] for reader in flow.readers.get(name, ()) if reader in nodes]
     return bool(readers) and SHAPE_READERS.issuperset(readers)

@@ -1,4 +1,4 @@
-"""Parts that another tool has converted: whether they still fit, and their new manifest."""
+"""Checking that parts which another tool has converted still fit, and updating their manifest."""
 
 import posixpath
 from collections.abc import Sequence
@@ -26,9 +26,10 @@ def as_edited(folder: Path, manifest: Manifest) -> Manifest:
 
 
 def edited_entry(folder: Path, entry: PartEntry, part: Model) -> PartEntry:
-    """Describe a converted part, or raise InputError if its ports are not those of `entry`.
+    """Describe a converted part, or raise InputError if its ports do not fit those of `entry`.
 
-    It may have dropped inputs and gained outputs, which are ignored. Its types may be others.
+    The part may have dropped inputs, and gained outputs, which are ignored. Its ports may have
+    other types.
     """
     name, home = entry.files[0], posixpath.dirname(entry.files[0])
     inputs = {port.name: port for port in input_ports(part)}
@@ -62,7 +63,7 @@ def edited_entry(folder: Path, entry: PartEntry, part: Model) -> PartEntry:
 def with_edited_parts(manifest: Manifest, entries: Sequence[PartEntry]) -> Manifest:
     """Return the manifest of some converted parts, or raise InputError if they do not chain."""
     givers: dict[str, tuple[Port, str]] = {}
-    """For each value, the port that gives it or is first fed it, and that port's part."""
+    """For each value, the port that emits it or else first takes it, and that part's file."""
     inputs = {port.name: port for port in manifest.inputs}
     for entry in entries:
         name = entry.files[0]
@@ -92,12 +93,16 @@ def with_edited_parts(manifest: Manifest, entries: Sequence[PartEntry]) -> Manif
 
 
 def _as_declared(part: str, original: P, edited: Port) -> P:
+    """Return the original port with the edited one's type, fixed sizes and `optional` flag."""
     shape = _common_shape(part, original, edited)
     return replace(original, type=edited.type, shape=shape, optional=edited.optional)
 
 
 def _common_shape(part: str, original: Port, edited: Port) -> list[int | str | None] | None:
-    """Return the original's shape, with any sizes that the edited port has fixed."""
+    """Return the original's shape, with any sizes that the edited port has fixed.
+
+    Raise InputError if the two differ in rank or in a fixed size.
+    """
     if original.shape is None or edited.shape is None:
         return edited.shape if original.shape is None else original.shape
     pairs = list(zip(original.shape, edited.shape, strict=False))

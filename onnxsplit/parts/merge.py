@@ -1,4 +1,4 @@
-"""Joining parts back into one model."""
+"""Merging unedited parts back into one model."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +15,10 @@ from .build import Part
 
 
 def merge_parts(manifest: Manifest, stored: Sequence[Part]) -> Model:
+    """Return the model that the parts make, with each node and weight at its recorded index.
+
+    What several parts hold is kept once. Raise InputError if the parts do not add up to a model.
+    """
     nodes: dict[int, Item[NodeProto]] = {}
     weights: dict[int, Item[Weight]] = {}
     parts, store = [part.model for part in stored], Store()
@@ -53,7 +57,7 @@ def merge_parts(manifest: Manifest, stored: Sequence[Part]) -> Model:
 
 
 def _as_in_the_model(output: ValueInfoProto, port: Port) -> ValueInfoProto:
-    """A part may declare less of an output's shape than the model did."""
+    """Return an output with the shape that the model declared, of which a part may declare less."""
     if port_of(output).shape == port.shape:
         return output
     restored = copy_of(output)

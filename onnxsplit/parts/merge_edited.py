@@ -1,4 +1,4 @@
-"""Joining parts that were converted apart, and so may use one name for different things."""
+"""Merging parts that were converted separately, and so may use one name for different things."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -20,7 +20,10 @@ from ..ort.ports import Port, element_of
 
 
 def merge_edited(manifest: Manifest, parts: Sequence[Model], opsets: Mapping[str, int]) -> Model:
-    """Merge parts that are all at `opsets`, or raise InputError if that would be no true model."""
+    """Merge parts that are all at `opsets` into a model that is fit to save and to run.
+
+    Raise InputError if they do not fit together, as when only some of them were made static.
+    """
     _check_fixed_sizes(manifest)
     return join_edited(manifest, parts, opsets)
 
@@ -28,8 +31,8 @@ def merge_edited(manifest: Manifest, parts: Sequence[Model], opsets: Mapping[str
 def join_edited(manifest: Manifest, parts: Sequence[Model], opsets: Mapping[str, int]) -> Model:
     """Return the parts one after another, in one model that declares `opsets`.
 
-    Only a part's inputs and outputs mean the same in the others. Any other value, node or function
-    whose name is taken is shared if it is the same, and otherwise gets another name.
+    Only a part's inputs and outputs mean the same in the other parts. Any other weight, constant or
+    function whose name is taken is shared if it is the same. Whatever else clashes is renamed.
     """
     merger = _Merger(manifest, [Flow(part) for part in parts])
     header = copy_of(parts[0].header)
@@ -83,7 +86,10 @@ class _Merger:
             self._add_part(flow, _ports_of(entry), own)
 
     def _add_weights_that_are_ports(self, flow: Flow, ports: Collection[str]) -> None:
-        """These cannot be renamed, so all copies must be alike."""
+        """Add the weights that are ports, or raise InputError if an earlier part's copy differs.
+
+        A port cannot be renamed, so all copies must be alike.
+        """
         for name in (name for name in flow.weights if name in ports):
             self.weights.setdefault(name, flow.weights[name])
             if not self._has_weight(name, flow.weights[name]):
@@ -93,10 +99,18 @@ class _Merger:
                 )
 
     def _add_part(self, flow: Flow, ports: Collection[str], own_inner: Collection[str]) -> None:
+        """Add a part's weights, functions and nodes, sharing or renaming those whose names clash.
+
+        `own_inner` has the names that the part's own subgraphs define.
+        """
         names: dict[str, str] = {}
 
         def claim(name: str) -> str:
-            """A subgraph may not define a name that the graph around it has."""
+            """Reserve and return a value's name in the merged graph: a fresh one if it clashes.
+
+            A name in another part's subgraph clashes too, since a subgraph may not define a name
+            that the graph around it has.
+            """
             in_others_subgraphs = self._in_subgraphs[name] > (name in own_inner)
             if name not in ports and (name in self._defined or in_others_subgraphs):
                 names[name] = self._fresh(name)
@@ -122,7 +136,10 @@ class _Merger:
         self._add_hints(flow.model.header, names, {*flow.weights, *flow.producer} - {*ports})
 
     def _add_hints(self, header: ModelProto, names: Mapping[str, str], own: set[str]) -> None:
-        """Keep types and ranks. Each tool numbers its unknown axes from 0, so those names clash."""
+        """Keep the `value_info` of a part's `own` values, with types and ranks but no sizes.
+
+        Each tool numbers its unknown axes from 0, so the names of those axes would clash.
+        """
         for hint in (copy_of(hint) for hint in header.graph.value_info if hint.name in own):
             hint.name = names.get(hint.name, hint.name)
             forget_sizes(hint.type)
@@ -130,7 +147,7 @@ class _Merger:
                 self.hints.setdefault(hint.name, hint)
 
     def _add_functions(self, flow: Flow) -> dict[FunctionId, str]:
-        """Add a part's functions, those that others call first. Return their new names."""
+        """Add a part's functions, callees first, and return the new names of any that clashed."""
         items, calls = flow.functions.items, dict[FunctionId, str]()
 
         def reach(name: FunctionId) -> int:
@@ -160,6 +177,7 @@ class _Merger:
     def _renamed(
         self, item: Item[NodeProto], names: Mapping[str, str], has_subgraphs: bool
     ) -> Item[NodeProto]:
+        """Return a node with its values renamed by `names`, and a name that no other node has."""
         node = copy_of(item.proto)
         if has_subgraphs or not names.keys().isdisjoint([*node.input, *node.output]):
             rename(node, names, lambda name: self._fresh(name) if name in self._ports else name)
@@ -174,6 +192,7 @@ class _Merger:
         return make_item(weight, self.store)
 
     def _has_weight(self, name: str, item: Item[Weight]) -> bool:
+        """Tell whether the merged graph already has an equal weight under this name."""
         earlier = self.weights.get(name)
         if earlier is None or earlier is item:
             return earlier is item
@@ -192,7 +211,10 @@ class _Merger:
 
 
 def _check_fixed_sizes(manifest: Manifest) -> None:
-    """A part that was made static would, once merged, be fed other sizes without a word."""
+    """Raise InputError if an edited part fixes a size that the part which feeds it does not.
+
+    Once merged, such a part could be fed other sizes, and nothing would report it.
+    """
     for entry in manifest.parts:
         for port in entry.inputs:
             emitted = [] if port.from_part is None else manifest.parts[port.from_part].outputs

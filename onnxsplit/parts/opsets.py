@@ -1,4 +1,4 @@
-"""Bringing parts that were converted apart to one version of each operator set."""
+"""Bringing parts that were converted separately to one version of each operator set."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -60,7 +60,7 @@ class Upgrade:
         self.model = replace(model, functions=[self._relabelled(item) for item in functions])
 
     def _is_outdated(self, node: NodeProto) -> bool:
-        """Tell whether a node, or any that it holds or calls, means something else by now."""
+        """Tell whether the operator of a node, or of any that it holds or calls, has changed."""
         functions = self._flow.functions
         bodies = [functions.items[name].proto for name in functions.called_by(node)]
         return self._any_changed([node], self._own) or any(
@@ -69,6 +69,10 @@ class Upgrade:
         )
 
     def _any_changed(self, nodes: Iterable[NodeProto], opsets: Mapping[str, int]) -> bool:
+        """Tell whether any of the nodes' operators changes between `opsets` and the wanted ones.
+
+        Raise InputError if one outside the standard domain may have, since onnx cannot convert it.
+        """
         for node in all_nodes(nodes):
             domain = standard(node.domain)
             old, new = opsets.get(domain), self._wanted.get(domain)
@@ -77,7 +81,7 @@ class Upgrade:
             since = [_since_version(domain, node.op_type, each) for each in (old, new)]
             if domain and (since[0] != since[1] or since[0] is None):
                 self._refuse(node, "onnx converts only its own operators")
-            if since[0] != since[1] and node.op_type != "Constant":  # which only gains types
+            if since[0] != since[1] and node.op_type != "Constant":  # Constant only gains types
                 return True
         return False
 
@@ -105,6 +109,7 @@ class Upgrade:
         return [*constants, *graph.node]
 
     def _relabelled(self, item: Item[FunctionProto]) -> Item[FunctionProto]:
+        """Return a function that declares the wanted opsets, with its nodes unchanged."""
         function = copy_of(item.proto)
         for opset in function.opset_import:
             opset.version = self._wanted.get(standard(opset.domain), opset.version)

@@ -38,7 +38,10 @@ class StoredParts:
     """All the parts of a folder, read in order to be copied or merged."""
 
     def __init__(self, folder: Path, manifest: Manifest, allow_edited: bool) -> None:
-        """Raise InputError if a part has changed, unless that is allowed and it still fits."""
+        """Read the parts, and raise InputError if one has changed.
+
+        With `allow_edited`, a changed part is accepted as long as its ports still fit.
+        """
         self.folder = folder
         self._may_hide_edits = allow_edited and not manifest.checksums
         self.models = [read_file(folder / entry.files[0]) for entry in manifest.parts]
@@ -54,7 +57,7 @@ class StoredParts:
                 entry = edited_entry(folder, entry, model)
             entries.append(_with_its_contexts(folder, entry, model))
         self.manifest = replace(manifest, parts=entries)
-        """It lists each part's files and ports as they are now."""
+        """The manifest, with each part's files and ports as they are now."""
         if self.manifest.is_edited:
             self.manifest = with_edited_parts(manifest, entries)
 
@@ -65,7 +68,7 @@ class StoredParts:
         return self._checksums
 
     def warn_if_edited(self) -> None:
-        """Say that what was made of these parts is not proven."""
+        """Warn that the result is not verified, if parts were edited or may have been."""
         if names := [repr(part.files[0]) for part in self.manifest.parts if part.edited]:
             warnings.warn(
                 f"NOT VERIFIED: the edits to {first_few(names, 4)} are unverified, so the result "
@@ -81,7 +84,7 @@ class StoredParts:
 
 
 def _refusal(folder: Path, entry: PartEntry, fault: str | None) -> InputError:
-    """Explain why a part that is not as it was written is not taken, and name the flag."""
+    """Return the error for a part that is not as it was written, naming the flag that allows it."""
     flag = option("allow_edited", True)
     if entry.edited and not entry.nodes:  # as an export of converted parts lists it
         return InputError(f"{entry.files[0]!r} in {str(folder)!r} is an edited part. Pass {flag}.")
@@ -93,6 +96,7 @@ def _refusal(folder: Path, entry: PartEntry, fault: str | None) -> InputError:
 
 
 def _unlike_its_entry(entry: PartEntry, part: Model) -> str | None:
+    """Say if a part's ports, or its numbers of nodes and weights, differ from its entry's."""
     counts = [sum(map(len, from_ranges(text))) for text in (entry.nodes, entry.weights)]
     if counts != [len(part.nodes), len(part.weights)]:
         what = "nodes or weights"
@@ -104,7 +108,10 @@ def _unlike_its_entry(entry: PartEntry, part: Model) -> str | None:
 
 
 def _with_its_contexts(folder: Path, entry: PartEntry, part: Model) -> PartEntry:
-    """List a part's compiled code. Where that is the model's own, no manifest does."""
+    """Return the entry with any files of compiled code that the part names and the entry lacks.
+
+    No manifest lists those files where they are the model's own.
+    """
     home, files, size = (folder / entry.files[0]).parent, list(entry.files), entry.size
     check_context_files(part)
     for name in context_names(context_nodes(part)):
@@ -115,4 +122,5 @@ def _with_its_contexts(folder: Path, entry: PartEntry, part: Model) -> PartEntry
 
 
 def _plain(ports: Sequence[Port]) -> list[Port]:
+    """Return the ports as plain `Port` objects, without the fields that a subclass adds."""
     return [Port(*(getattr(port, field.name) for field in fields(Port))) for port in ports]

@@ -21,6 +21,7 @@ from .merge_edited import join_edited
 
 
 def roles_from_parts(folder: Path, manifest: Manifest, corrections: Corrections) -> Roles:
+    """Find the roles of the model's inputs and outputs by analysing its joined parts."""
     model = graph_of_parts(folder, manifest)
     return find_roles(Flow(model), Inference(model, partial(ort_types, ())), corrections)
 
@@ -49,7 +50,7 @@ def graph_of_parts(folder: Path, manifest: Manifest) -> Model:
     ):
         for port in ports:
             values.append(declared[port.name])
-            if port.shape is not None:  # of which a part may declare less
+            if port.shape is not None:  # a part may declare less of the shape
                 element = values[-1].type.tensor_type.elem_type
                 values[-1].type.CopyFrom(helper.make_tensor_type_proto(element, port.shape))
     header.graph.value_info.extend(value for graph in graphs for value in graph.value_info)

@@ -1,1 +1,1 @@
-"""Plans and inspections as people and programs read them: numbers, tables and pictures."""
+"""Presenting plans, inspections and comparisons as numbers, tables and pictures."""

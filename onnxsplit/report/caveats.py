@@ -1,4 +1,4 @@
-"""What a plan assumed, and where it gives less than its options might suggest."""
+"""The notes on what a plan assumed, and on where it gives less than its options might suggest."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,7 @@ from ..units import first_few, format_flops
 
 
 def caveats(candidate: Candidate) -> Iterator[str]:
+    """Yield a note for the user on each assumption or shortfall of the chosen plan."""
     goal, types, parts = candidate.goal, candidate.analysis.types, candidate.partition.contents
     crossing = [name for contents in parts for name in contents.boundary if name in types]
     if unranked := next((name for name in crossing if not types[name].ranked), None):
@@ -40,6 +41,7 @@ def caveats(candidate: Candidate) -> Iterator[str]:
 
 
 def _left_open(candidate: Candidate, crossing: list[str]) -> Iterator[str]:
+    """Yield a note if an input, output or boundary tensor stays dynamic despite `fix_dims`."""
     flow, types = candidate.analysis.flow, candidate.analysis.types
     names = [n for n in (*flow.inputs, *crossing, *flow.declared_outputs) if n in types]
     dynamic = list(dict.fromkeys(n for n in names if types[n].element and not types[n].is_static))

@@ -1,4 +1,4 @@
-"""What `compare_folders` returns: the accuracy that each converted part has lost."""
+"""The result of `compare_folders`: the accuracy that each converted part has lost."""
 
 import math
 from dataclasses import asdict, dataclass

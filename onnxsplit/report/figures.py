@@ -59,20 +59,22 @@ class PlannedCut:
 
 @dataclass(frozen=True)
 class Outline:
-    """The model from start to end, at few enough positions to draw."""
+    """The model's size, cost and crossing bytes, sampled at few enough positions to draw."""
 
     positions: list[int]
     size: list[float]
+    """The running total of bytes at each position."""
     cost: list[float]
-    """Like `size`, the running total at each position."""
+    """The running total of FLOPs or seconds at each position."""
     crossing: list[tuple[float, float]]
     """The fewest and the most bytes that cross, from each position to the next."""
     cuts: list[int]
+    """The positions of the cuts, with the model's start and end."""
 
 
 @dataclass(frozen=True, repr=False)
 class PlanFigures:
-    """The fields of a `Plan`, which describes each of them."""
+    """The fields of a `Plan`, which are documented there."""
 
     model: str
     size: int

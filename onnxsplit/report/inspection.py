@@ -1,4 +1,4 @@
-"""What `inspect_model` returns: numbers that can also show themselves."""
+"""The result of `inspect_model`, which shows itself as tables, a page or JSON."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -115,6 +115,7 @@ class Inspection:
     __str__ = to_text
 
     def _cut_point_lines(self, most: int) -> list[str]:
+        """Return a title and a table of at most `most` cut points, evenly spread over the list."""
         points = self.cut_points
         title = (
             f"{plural(len(points), 'cut point')}; with wider cuts, up to "
@@ -147,7 +148,7 @@ class Inspection:
 
 
 def _port_rows(side: str, ports: Sequence[Port], roles: Sequence[Role]) -> list[list[str]]:
-    """Return a row for each port, where caches that are alike share one."""
+    """Return a row for each of the first few ports. Caches that are alike share a row."""
     described = {role.name: role for role in roles}
     alike: dict[object, list[Port]] = {}
     for port in ports:
@@ -169,7 +170,7 @@ def _port_rows(side: str, ports: Sequence[Port], roles: Sequence[Role]) -> list[
 
 
 def _role_text(role: Role) -> str:
-    """Spell a role as a caller would correct it."""
+    """Spell a role in the syntax that a caller uses to correct it."""
     axes = [
         f"{name}={axis}" for name in (*AXES, "window") if (axis := getattr(role, name)) is not None
     ]

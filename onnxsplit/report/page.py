@@ -1,4 +1,4 @@
-"""A plan as one self-contained HTML page, with no script and no outside request."""
+"""Showing a plan as one self-contained HTML page, which has no script and fetches nothing."""
 
 from collections.abc import Sequence
 
@@ -21,6 +21,7 @@ h1, p, li, pre, summary { overflow-wrap: anywhere }
 
 
 def plan_fragment(plan: PlanFigures) -> str:
+    """Return the HTML of a plan's picture, table of parts and remarks, for a page or a notebook."""
     heading, *rows = part_rows(plan)
     table = _row("th", heading) + "".join(_row("td", row) for row in rows)
     notes = "".join(f"<p>{html_text(remark)}</p>" for remark in remarks(plan))
@@ -28,7 +29,7 @@ def plan_fragment(plan: PlanFigures) -> str:
 
 
 def plan_page(plan: PlanFigures, verdict: str, appendix: str = "") -> str:
-    """`verdict` and `appendix` are plain text."""
+    """Return a whole page for a plan, with the plain texts `verdict` above and `appendix` below."""
     title = html_text(headline(plan))
     cuts = "".join(map(_boundary, [plan] * len(plan.boundaries), range(len(plan.boundaries))))
     return f"""<!doctype html>
@@ -42,6 +43,7 @@ def plan_page(plan: PlanFigures, verdict: str, appendix: str = "") -> str:
 
 
 def _boundary(plan: PlanFigures, cut: int) -> str:
+    """Return a collapsible list of the tensors that cross one cut."""
     names = plan.boundaries[cut]
     listed = "".join(f"<li><code>{html_text(name)}</code></li>" for name in names[:_MOST_NAMES])
     more = f"<li>and {len(names) - _MOST_NAMES:,} more</li>" if len(names) > _MOST_NAMES else ""

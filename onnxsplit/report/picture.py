@@ -1,4 +1,4 @@
-"""A plan as an SVG picture. Its size depends on the number of parts, not of nodes."""
+"""Drawing a plan as an SVG picture, whose size depends on the number of parts and not of nodes."""
 
 import math
 from collections import Counter
@@ -19,6 +19,7 @@ _MOST_LABELS, _LOG_RANGE = 16, 10_000
 
 
 def plan_picture(plan: PlanFigures) -> str:
+    """Return an SVG of the weight, cost and crossing bytes along the model, and the wiring."""
     outline = plan.outline
     tasks = max(outline.positions[-1], 1)
 
@@ -48,6 +49,7 @@ def plan_picture(plan: PlanFigures) -> str:
 
 
 def _bands(cuts: Sequence[float], bottom: float) -> Iterable[str]:
+    """Shade every other part, and label each one that is wide enough."""
     for part, (left, right) in enumerate(pairwise(cuts)):
         if part % 2 == 0:
             yield _box(left, 4, right - left, bottom - 4, _BAND)
@@ -64,6 +66,7 @@ def _running_total(
     title: str,
     spell: Callable[[float], str],
 ) -> Iterable[str]:
+    """Draw a panel with a running total as an area. `spell` formats the highest value."""
     most = max(totals) or 1
     ys = [top + _PANEL * (1 - total / most) for total in totals]
     yield from _axes(top, title, spell(max(totals)), "0")
@@ -73,7 +76,7 @@ def _running_total(
 def _crossing(
     xs: Sequence[float], spans: Sequence[tuple[float, float]], top: float
 ) -> Iterable[str]:
-    """Draw, on a log scale, the most (light) and the least (dark) that crosses in each stretch."""
+    """Draw, on a log scale, the most (light) and fewest (dark) bytes that cross in each span."""
     amounts = [amount for span in spans for amount in span if amount] or [1.0]
     low, high = max(min(amounts) / 2, max(amounts) / _LOG_RANGE), max(amounts)
     yield from _axes(top, "Bytes crossing (log scale)", format_size(high), format_size(low))

@@ -1,4 +1,4 @@
-"""From the chosen candidate to the `Plan` that callers see."""
+"""Summarising the chosen candidate as the `Plan` that callers see."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -23,6 +23,7 @@ _OUTLINE_POINTS = 600
 
 
 def summarise(candidate: Candidate) -> Plan:
+    """Return a candidate's `Plan`, with its figures, its lower bound and its notes."""
     with phase("summarise"):
         analysis, partition, costs = candidate.analysis, candidate.partition, candidate.costs
         cost = partition.ordering.cost(analysis.flops if costs is None else costs)
@@ -54,6 +55,10 @@ def summarise(candidate: Candidate) -> Plan:
 
 
 def _is_proven_best(candidate: Candidate, bound: float) -> bool:
+    """Tell whether the plan is proven to be the lightest, or nearly so, over all orderings.
+
+    That is never claimed for a single part, named cuts, filled devices or an accelerator.
+    """
     goal, partition, heaviest = candidate.goal, candidate.partition, candidate.max_load
     if goal.named_cuts is not None or goal.fill or goal.unsupported or len(partition.spans) == 1:
         return False
@@ -95,6 +100,7 @@ def _planned_cuts(partition: Partition) -> Iterator[PlannedCut]:
 
 
 def _outline(partition: Partition, cost: Load) -> Outline:
+    """Sample the running totals and the crossing bytes at evenly spaced positions."""
     ordering = partition.ordering
     positions = sorted({len(ordering) * k // _OUTLINE_POINTS for k in range(_OUTLINE_POINTS + 1)})
     spans = [ordering.crossing_bytes[start:stop] for start, stop in pairwise(positions)]
@@ -108,13 +114,16 @@ def _outline(partition: Partition, cost: Load) -> Outline:
 
 
 def _context_length(analysis: Analysis) -> int | None:
-    """Return a decoder's cached and new tokens, at the estimated shapes."""
+    """Return a decoder's cached plus new tokens at the estimated shapes, if any cache grows."""
     lengths = [shape[axis] for shape, axis in _growing_caches(analysis).values()]
     return max(lengths, default=None)
 
 
 def _bytes_per_token(analysis: Analysis) -> dict[str, int]:
-    """Return what a further token adds to each cache, which a step holds as past and as present."""
+    """Return the bytes that a further token adds to each growing cache, by its output's name.
+
+    A token counts twice, since a step holds a cache both as past and as present.
+    """
     return {
         name: 2 * byte_size(analysis.types[name].element, (*shape[:axis], *shape[axis + 1 :]))
         for name, (shape, axis) in _growing_caches(analysis).items()

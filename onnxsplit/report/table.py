@@ -1,4 +1,4 @@
-"""A plan as a table that can be read at a glance."""
+"""Laying out a plan as text: a table of its parts, a table of its cuts, and remarks."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, compress
@@ -12,6 +12,7 @@ _RUNS_ON = "runs on"
 
 
 def plan_table(plan: PlanFigures, every_tensor: bool = False) -> str:
+    """Return a plan as text. With `every_tensor`, each cut lists all the tensors that cross it."""
     rows = part_rows(plan)
     alignment = "".join("<" if heading == _RUNS_ON else ">" for heading in rows[0])
     lines = [headline(plan), "", *columns(rows, alignment), ""]
@@ -34,13 +35,14 @@ def _cut_rows(plan: PlanFigures, every_tensor: bool) -> list[list[str]]:
 
 
 def headline(plan: PlanFigures) -> str:
+    """Return a line with the model's name and size, the number of parts and what was balanced."""
     parts = plural(len(plan.parts), "part")
     aim = f"balanced by {plan.balance}" if plan.accelerator_share is None else "for an accelerator"
     return f"{printable(plan.model)}: {format_size(plan.size)} in {parts}, {aim}"
 
 
 def part_rows(plan: PlanFigures) -> list[list[str]]:
-    """Return a heading, then a row for each part."""
+    """Return a heading and then a row for each part, less the columns that do not apply."""
     size, cost = (sum(getattr(part, key) for part in plan.parts) or 1 for key in ("size", "cost"))
     rows = [
         ["part", "nodes", "size", "share", "memory", "cost", "share", "speed", "links", _RUNS_ON]
@@ -67,6 +69,7 @@ def part_rows(plan: PlanFigures) -> list[list[str]]:
 
 
 def remarks(plan: PlanFigures) -> list[str]:
+    """Return the sentences below a plan's tables: balance, speed-up, memory, rewrites and notes."""
     amount = load_format(plan)
     per_speed = " over its speed" if any(part.speed != 1 for part in plan.parts) else ""
     links = ", with its links" if _has_links(plan) else ""
@@ -92,6 +95,7 @@ def _has_links(plan: PlanFigures) -> bool:
 
 
 def _context(plan: PlanFigures) -> list[str]:
+    """Return the remark on how a decoder's memory grows with its context, if it has one."""
     if plan.context is None:
         return []
     added = [part.memory_per_token for part in plan.parts]
@@ -102,14 +106,17 @@ def _context(plan: PlanFigures) -> list[str]:
 
 
 def cost_format(plan: PlanFigures) -> Callable[[float], str]:
+    """Return the function that formats a plan's costs, as seconds or as FLOPs."""
     return format_seconds if plan.balance == "time" else format_flops
 
 
 def load_format(plan: PlanFigures) -> Callable[[float], str]:
+    """Return the function that formats a plan's loads, as bytes or else like its costs."""
     return format_size if plan.balance == "size" else cost_format(plan)
 
 
 def _names(boundary: Sequence[str]) -> str:
+    """List as many of a boundary's names as fit in a cell, and count the rest."""
     names = [shortened(name, _NAME_WIDTH) for name in boundary]
     fitting = sum(width <= _NAMES_WIDTH for width in accumulate(len(name) + 2 for name in names))
     return first_few(names, max(fitting, 1)) or "none"

@@ -1,4 +1,4 @@
-"""Laying out text, in which names from a model can act neither as control codes nor as markup."""
+"""Laying out text, and escaping a model's names so they cannot act as control codes or HTML."""
 
 import html
 import textwrap
@@ -13,6 +13,7 @@ def printable(text: str) -> str:
 
 
 def printable_lines(text: str) -> str:
+    """Spell out control characters, but keep the line breaks."""
     return "\n".join(map(printable, text.split("\n")))
 
 
@@ -21,13 +22,16 @@ def html_text(text: str) -> str:
 
 
 def shortened(name: str, width: int) -> str:
-    """Keep the end of a long name, which is what tells it from its neighbours."""
+    """Return a printable name of at most `width` characters.
+
+    A long name keeps its end, which is what tells it from its neighbours.
+    """
     name = printable(name)
     return name if len(name) <= width else "..." + name[3 - width :]
 
 
 def columns(rows: Sequence[Sequence[str]], align: str) -> list[str]:
-    """Lay out rows; `align` has a `<` or `>` for each column."""
+    """Return a line for each row, in aligned columns. `align` has a `<` or `>` for each column."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, align, widths, strict=True)).rstrip()
@@ -36,6 +40,7 @@ def columns(rows: Sequence[Sequence[str]], align: str) -> list[str]:
 
 
 def wrapped(text: str) -> list[str]:
+    """Return the lines of a printable paragraph, with all but the first indented."""
     return textwrap.wrap(
         printable(text),
         WIDTH,

@@ -1,1 +1,1 @@
-"""A model and an explicit rewrite in, an equal model out."""
+"""Rewrites: changes to a model's nodes and weights that keep what it computes."""

@@ -1,4 +1,4 @@
-"""The kinds of rewrite, and carrying out a list of them."""
+"""The table of all kinds of rewrite, and applying a list of rewrites to a model."""
 
 from collections.abc import Iterable, Mapping
 
@@ -27,7 +27,7 @@ REWRITERS: Mapping[str, Rewriter] = {
         OpenIf(),
         Inline(),
         SliceForest(),
-        SliceOperator(),  # last, since it answers for any node
+        SliceOperator(),  # last, since its `handles` accepts any node
     )
 }
 _DIVIDERS = [rewriter for rewriter in REWRITERS.values() if isinstance(rewriter, Divider)]
@@ -36,10 +36,12 @@ _DIVIDERS = [rewriter for rewriter in REWRITERS.values() if isinstance(rewriter,
 def apply_rewrites(
     analysis: Analysis, rewrites: Iterable[Rewrite], duplicates: DuplicateFinder
 ) -> tuple[Model, list[Applied]]:
+    """Apply rewrites to the analysed model in order. Return the new model, and what each did."""
     workspace = Workspace(analysis, duplicates)
     applied = [REWRITERS[rewrite.kind].apply(workspace, rewrite) for rewrite in rewrites]
     return workspace.model(), applied
 
 
 def divider_of(flow: Flow, task: int) -> Divider:
+    """Return the divider for a task's kind of node. It may still find the node indivisible."""
     return next(divider for divider in _DIVIDERS if divider.handles(flow, task))

@@ -1,4 +1,4 @@
-"""The two branches of an If, laid side by side in one order."""
+"""Reading the two branches of an If as models, and putting their tasks in one order."""
 
 from dataclasses import dataclass, replace
 
@@ -28,10 +28,11 @@ class Branch:
     results: list[ValueInfoProto]
     own_weights: list[Weight]
     prefix: str
-    """What the renaming puts before each name."""
+    """The text that the renaming puts before each name."""
 
 
 def branches_of(editor: Editor, node: NodeProto, target: str) -> list[Branch]:
+    """Return the then and else branches of an If, or raise Indivisible if it lacks one."""
     graphs = [attribute(node, side) for side in SIDES]
     if not all(isinstance(graph, GraphProto) for graph in graphs):
         raise Indivisible("it lacks a branch")
@@ -42,6 +43,10 @@ def branches_of(editor: Editor, node: NodeProto, target: str) -> list[Branch]:
 
 
 def _as_model(editor: Editor, original: GraphProto, prefix: str) -> Branch:
+    """Make a branch a model whose inputs are the values that it captures.
+
+    Captured weights that no feed can override become weights of that model instead.
+    """
     holder = NodeProto()
     graph = holder.attribute.add(name="body", g=original).g
     rename(holder, {}, lambda name: editor.fresh(prefix + name))
@@ -63,7 +68,8 @@ def _as_model(editor: Editor, original: GraphProto, prefix: str) -> Branch:
 def joint_order(branches: list[Branch]) -> list[tuple[list[Member], bool]]:
     """Order both branches' tasks so that those which share a weight come together.
 
-    Return groups of tasks that must stay together, and whether each group has weight.
+    Return the groups of tasks that must stay together, each with whether it is heavy. A heavy group
+    has a task that needs a constant which is not small, or that is itself a large node.
     """
     graph: nx.DiGraph[Member] = nx.DiGraph()
     progress: dict[Member, tuple[float, int]] = {}

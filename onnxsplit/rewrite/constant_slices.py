@@ -1,4 +1,8 @@
-"""Slices of constants, taken at the weights behind a Transpose, Reshape, Cast or dequantisation."""
+"""Slicing the constant operands of a node that is divided into pieces.
+
+Where a constant is computed by a Transpose, a Cast, an Identity or a DequantizeLinear, the weight
+behind it is sliced and that node is repeated for each slice. A Reshape of a weight is folded in.
+"""
 
 import math
 
@@ -16,7 +20,7 @@ _SHAPE_KEEPING = ("Cast", "DequantizeLinear", "Identity")
 
 
 class ConstantSlicer:
-    """Takes slices of the constants that one node reads, each once."""
+    """The slices of the constants that one node reads. Each slice is made only once."""
 
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
@@ -53,12 +57,13 @@ class ConstantSlicer:
         return self.take(name, axis, start * dims[axis] // length, stop * dims[axis] // length)
 
     def take_blocks(self, name: str, axis: int, start: int, stop: int, block: int) -> str:
-        """Slice a constant with one entry for each block of channels; the last may be short."""
+        """Slice a constant with one entry for each `block` channels. The last may be short."""
         if start % block:
             raise Indivisible("its quantisation blocks do not divide evenly")
         return self.take(name, axis, start // block, -(-stop // block))
 
     def source(self, name: str) -> TensorProto | NodeProto:
+        """Return a constant's tensor or the node that computes it, or raise Indivisible."""
         editor = self._editor
         if name in editor.weights:
             weight = editor.weights[name].proto
@@ -77,7 +82,7 @@ class ConstantSlicer:
         raise Indivisible(f"its operand {name!r} is not a plain weight")
 
     def _reshaped(self, node: NodeProto) -> TensorProto | None:
-        """A reshaped weight is the same bytes with other dimensions."""
+        """Return the output of a Reshape as its weight's bytes with other dimensions, or None."""
         if len(node.input) < 2:
             return None
         data, shape = (self.source(name) for name in node.input)
@@ -93,6 +98,7 @@ class ConstantSlicer:
     def _of_tensor(
         self, tensor: TensorProto, name: str, axis: int, start: int, stop: int
     ) -> TensorProto:
+        """Return a slice of a tensor, whose payload is a view of the tensor's own bytes."""
         dims, store = list(tensor.dims), self._editor.store
         bits = element_bits(tensor.data_type) * math.prod(dims[axis + 1 :])
         if tensor.data_type == TensorProto.STRING:
@@ -111,6 +117,7 @@ class ConstantSlicer:
     def _of_node(
         self, original: NodeProto, name: str, axis: int, start: int, stop: int
     ) -> NodeProto:
+        """Return a copy of a node that computes a slice of its output from slices of its inputs."""
         node = copy_of(original)
         node.name, node.output[0] = self._editor.fresh(f"{name}/{node.op_type}"), name
         dims = self.dims(node.input[0])

@@ -12,7 +12,7 @@ from .rewriter import Rewriter, Workspace
 
 
 class CopyDequantize(Rewriter):
-    """Copies each DequantizeLinear that several tasks read."""
+    """The rewrite that copies each DequantizeLinear which several tasks read."""
 
     kind = "copy_dequantize"
 
@@ -33,6 +33,6 @@ class CopyDequantize(Rewriter):
 
 
 def shared_dequantizers(flow: Flow) -> set[str]:
-    """Return their outputs."""
+    """Return the outputs of the DequantizeLinear tasks that have more than one reader."""
     tasks = (task for task in flow.tasks if flow.ops[task] == "DequantizeLinear")
     return {name for task in tasks for name in flow.writes[task] if flow.readers.get(name, ())[1:]}

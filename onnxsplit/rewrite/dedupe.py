@@ -16,7 +16,7 @@ from .rewriter import Shrinker, Workspace
 
 
 class Dedupe(Shrinker):
-    """Stores byte-identical weights once."""
+    """The rewrite that stores byte-identical weights once."""
 
     kind = "dedupe"
 
@@ -25,6 +25,7 @@ class Dedupe(Shrinker):
 
 
 def _dedupe(model: Model, duplicates: DuplicateFinder) -> Model:
+    """Merge equal constants, and then the pure nodes that do the same with what was merged."""
     flow = Flow(_hoist_duplicates(model, duplicates))
     aliases = _equal_constants(flow, duplicates)
     merged = set(aliases.values())
@@ -53,6 +54,7 @@ def _dedupe(model: Model, duplicates: DuplicateFinder) -> Model:
 
 
 def _computation(node: NodeProto) -> Hashable:
+    """Return a key that is equal for nodes with the same operator, inputs and attributes."""
     attributes = sorted(attribute.SerializeToString() for attribute in node.attribute)
     operator = node.domain, node.op_type, node.overload
     return operator, tuple(node.input), tuple(map(bool, node.output)), tuple(attributes)
@@ -69,6 +71,7 @@ def _top_level(flow: Flow) -> dict[str, TensorProto]:
 
 
 def _equal_constants(flow: Flow, duplicates: DuplicateFinder) -> dict[str, str]:
+    """Map each duplicate constant to the first that equals it, unless it is a model's output."""
     tensors = _top_level(flow)
     firsts: dict[Hashable, str] = {}
     aliases = {}
@@ -79,7 +82,7 @@ def _equal_constants(flow: Flow, duplicates: DuplicateFinder) -> dict[str, str]:
 
 
 def _hoist_duplicates(model: Model, duplicates: DuplicateFinder) -> Model:
-    """Move a subgraph's large tensors to the top, if they have a duplicate to merge with."""
+    """Move a subgraph's large tensors to the main graph, if they have a duplicate to merge with."""
     holders = [item for item in model.nodes if has_markers(item.encoded)]
     copies = {item: copy_of(item.proto) for item in holders if item.proto.op_type != "Constant"}
     nested = [
@@ -113,6 +116,7 @@ def _large_tensors(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:
 
 
 def _read_from_outside(graph: GraphProto, name: str, outer: str) -> None:
+    """Replace the constant `name` in a subgraph with an Identity of the value `outer`."""
     identity = helper.make_node("Identity", [outer], [name])
     for index, tensor in enumerate(graph.initializer):
         if tensor.name == name:

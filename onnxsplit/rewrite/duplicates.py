@@ -13,7 +13,7 @@ from ..progress import count
 
 
 class DuplicateFinder:
-    """Finds byte-identical tensors. It remembers by marker, so each is hashed only once."""
+    """A finder of byte-identical tensors. It remembers each marker, so a payload is hashed once."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -32,6 +32,7 @@ class DuplicateFinder:
         ]
 
     def _identity(self, tensor: TensorProto, form: Hashable) -> Hashable:
+        """Return a small tensor's data, or else the marker of the first tensor with equal data."""
         textual = tensor.data_type == TensorProto.STRING
         found = markers(tensor.SerializeToString())
         if not found:

@@ -14,7 +14,7 @@ from ..model.walk import all_subgraphs, defined_names, names_read
 
 
 class Editor:
-    """Collects edits; `finish` gives the new model, and the old one is left as it was."""
+    """A set of pending edits to a model. `finish` gives a new model; the old one is unchanged."""
 
     def __init__(self, model: Model) -> None:
         self.model, self.store = model, model.store
@@ -30,41 +30,48 @@ class Editor:
             self._taken |= defined_names(graph)
 
     def fresh(self, name: str) -> str:
+        """Reserve and return an unused name: `name`, with underscores added if it is taken."""
         while name in self._taken:
             name += "_"
         self._taken.add(name)
         return name
 
     def is_overridable(self, name: str) -> bool:
+        """Tell whether a feed may override the weight `name`."""
         return self._header.ir_version >= 4 and name in self._inputs
 
     def add_weight(self, weight: Weight) -> str:
+        """Add a weight under its own name, and return that name."""
         self.weights[weight_name(weight)] = make_item(weight, self.store)
         return weight_name(weight)
 
     def add_array(self, name: str, array: NDArray[Any] | np.generic) -> str:
+        """Add an array as a weight, and return the fresh name that it gets."""
         return self.add_weight(numpy_helper.from_array(np.asarray(array), self.fresh(name)))
 
     def node(
         self, op_type: str, inputs: Sequence[str], output: str, **attributes: Any
     ) -> NodeProto:
-        """Make a node with one output; it is named after that."""
+        """Make a node that is named after its one output. It is not yet added to the model."""
         name = self.fresh(f"{output}/{op_type}")
         return helper.make_node(op_type, inputs, [output], name, **attributes)
 
     def opset(self, domain: str = "") -> int:
+        """Return the version in which the edited model imports a domain, or 0 if it does not."""
         return replace(self.model, header=self._header).opset(domain)
 
     def import_opset(self, opset: OperatorSetIdProto) -> None:
+        """Import an opset, unless the model already has some version of its domain."""
         if not self.opset(standard(opset.domain)):
             self._header.opset_import.append(opset)
 
     def replace(self, old: Item[NodeProto], new: Iterable[NodeProto]) -> None:
+        """Put the nodes `new` in the place of `old`. They may themselves be replaced later."""
         items = self._replacements[old] = [make_item(node, self.store) for node in new]
         self.producers |= {name: item for item in items for name in item.proto.output}
 
     def finish(self) -> Model:
-        """Return the model, less the constants that only replaced nodes read."""
+        """Return the edited model, less the weights and nodes that only replaced nodes needed."""
         nodes = list(self._flattened(self.model.nodes))
         reads = {item: names_read(item.proto) for item in nodes}
         uses = dict.fromkeys((value.name for value in self._header.graph.output), 1)
@@ -83,6 +90,7 @@ class Editor:
         return rebuilt(replace(self.model, header=self._header), list(reads), self.weights.values())
 
     def _flattened(self, items: Iterable[Item[NodeProto]]) -> Iterator[Item[NodeProto]]:
+        """Yield the nodes in order, with each replaced one giving way to its replacements."""
         for item in items:
             if item in self._replacements:
                 yield from self._flattened(self._replacements[item])
@@ -93,8 +101,8 @@ class Editor:
 def rebuilt(
     model: Model, nodes: Sequence[Item[NodeProto]], weights: Iterable[Item[Weight]]
 ) -> Model:
-    """Return a model with other nodes and weights; a weight that went is no longer an input."""
-    # Dense before sparse, as a file gives them back.
+    """Return a model with other nodes and weights. A dropped weight is dropped as an input too."""
+    # Dense weights come before sparse ones, as they do when a file is read.
     kept = sorted(weights, key=lambda item: hasattr(item.proto, "values"))
     gone = {weight_name(w.proto) for w in model.weights} - {weight_name(w.proto) for w in kept}
     header = copy_of(model.header)

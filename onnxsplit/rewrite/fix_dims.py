@@ -16,7 +16,7 @@ from .rewriter import Rewriter, Workspace
 
 
 class FixDims(Rewriter):
-    """Fixes the sizes of the inputs that a rewrite lists."""
+    """The rewrite that fixes the sizes of some inputs, and folds the Shape nodes that it can."""
 
     kind = "fix_dims"
 
@@ -49,7 +49,7 @@ class FixDims(Rewriter):
 
 
 def _fix(value: ValueInfoProto, dims: tuple[Dim, ...] | None) -> None:
-    """An axis with no size keeps what it declares."""
+    """Declare the known sizes among `dims` on a value. Its other axes keep what they declare."""
     if dims is None:
         return
     shape = value.type.tensor_type.shape

@@ -1,4 +1,8 @@
-"""Dividing a tree ensemble by trees. The pieces only sum; the rest is done once, afterwards."""
+"""Dividing a tree ensemble into pieces that each hold some of its trees.
+
+Each piece only sums the votes of its trees. Standard operators then add the pieces up, and apply
+the average, the base values, the choice of a label and the transform once.
+"""
 
 from itertools import pairwise
 from typing import Any
@@ -28,13 +32,14 @@ _TIE = np.float32(4e-6)  # as a fraction of the votes
 
 
 class _Tail:
-    """The nodes that follow the pieces."""
+    """The nodes that replace a forest: its pieces, and the nodes that combine them."""
 
     def __init__(self, editor: Editor, stem: str) -> None:
         self._editor, self._stem = editor, stem
         self.nodes: list[NodeProto] = []
 
     def add(self, op_type: str, *inputs: Any, out: str = "", **attributes: Any) -> str:
+        """Append a node, and return its output. An input that is not a name becomes a weight."""
         editor = self._editor
         names = [
             x if isinstance(x, str) else editor.add_array(f"{self._stem}/constant", x)
@@ -51,7 +56,7 @@ class _Tail:
 
 
 class SliceForest(Slicer):
-    """Divides a tree ensemble by trees."""
+    """The rewrite that divides a tree ensemble by trees."""
 
     kind = "forest"
     version = 2  # in version 1, the margin for a tie was absolute
@@ -118,7 +123,10 @@ class SliceForest(Slicer):
 
 
 def _aggregate_and_transform(editor: Editor, node: NodeProto) -> tuple[str, str]:
-    """Return a forest's aggregate and transform, if they can be applied afterwards."""
+    """Return a forest's aggregate and transform, if they can be applied after summing the pieces.
+
+    Otherwise raise Indivisible. The standard opset is imported if the model lacks it.
+    """
     aggregate = _choice(attribute(node, "aggregate_function", b"SUM"), _AGGREGATES)
     transform = _choice(attribute(node, "post_transform", b"NONE"), _TRANSFORMS)
     if aggregate not in ("SUM", "AVERAGE"):
@@ -135,11 +143,16 @@ def _aggregate_and_transform(editor: Editor, node: NodeProto) -> tuple[str, str]
 
 
 def _choice(value: int | bytes, names: tuple[str, ...]) -> str:
+    """Return the name of an option that an attribute gives by number or by name."""
     return names[value] if isinstance(value, int) else value.decode()
 
 
 def _scores_every_class(trees: Trees, classes: int) -> bool:
-    """With no negative weights, a class without votes scores zero and loses in any case."""
+    """Tell whether summing the pieces cannot make a class without votes win.
+
+    That holds if every class always gets a vote. It also holds if no weight is negative, since a
+    class without votes then scores zero and loses in any case.
+    """
     arrays = trees.arrays
     if (_leaf_weights(trees) >= 0).all():
         return True
@@ -157,7 +170,10 @@ def _leaf_weights(trees: Trees) -> Array:
 
 
 def _majority(trees: Trees) -> np.float32:
-    """Return the score that wins. A tie goes the way that adding its votes one by one rounds."""
+    """Return the score above which the second class of a binary classifier wins.
+
+    It is just beside one half, so that a tie goes the way that adding its votes one by one rounds.
+    """
     vote, half = np.float32(_leaf_weights(trees).max()), np.float32(0.5)
     tie = np.cumsum(np.full(trees.count // 2, vote))[-1]
     margin = half * _TIE
@@ -173,7 +189,7 @@ def _classify(
     labels: Array,
     transform: str,
 ) -> str:
-    """Write the label, and return the scores with one column for each class.
+    """Add the nodes that choose the label, and return the scores with one column for each class.
 
     `votes` are the scores without their base values.
     """
@@ -188,7 +204,7 @@ def _classify(
         other = tail.add("Sub", np.float32(1), scores) if positive else tail.add("Neg", scores)
         scores = tail.add("Concat", other, scores, axis=1)
     else:
-        # The first class that comes within a tie of the best; Min makes them all equal.
+        # Min levels the classes that nearly tie with the best, so ArgMax takes the first of them.
         margin = tail.add("Mul", tail.row_maximum(tail.add("Abs", votes)), _TIE)
         tied = tail.add("Min", scores, tail.add("Sub", tail.row_maximum(scores), margin))
         winner = tail.add("ArgMax", tied, axis=1, keepdims=0)

@@ -12,7 +12,7 @@ from .rewriter import Divider, Workspace, target_of
 
 
 class Inline(Divider):
-    """Opens a call of a local function."""
+    """The rewrite that opens a call of a local function."""
 
     kind = "inline"
     opens_wrappers = True
@@ -32,6 +32,7 @@ class Inline(Divider):
 
 
 def _callee(editor: Editor, call: NodeProto) -> FunctionProto:
+    """Return the function that a node calls, or raise Indivisible if its opsets conflict."""
     function = editor.functions[called_id(call)]
     for opset in function.opset_import:
         if editor.opset(standard(opset.domain)) not in (0, opset.version):
@@ -40,7 +41,7 @@ def _callee(editor: Editor, call: NodeProto) -> FunctionProto:
 
 
 def _inline(editor: Editor, item: Item[NodeProto], target: str) -> list[str]:
-    """Inline one level, and return a value that each new node defines."""
+    """Inline one level of a call, and return the values that the new nodes define."""
     call = item.proto
     function = _callee(editor, call)
     body = [copy_of(node) for node in function.node]

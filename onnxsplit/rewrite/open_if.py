@@ -1,5 +1,8 @@
 """Dividing an If into consecutive Ifs on the same condition.
 
+The tasks of both branches are put in one order, as *groups* that must stay together. A *place* is
+an index in that order: the point before that group. The If is divided at some of those places.
+
 Each piece hands on the live values of both branches. The branch that does not run supplies
 placeholders for the other's, which nothing reads.
 """
@@ -31,7 +34,7 @@ _SMALL_PLACEHOLDER = 64  # elements
 
 
 class OpenIf(Divider):
-    """Opens an If."""
+    """The rewrite that opens an If."""
 
     kind = "open"
     opens_wrappers = True
@@ -60,6 +63,7 @@ class Opening:
 
     @cached_property
     def groups(self) -> list[tuple[list[Member], bool]]:
+        """The groups of both branches' tasks in order, each with whether it is heavy."""
         return joint_order(self.branches)
 
     @cached_property
@@ -68,7 +72,10 @@ class Opening:
 
     @cached_property
     def widths(self) -> NDArray[np.float64]:
-        """At each place, how much would be handed on: infinite if a type is unknown."""
+        """A score at each place for the values that would be handed on there.
+
+        A value counts 1, or 100 if its rank is unknown, or infinity if its element type is.
+        """
         widths = np.zeros(len(self.groups) + 1)
         for name, (first, last) in _spans(self.branches, self.group_of).items():
             typed = self._types.get(name)
@@ -77,6 +84,7 @@ class Opening:
         return widths
 
     def at(self, places: Iterable[int]) -> Rewrite:
+        """Return the rewrite that divides the If at `places`."""
         shaped = {
             name: (typed.element, _plain_dims(typed))
             for name in _spans(self.branches, self.group_of)
@@ -85,7 +93,10 @@ class Opening:
         return Rewrite(OpenIf.kind, self._target, tuple(places), shaped)
 
     def finest(self) -> Rewrite:
-        """Divide once between each two weights, at the narrowest place."""
+        """Return the rewrite that divides at the narrowest place between each two heavy groups.
+
+        Raise Indivisible if there is no such place at which all types are known.
+        """
         weighty = [index for index, (_, heavy) in enumerate(self.groups) if heavy]
         narrowest = [a + 1 + int(self.widths[a + 1 : b + 1].argmin()) for a, b in pairwise(weighty)]
         if not narrowest:
@@ -104,7 +115,10 @@ class Opening:
 def _open_if(
     editor: Editor, item: Item[NodeProto], rewrite: Rewrite
 ) -> tuple[list[str], list[str]]:
-    """Return an output of each piece, and the values whose types were needed."""
+    """Replace an If with its pieces.
+
+    Return an output of each piece, and the values that are handed on, whose types were needed.
+    """
     branches = branches_of(editor, item.proto, rewrite.target)
     piece_of = {
         member: bisect_right(rewrite.divide_at, index)
@@ -139,6 +153,7 @@ def _open_if(
 
 
 def _types_of(branch: Branch, outer: Analysis) -> Mapping[str, ValueType]:
+    """Infer the types within a branch, from those of the outer values that it captures."""
     header = copy_of(branch.flow.model.header)
     for value in header.graph.input:
         if value.name in outer.types:
@@ -153,7 +168,10 @@ def _plain_dims(typed: ValueType) -> tuple[int | None, ...] | None:
 
 
 def _result_places(branches: list[Branch], place: Mapping[Member, int], last: int) -> list[int]:
-    """A result leaves the If once both branches have it."""
+    """Return where each output of the If is given: at the first place where both branches have it.
+
+    An output that no task of either branch makes is given at `last`.
+    """
     return [
         max(
             (
@@ -191,6 +209,11 @@ def _body(
     received: Mapping[str, str],
     types: Mapping[str, Shaped],
 ) -> GraphProto:
+    """Build one branch of a piece, from its `tasks` and the constants that they need.
+
+    `received` has the outer names of the values that earlier pieces hand on. An output that belongs
+    to the other branch gets a placeholder.
+    """
     wanted = [*(name for task in tasks for name in flow.reads[task]), *(v.name for v in outputs)]
     chosen = {*tasks, *flow.ancestors(name for name in wanted if name in flow.constants)}
     nodes = [copy_of(flow.nodes[index]) for index in flow.order if index in chosen]
@@ -218,7 +241,7 @@ def _declare(name: str, shaped: Shaped) -> ValueInfoProto:
 
 
 def _placeholder(shaped: Shaped) -> TensorProto:
-    """Make an empty tensor that agrees with the real one on rank and, if small, on shape."""
+    """Make a blank tensor that agrees with the real one on type, rank and, if small, shape."""
     element, dims = shaped
     shape = [0] if dims is None else [dim or 0 for dim in dims]
     if math.prod(shape) > _SMALL_PLACEHOLDER:

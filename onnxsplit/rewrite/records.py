@@ -1,4 +1,4 @@
-"""What is asked of a rewrite, and what it did."""
+"""The records of a rewrite: what is asked of it, and what it did."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ class Rewrite:
     target: str = ""
     """The first output of the node to rewrite."""
     divide_at: tuple[int, ...] = ()
-    """Where the node's pieces meet, in the kind's own unit: groups of tasks, channels or trees."""
+    """The points where the pieces meet, counted in groups of tasks, in channels or in trees."""
     types: Mapping[str, Shaped] = field(default_factory=dict)
     """The inferred types that the rewrite depends on, or those that it is to declare."""
 
@@ -29,14 +29,14 @@ class Applied:
     rewrite: Rewrite
     summary: str
     pieces: tuple[str, ...] = ()
-    """A value that each new piece defines."""
+    """The names of values that the new pieces define, by which the pieces are found in a plan."""
     interchangeable: bool = False
     """Whether the pieces are alike, and may run in any order."""
     final: bool = False
     """Whether opening the pieces again would gain nothing."""
 
     def joined_within(self, parts: Sequence[int | None]) -> Rewrite:
-        """Given each piece's part, return the rewrite that divides only between parts."""
+        """Return the rewrite that divides only between parts, given the part of each piece."""
         points = self.rewrite.divide_at
         if self.interchangeable:  # only their number in each part matters
             counts = [count for _, count in sorted(Counter(part or 0 for part in parts).items())]
@@ -47,4 +47,4 @@ class Applied:
 
 
 class Indivisible(Exception):
-    """A node must stay whole. The message says why."""
+    """The refusal to divide a node. The message says why it must stay whole."""

@@ -15,22 +15,25 @@ from .records import Applied, Rewrite
 
 
 class Workspace:
-    """A model as far as it has been rewritten. A row of edits to single nodes shares one editor."""
+    """A model as far as it has been rewritten. Consecutive edits to nodes share one editor."""
 
     def __init__(self, analysis: Analysis, duplicates: DuplicateFinder) -> None:
         self._model, self.analyse, self.duplicates = analysis.model, analysis.of, duplicates
         self._editor: Editor | None = None
 
     def editor(self) -> Editor:
+        """Return the editor that holds the pending edits, starting one if there is none."""
         self._editor = self._editor or Editor(self._model)
         return self._editor
 
     def model(self) -> Model:
+        """Finish any pending edits, and return the model."""
         if self._editor:
             self.restart(self._editor.finish())
         return self._model
 
     def restart(self, model: Model) -> None:
+        """Go on from `model`, and drop any pending edits."""
         self._model, self._editor = model, None
 
 
@@ -40,17 +43,19 @@ class Rewriter(ABC):
     kind: ClassVar[str]
     """Its name in a manifest."""
     version: ClassVar[int] = 1
-    """Raised whenever the same rewrite gives other nodes than before."""
+    """A number that goes up whenever the same rewrite gives other nodes than before."""
 
     @abstractmethod
-    def apply(self, workspace: Workspace, rewrite: Rewrite) -> Applied: ...
+    def apply(self, workspace: Workspace, rewrite: Rewrite) -> Applied:
+        """Carry out a rewrite on the workspace's model, and return what was done."""
 
 
 class Shrinker(Rewriter):
     """A rewrite that makes a whole model smaller."""
 
     @abstractmethod
-    def shrink(self, workspace: Workspace) -> Model: ...
+    def shrink(self, workspace: Workspace) -> Model:
+        """Return a smaller form of the workspace's model."""
 
     def apply(self, workspace: Workspace, rewrite: Rewrite) -> Applied:
         before, after = workspace.model(), self.shrink(workspace)
@@ -63,20 +68,22 @@ class Divider(Rewriter):
     """A rewrite that turns one node into pieces, so that a cut may fall between them."""
 
     opens_wrappers: ClassVar[bool] = False
-    """Wrappers are opened unasked; other nodes are divided only if the caller allows it."""
+    """Whether it opens wrappers, which happens unasked. Slicing needs the caller's consent."""
 
     @abstractmethod
-    def handles(self, flow: Flow, task: int) -> bool: ...
+    def handles(self, flow: Flow, task: int) -> bool:
+        """Tell whether a task is the kind of node that this divider is for."""
 
     @abstractmethod
     def finest(self, analysis: Analysis, editor: Editor, task: int, pieces: int) -> Rewrite:
-        """Ask for about `pieces` pieces, or all that a wrapper holds; or raise Indivisible.
+        """Return a rewrite of a task into about `pieces` pieces, or raise Indivisible.
 
-        `editor` is one of the analysed model, for trials. Its edits are thrown away.
+        A wrapper is divided as finely as it can be, whatever `pieces` is. `editor` is an editor of
+        the analysed model, for trying the rewrite out. Its edits are thrown away.
         """
 
     def looks_divisible(self, editor: Editor, node: NodeProto) -> bool:
-        """Judge by a node's form alone, without reading its weights or trees."""
+        """Tell whether a node's form allows dividing it, without reading its weights or trees."""
         return True
 
 
@@ -85,7 +92,7 @@ class Slicer(Divider):
 
     @abstractmethod
     def slice(self, editor: Editor, item: Item[NodeProto], rewrite: Rewrite) -> list[str]:
-        """Return each piece's output."""
+        """Replace a node with pieces and the nodes that join them. Return each piece's output."""
 
     def apply(self, workspace: Workspace, rewrite: Rewrite) -> Applied:
         editor = workspace.editor()
@@ -96,9 +103,13 @@ class Slicer(Divider):
 
 
 def target_of(flow: Flow, task: int) -> str:
+    """Return the name by which a rewrite refers to a task, which is its first output."""
     return next(iter(flow.writes[task]), "")
 
 
 def grain_for(length: int, pieces: int) -> int:
-    """Return a piece's length. It is a power of two, to agree with any quantisation block."""
+    """Return the length of a piece, for dividing `length` into about `pieces` pieces.
+
+    It is rounded down to a power of two, to line up with quantisation blocks.
+    """
     return 1 << (max(length // pieces, 1).bit_length() - 1)

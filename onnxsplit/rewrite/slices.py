@@ -21,7 +21,7 @@ from .records import Indivisible, Rewrite
 from .rewriter import Slicer, grain_for, target_of
 
 Take = Callable[[str, int, int], str]
-"""Gives an operand's slice for the channels from a start to a stop."""
+"""A function that slices an operand from a start channel to a stop, and returns the new name."""
 
 _NEGATIVE_AXES_FROM = 11
 _LARGEST_GRAIN = 1024
@@ -29,18 +29,18 @@ _LARGEST_GRAIN = 1024
 
 @dataclass(frozen=True)
 class _Recipe:
-    """How one operator is divided."""
+    """The way to divide one node: its number of channels, and how to slice its operands."""
 
     channels: int
     axis: int
-    """Of the result, along which the pieces are joined."""
+    """The axis of the result along which the pieces are joined."""
     operands: dict[int, Take]
     counts: tuple[str, ...] = ()
     """Attributes that hold the number of channels."""
 
 
 class SliceOperator(Slicer):
-    """Divides a product or a table by output channel."""
+    """The rewrite that divides a product or a table by output channel."""
 
     kind = "slice"
 
@@ -99,6 +99,7 @@ class SliceOperator(Slicer):
 
 
 def _recipe(slicer: ConstantSlicer, node: NodeProto) -> _Recipe:
+    """Return the recipe for a node's operator, or raise Indivisible."""
     match standard(node.domain), node.op_type:
         case "", "Gather":
             return _gather(slicer, node, attribute(node, "axis", 0))
@@ -127,7 +128,10 @@ def _per_channel(slicer: ConstantSlicer, axis: int, channels: int) -> Take:
 def _product(
     slicer: ConstantSlicer, node: NodeProto, axis: int, result_axis: int, extras: dict[int, int]
 ) -> _Recipe:
-    """`extras` gives the channel axis of biases and zero points, by their place."""
+    """Return the recipe for a product whose weight is input 1, with its channels along `axis`.
+
+    `extras` maps the input index of a bias or a zero point to its channel axis.
+    """
     dims = slicer.dims(node.input[1])
     if len(dims) < 2:
         raise Indivisible("its weight is a vector")
@@ -137,6 +141,7 @@ def _product(
 
 
 def _gather(slicer: ConstantSlicer, node: NodeProto, gathered: int) -> _Recipe:
+    """Return the recipe that divides a table along its longest axis other than the `gathered`."""
     dims = slicer.dims(node.input[0])
     if len(dims) < 2:
         raise Indivisible("its table has a single column")
@@ -155,6 +160,7 @@ def _matmul_nbits(slicer: ConstantSlicer, node: NodeProto) -> _Recipe:
 
 
 def _gather_blocks(slicer: ConstantSlicer, node: NodeProto) -> _Recipe:
+    """Return the recipe that divides the table of a GatherBlockQuantized by column."""
     dims = slicer.dims(node.input[0])
     axes = attribute(node, "gather_axis", 0), attribute(node, "quantize_axis", 1)
     if len(dims) != 2 or [axis % 2 for axis in axes] != [0, 1]:

@@ -19,7 +19,7 @@ _STATISTICS = ("nodes_hitrates", "nodes_hitrates_as_tensor")
 
 
 class Strip(Shrinker):
-    """Drops what inference never reads."""
+    """The rewrite that drops what inference never reads."""
 
     kind = "strip"
 
@@ -28,8 +28,10 @@ class Strip(Shrinker):
 
 
 def _strip(model: Model) -> Model:
-    """Drop dead nodes, unused weights and functions, tree hit rates, and all remarks but the
-    model's own metadata, which applications read."""
+    """Drop dead nodes, unused weights and functions, tree hit rates, doc strings and metadata.
+
+    The model's own metadata stays, since applications read it.
+    """
     flow = Flow(model)
     live = sorted(flow.live)
     nodes = [_edited(model, model.nodes[index], _strip_node) for index in live]
@@ -49,6 +51,7 @@ def _strip(model: Model) -> Model:
 
 
 def _edited(model: Model, item: Item[Copied], edit: Callable[[Copied], None]) -> Item[Copied]:
+    """Return an item with `edit` applied to a copy, or the item itself if that changes nothing."""
     proto = copy_of(item.proto)
     edit(proto)
     return item if proto == item.proto else make_item(proto, model.store)
@@ -103,6 +106,7 @@ def _strip_body(nodes: MutableSequence[NodeProto], outputs: Iterable[str]) -> se
 
 
 def _keep(messages: MutableSequence[T], wanted: Callable[[T], bool]) -> None:
+    """Delete in place the messages that are not `wanted`."""
     for index in reversed(range(len(messages))):
         if not wanted(messages[index]):
             del messages[index]

@@ -1,4 +1,4 @@
-"""The trees of a TreeEnsemble node, as arrays that can be taken apart."""
+"""Reading the trees of a tree ensemble as arrays, and selecting some of them for a piece."""
 
 import numpy as np
 from onnx import AttributeProto, NodeProto, helper, numpy_helper
@@ -34,7 +34,7 @@ class Trees:
             self.count = len(self.arrays["tree_roots"])
 
     def attributes(self, start: int, stop: int) -> list[AttributeProto]:
-        """Return the attributes that describe some of the trees."""
+        """Return the attributes that describe the trees from `start` to `stop`."""
         chosen = (
             self._select_by_id(start, stop) if self._by_id else self._select_by_root(start, stop)
         )
@@ -47,6 +47,7 @@ class Trees:
         ]
 
     def _select_by_id(self, start: int, stop: int) -> dict[str, Array]:
+        """Select the rows of some trees. Up to ai.onnx.ml 3, each node and leaf names its tree."""
         owners = {"nodes_": self._node_trees, "target_": self._leaf_trees}
         return {
             name: values[chosen]
@@ -57,7 +58,10 @@ class Trees:
         }
 
     def _select_by_root(self, start: int, stop: int) -> dict[str, Array]:
-        """In ai.onnx.ml 5, nodes refer to each other and to leaves by position."""
+        """Select the nodes and leaves that some roots reach, and number them anew.
+
+        In ai.onnx.ml 5, nodes refer to each other and to leaves by position.
+        """
         arrays = self.arrays
         if len(arrays.get("membership_values", ())):
             raise Indivisible("its trees test set membership")
@@ -94,6 +98,6 @@ def _elements(attribute: AttributeProto) -> Array:
 
 
 def _list_attribute(name: str, values: Array) -> AttributeProto:
-    """`helper.make_attribute` would inspect each of millions of elements."""
+    """Make a list attribute directly. `helper.make_attribute` would inspect every element."""
     field = {"i": "ints", "f": "floats", "O": "strings"}[values.dtype.kind]
     return AttributeProto(name=name, type=field.upper(), **{field: values.tolist()})

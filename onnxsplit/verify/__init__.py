@@ -1,1 +1,1 @@
-"""The checker: contents, outputs, tolerances and the verdict."""
+"""Verifying that a folder of parts holds the same model, and gives the same outputs."""

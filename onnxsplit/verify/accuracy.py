@@ -1,4 +1,10 @@
-"""Measuring how far converted parts are from the originals: alone, chained, and at the outputs."""
+"""Measuring how far converted parts are from the originals: alone, chained, and at the outputs.
+
+A *track* is the values of a sample on one route through the parts. The *true* track goes through
+the original parts, and the *chained* track through the edited ones. Each edited part is also fed
+the true values. If its outputs differ, they start a track of their own, which goes on through the
+original parts and so shows what that part alone does to the model's outputs.
+"""
 
 import math
 from collections import defaultdict
@@ -23,12 +29,12 @@ from ..runtime.in_turn import Waiting, on_sample
 from ..runtime.routing import Request, Router
 
 _TRUE, _CHAINED = "true", "chained"
-"""Two of the tracks that each sample takes: through the original parts, and through the edited."""
+"""The names of the tracks through the original parts, and through the edited ones."""
 
 
 @dataclass
 class Error:
-    """How far some tensors are from their true values, over all samples."""
+    """The distance of some tensors from their true values, over all samples."""
 
     share: float = 0.0
     """The largest error, as a share of its tensor's range; or the share of labels that differ."""
@@ -44,7 +50,7 @@ class Error:
         )
 
     def add(self, name: str, true: Any, found: Any) -> None:
-        """Count one tensor of one sample."""
+        """Add the error of one tensor in one sample."""
         true, found = ([_as_numbers(each) for each in arrays_in(value)] for value in (true, found))
         apart = difference(true, found)
         self.share = max(self.share, apart.error, apart.flipped / max(apart.labels, 1))
@@ -65,15 +71,11 @@ class Side(NamedTuple):
     entries: Sequence[PartEntry]
     openers: Sequence[Callable[[], Stage]]
     draws: Sequence[bool]
-    """Whether each has random nodes. Their numbers repeat only in a new session."""
+    """Whether each part has random nodes, whose numbers repeat only in a new session."""
 
 
 class Accuracy:
-    """Takes each sample along several tracks through the parts, with one part loaded at a time.
-
-    Besides the true and the chained track, each part that differs starts one of its own, which goes
-    on through the original parts.
-    """
+    """The errors of each edited part, measured with one part loaded at a time."""
 
     def __init__(
         self, manifest: Manifest, roles: Roles, samples: Sequence[str], waiting: Waiting
@@ -86,7 +88,7 @@ class Accuracy:
         self.chained = [Error() for _ in manifest.parts]
         self.at_outputs = [Error() for _ in manifest.parts]
         self.whole = Error()
-        """Of the model's outputs, through all the edited parts."""
+        """The error in the model's outputs, through all the edited parts."""
 
     def measure(self, original: Side, edited: Side) -> None:
         """Run both sides, and fill in the errors."""
@@ -126,6 +128,7 @@ class Accuracy:
                         self._waiting[f"{tracks[track]}/{sample}"] = request.values
 
     def _compare(self, track: str, names: Iterable[str], error: Error) -> None:
+        """Add to `error` how far the tensors `names` on a track are from their true values."""
         for sample in self._samples:
             feeds = self._waiting[sample]
             true, found = (
@@ -159,7 +162,10 @@ def check_convertible(original: PartEntry, edited: PartEntry) -> None:
 
 
 def _kind_of(type_text: str) -> str | None:
-    """Types of one kind can stand for each other. Narrower integers hold quantised numbers."""
+    """Return "float" or "index" for a type that may be cast to others of its kind, or else None.
+
+    Integers narrower than int32 have no kind, since they hold quantised numbers.
+    """
     element = element_of(type_text)
     if element in ("float", "double", "float16", "bfloat16"):
         return "float"
@@ -167,7 +173,7 @@ def _kind_of(type_text: str) -> str | None:
 
 
 def _run_as(original: PartEntry, entry: PartEntry, stage: Stage, inputs: Values) -> Values:
-    """Run a part that stands for `original`, with that one's types going in and coming out."""
+    """Run an original or edited part, taking and returning values in the types of `original`."""
     fed = {
         port.name: _cast(inputs[port.name], port) for port in entry.inputs if port.name in inputs
     }
@@ -183,6 +189,6 @@ def _cast(value: Any, port: Port) -> Any:
 
 
 def _as_numbers(array: Any) -> Any:
-    """Take narrow integers for quantised numbers, and not for labels."""
+    """Convert narrow integers to floats, so that they count as quantised numbers and not labels."""
     is_quantised = array.dtype.kind in "iu" and array.dtype.itemsize < 4
     return array.astype(np.float32) if is_quantised else array

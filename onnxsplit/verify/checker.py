@@ -1,4 +1,8 @@
-"""Proving that a parts folder equals its model, or saying that it was not proven."""
+"""Running all the checks on a parts folder, and collecting them into a verdict.
+
+The parts' contents and the manifest's claims are checked first. If they hold, the outputs are
+compared on each device. A model that carries caches or states is then also run in steps.
+"""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -41,15 +45,19 @@ from .verdict import CONTENTS, STEPS, Check, Verification
 
 _CUDA = parse_device("cuda")
 _STEPS_IN_DEFAULT_SESSIONS_UP_TO = 2**30
-"""A sequence has all parts open at once, and a default session may copy its weights."""
+"""The bytes of the largest model whose steps are first tried in default sessions.
+
+A sequence has all parts open at once, and a default session may copy its weights.
+"""
 
 
 def verify_new(
     folder: Path, manifest: Manifest, source: Flow, workload: Workload, goal: Goal
 ) -> tuple[Verification, Manifest]:
-    """Verify parts that can still be written again. Their manifest gains checksums and divisions.
+    """Verify parts that were just written. Also return their manifest with checksums and divisions.
 
-    Raise Contradicted if they declare what a run does not bear out.
+    Raise Contradicted if a run refutes a shape that they declare, so that the caller can write them
+    again.
     """
     with in_background(partial(checksums_of, folder, manifest.checksummed_files)) as checksums:
         verification, divisions = _verify(folder, manifest, source, workload, goal)
@@ -59,7 +67,7 @@ def verify_new(
 def verify_stored(
     folder: Path, manifest: Manifest, source: Flow | None, workload: Workload
 ) -> Verification:
-    """Without a `source`, only damage can be found."""
+    """Verify a folder that was written earlier. Without a `source`, only damage can be found."""
     _check_rewrites_are_known(manifest)
     verification = _verify_stored(folder, manifest, source, workload)
     first, *others = verification.checks
@@ -73,6 +81,7 @@ def verify_stored(
 def _verify_stored(
     folder: Path, manifest: Manifest, source: Flow | None, workload: Workload
 ) -> Verification:
+    """Verify the parts and their checksums, and record those if the manifest awaits them."""
     if source is None:
         found = checksums_of(folder, manifest.checksummed_files if manifest.checksums else ())
         damaged = damage(folder, manifest, found)
@@ -80,7 +89,7 @@ def _verify_stored(
     names = () if manifest.checksums is None else manifest.checksummed_files
     with in_background(partial(checksums_of, folder, names)) as checksums:
         verification, divisions = _verify(folder, manifest, source, workload)
-        if verification.failed:  # which says more than a checksum can
+        if verification.failed:  # a failed check says more than a checksum can
             return verification
         if damaged := damage(folder, manifest, checksums()):
             return _failed(damaged)
@@ -95,7 +104,11 @@ def _verify(
     workload: Workload,
     goal: Goal | None = None,
 ) -> tuple[Verification, dict[str, Proof]]:
-    """`goal` is what the parts were just made for. Their roles are then the model's, as found."""
+    """Run every check, and return the verdict with the proof of each division that was tried.
+
+    `goal` is given only for parts that were just made for it. Their manifest's roles were then just
+    found from the model.
+    """
     declared, asked = input_ports(source.model), workload
     source, workload = as_it_was_split(source, manifest, workload)
     try:
@@ -142,7 +155,7 @@ def _verify(
     elif claim := steps.false_claim():
         checks.append(Check(STEPS, "failed", claim))
     try:
-        if not Verification(tuple(checks)).failed:  # which says more than a size can
+        if not Verification(tuple(checks)).failed:  # a failed check says more than a size can
             check_sizes(folder, manifest)
     except VerificationError as error:
         return _failed(str(error)), {}
@@ -154,6 +167,7 @@ def _failed(difference: str) -> Verification:
 
 
 def _check_steps(steps: StepsCheck, outputs: OutputCheck) -> Check:
+    """Compare a sequence with the model. A mismatch proves nothing if the model's runs vary."""
     try:
         match = _describe_steps(steps, outputs)
     except (Inconclusive, RunError) as error:
@@ -167,7 +181,11 @@ def _check_steps(steps: StepsCheck, outputs: OutputCheck) -> Check:
 
 
 def _describe_steps(steps: StepsCheck, outputs: OutputCheck) -> str:
-    """Steps take many runs, which default sessions do far sooner. Exact ones have the last word."""
+    """Say how closely a sequence matches the model, or raise Mismatch, Inconclusive or RunError.
+
+    Steps take many runs, which are far faster in default sessions, so a small model tries those
+    first. If they show no match, exact sessions decide.
+    """
     describe = partial(steps.describe_match, outputs.runs, outputs.cpu_reference)
     if outputs.model.size <= _STEPS_IN_DEFAULT_SESSIONS_UP_TO:
         with suppress(Mismatch, Inconclusive, RunError):
@@ -176,6 +194,7 @@ def _describe_steps(steps: StepsCheck, outputs: OutputCheck) -> str:
 
 
 def _check(outputs: OutputCheck, device: Device, workload: Workload) -> Check:
+    """Compare the outputs on a device. Raise InputError if the model refuses the given inputs."""
     try:
         return Check(device.name, "passed", outputs.describe_match(device))
     except Mismatch as error:
@@ -187,6 +206,7 @@ def _check(outputs: OutputCheck, device: Device, workload: Workload) -> Check:
 
 
 def _without_the_model(folder: Path, manifest: Manifest, damaged: str | None) -> Check:
+    """Return the contents check when the model is missing: failed if damaged, and else not run."""
     try:
         check_alone(folder, manifest)
     except VerificationError as error:
@@ -199,6 +219,7 @@ def _without_the_model(folder: Path, manifest: Manifest, damaged: str | None) ->
 
 
 def _check_rewrites_are_known(manifest: Manifest) -> None:
+    """Raise InputError if the manifest lists an unknown kind of rewrite, or a later version."""
     for entry in manifest.rewrites:
         known = REWRITERS.get(entry.kind)
         if known is None or entry.version > known.version:

@@ -1,4 +1,7 @@
-"""Checking what a manifest says, beyond the parts' bytes. Whoever runs the folder believes it."""
+"""Checking what a manifest claims about the parts, since whoever runs the folder relies on it.
+
+Each check raises VerificationError if a claim is false.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -24,7 +27,7 @@ _OF_A_ROLE = ("kind", "output", "batch", "tokens", "past", "window", "additive",
 
 
 def check_part(folder: Path, manifest: Manifest, entry: PartEntry, part: Model) -> None:
-    """Raise VerificationError, as all checks here do, unless a part is as its entry says."""
+    """Check a part's shape-only inputs, overridable weights, CPU placement and data files."""
     name = entry.files[0]
     if unfilled := entry.shape_only_inputs:  # a pipeline feeds those an unfilled tensor
         read = [port.name for port in entry.outputs]
@@ -47,6 +50,7 @@ def check_part(folder: Path, manifest: Manifest, entry: PartEntry, part: Model) 
 
 
 def check_accelerators_parts(folder: Path, manifest: Manifest, unsupported: Unsupported) -> None:
+    """Check that no part for the accelerator holds a node that the accelerator lacks."""
     for entry in (entry for entry in manifest.parts if not entry.cpu_only):
         part = read_part(folder, entry).model
         if found := unsupported.found_in([*part.nodes, *part.functions]):
@@ -54,6 +58,7 @@ def check_accelerators_parts(folder: Path, manifest: Manifest, unsupported: Unsu
 
 
 def check_sizes(folder: Path, manifest: Manifest) -> None:
+    """Check that each part's files add up to the size that the manifest lists."""
     for entry in manifest.parts:
         files = (folder / name for name in entry.files)
         if sum(path.stat().st_size for path in files if path.is_file()) != entry.size:
@@ -61,6 +66,7 @@ def check_sizes(folder: Path, manifest: Manifest) -> None:
 
 
 def check_wiring(manifest: Manifest) -> None:
+    """Check which part each input comes from, and whether the parts relay as is claimed."""
     emitter: dict[str, int] = {}
     inputs, outputs = _names(manifest.inputs), _names(manifest.outputs)
     for index, part in enumerate(manifest.parts):
@@ -79,7 +85,10 @@ def check_wiring(manifest: Manifest) -> None:
 
 
 def check_roles(manifest: Manifest, source: Flow, found: Roles) -> None:
-    """Compare with the roles that the model has now, under the same corrections."""
+    """Check the manifest's caches and roles against those `found` in the model now.
+
+    `found` must have been worked out under the same corrections as the manifest's roles.
+    """
     presents = {role.name: role.output for role in found.carried}
     pairs = [(cache.input, cache.output) for cache in manifest.caches]
     pairs += [(r.name, r.output or "") for r in (manifest.roles.carried if manifest.roles else ())]
@@ -93,14 +102,14 @@ def check_roles(manifest: Manifest, source: Flow, found: Roles) -> None:
         if listed != [(role.name, role.output) for role in recorded.carried]:
             raise VerificationError("the manifest lists other caches than its roles do")
         _check_limits(recorded, found)
-        if all(entry.kind != FixDims.kind for entry in manifest.rewrites):  # which hides axes
+        if all(entry.kind != FixDims.kind for entry in manifest.rewrites):  # fixing hides axes
             _check_each_role(recorded, found)
 
 
 def check_asked_sizes(
     manifest: Manifest, declared: Sequence[Port], dims: Mapping[str, int], feeds: Feeds | None
 ) -> None:
-    """Compare static parts with the sizes that the caller asked for."""
+    """Check that the inputs of static parts have the sizes in the caller's `dims` or `feeds`."""
     symbols = {dim for port in declared for dim in port.shape or () if isinstance(dim, str)}
     asked = {symbol: n for name, n in dims.items() for symbol in _meant(name, symbols)}
     for port, fixed in zip(declared, manifest.inputs, strict=False):
@@ -116,11 +125,16 @@ def check_asked_sizes(
 
 
 def _meant(name: str, symbols: set[str]) -> list[str]:
+    """Return the dimensions that `name` selects: itself, or else all that start with it."""
     return [name] if name in symbols else [each for each in symbols if each.startswith(name)]
 
 
 def _check_cache(cache: CacheEntry, manifest: Manifest, source: Flow, found: Roles) -> None:
-    """Releases that stored no roles knew only caches that grow, and used the rest as those."""
+    """Check a cache's empty shape, and any claim that it can be extended in place.
+
+    A manifest without roles treats every carried input as a cache that grows, so only the true
+    caches among them are checked.
+    """
     role = found.by_name[cache.input]
     if not manifest.roles and role.kind != CACHE:
         return
@@ -133,12 +147,18 @@ def _check_cache(cache: CacheEntry, manifest: Manifest, source: Flow, found: Rol
 
 
 def _conflict(shape: Sequence[int | None], other: Sequence[int | None]) -> bool:
-    """Releases that stored no roles left open whatever axis they could not size."""
+    """Tell whether two shapes give different sizes for an axis.
+
+    An open axis conflicts with nothing, since a manifest without roles may leave any axis open.
+    """
     return any(None not in (a, b) and a != b for a, b in zip(shape, other, strict=False))
 
 
 def _check_each_role(recorded: Roles, found: Roles) -> None:
-    """Less may be found than was recorded, as without a library of custom operators."""
+    """Check each recorded role against what was found, field by field.
+
+    A field that was not found is no fault. That happens without a library of custom operators.
+    """
     pairs = zip(
         [*recorded.inputs, *recorded.outputs], [*found.inputs, *found.outputs], strict=False
     )
@@ -150,7 +170,10 @@ def _check_each_role(recorded: Roles, found: Roles) -> None:
 
 
 def _check_limits(recorded: Roles, found: Roles) -> None:
-    """These keep a run from being divided, where a trial could miss the harm."""
+    """Check that the recorded roles restrict divisions at least as much as the found ones do.
+
+    These limits keep a request from being divided where a trial could miss the harm.
+    """
     if recorded.tolerance > found.tolerance:
         _false(f"outputs may move by {recorded.tolerance:g}, and not {found.tolerance:g}")
     if scaled := set(found.dynamically_quantised) - set(recorded.dynamically_quantised):

@@ -1,4 +1,4 @@
-"""Comparing a chain's outputs with a model's."""
+"""Comparing the outputs of a chain of parts with the model's, within a tolerance."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,11 +8,11 @@ from ..ort.difference import difference
 
 
 class Mismatch(Exception):
-    """An output differs. The message says which, and how."""
+    """A difference in an output. The message says which output differs, and how."""
 
 
 class Inconclusive(Exception):
-    """The outputs neither prove nor refute anything. The message says why."""
+    """A comparison that neither proves nor refutes anything. The message says why."""
 
 
 def largest_error(
@@ -20,8 +20,9 @@ def largest_error(
 ) -> float:
     """Return the largest difference between floats, as a fraction of the element's scale.
 
-    Raise Mismatch if that passes `tolerance`. Labels and indices must be equal; but where floats
-    may differ, rounding can flip a few, and that proves nothing either way.
+    Raise Mismatch if it exceeds `tolerance`, or if a shape or a type differs. Labels and indices
+    must be equal. But where floats may differ, rounding can flip a few labels, so Inconclusive is
+    raised if no more than half of an output's labels differ.
     """
     largest, flipped = 0.0, []
     for name, value in expected.items():

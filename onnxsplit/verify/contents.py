@@ -1,4 +1,7 @@
-"""Comparing the parts on disk with the model's bytes. Samples would miss most of an embedding."""
+"""Comparing the nodes and weights of the parts on disk with the model's, byte for byte.
+
+Comparing outputs would not be enough: a few samples read only a few rows of an embedding.
+"""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +26,10 @@ from .equivalence import Equivalence
 
 
 def check_contents(folder: Path, manifest: Manifest, source: Flow) -> Equivalence | None:
-    """Raise VerificationError unless the parts hold the model. Return what rewrites leave open."""
+    """Raise VerificationError unless the parts hold the model.
+
+    If the model was rewritten, return the comparison, which says what is left for runs to check.
+    """
     model = source.model
     if (input_ports(model), output_ports(model)) != (manifest.inputs, manifest.outputs):
         raise VerificationError(f"{model.name!r} has other inputs or outputs than the parts")
@@ -43,7 +49,7 @@ def check_contents(folder: Path, manifest: Manifest, source: Flow) -> Equivalenc
 
 
 def check_alone(folder: Path, manifest: Manifest) -> None:
-    """Raise VerificationError unless the parts are what the manifest says, as far as it says."""
+    """Raise VerificationError unless the parts agree with their manifest. No model is needed."""
     with _as_a_difference():
         for entry in manifest.parts:
             check_part(folder, manifest, entry, read_part(folder, entry).model)
@@ -53,7 +59,7 @@ def check_alone(folder: Path, manifest: Manifest) -> None:
 
 @contextmanager
 def _as_a_difference() -> Iterator[None]:
-    """A part that cannot be read is a part that differs. The advice on mending it is left off."""
+    """Turn the InputError of an unreadable part into a VerificationError, less its advice."""
     try:
         yield
     except InputError as error:
@@ -61,19 +67,22 @@ def _as_a_difference() -> Iterator[None]:
 
 
 def _checked_part(folder: Path, manifest: Manifest, entry: PartEntry, model: Model) -> Part:
+    """Read a part, and check its header, its manifest entry and its compiled code."""
     part, name = read_part(folder, entry), entry.files[0]
     header = part.model.header
     for field in ("ir_version", "metadata_props"):
         if getattr(header, field) != getattr(model.header, field):
             raise VerificationError(f"{name!r} has another {field} than the model")
+    # A rewrite may have appended opsets to the model's.
     if header.opset_import[: len(model.header.opset_import)] != model.header.opset_import[:]:
-        raise VerificationError(f"{name!r} has another opset_import than the model")  # or only more
+        raise VerificationError(f"{name!r} has another opset_import than the model")
     check_part(folder, manifest, entry, part.model)
     _check_contexts(folder, entry, part.model, model)
     return part
 
 
 def _check_contexts(folder: Path, entry: PartEntry, part: Model, model: Model) -> None:
+    """Check that the files which a part's EPContext nodes name are beside it, and unchanged."""
     for name in model.context_files.keys() & context_names(context_nodes(part)):
         path = (folder / entry.files[0]).parent / name
         if not path.is_file():
@@ -85,7 +94,7 @@ def _check_contexts(folder: Path, entry: PartEntry, part: Model, model: Model) -
 def _check_unchanged(
     manifest: Manifest, parts: Iterable[Part], model: Model, advance: Advance
 ) -> None:
-    """Without rewrites, the parts hold all of the model and nothing else, encoded as it is."""
+    """Check that parts without rewrites hold all of the model and no more, encoded as it is."""
     originals = _by_place(
         Part(model, list(range(len(model.nodes))), list(range(len(model.weights))))
     )
@@ -105,7 +114,7 @@ def _check_unchanged(
 
 
 def _check_copies(manifest: Manifest, parts: Sequence[Part]) -> None:
-    """Merging keeps one copy of what several parts hold, so the copies must be alike."""
+    """Check that what several parts hold is alike in each, since merging keeps only one copy."""
     first: dict[Hashable, tuple[Item[Any], Model]] = {}
     for entry, part in zip(manifest.parts, parts, strict=True):
         if part.model.header.opset_import != parts[0].model.header.opset_import:

@@ -1,4 +1,4 @@
-"""Holding what a part declares of its inputs against the tensors that really reach it."""
+"""Checking the shapes that a part declares for its inputs against the tensors that reach it."""
 
 from collections import defaultdict
 
@@ -8,7 +8,7 @@ from ..ort.values import Values, shape_of
 
 
 class Contradicted(Exception):
-    """A tensor that crosses a cut has another shape than is declared."""
+    """A tensor that crosses a cut with another shape than is declared for it."""
 
     def __init__(self, name: str, rank_holds: bool) -> None:
         super().__init__(name)
@@ -16,6 +16,11 @@ class Contradicted(Exception):
 
 
 def check_declarations(manifest: Manifest, index: int, feeds: Feeds, inputs: Values) -> None:
+    """Raise Contradicted if a tensor that part `index` gets from another is not as declared.
+
+    `feeds` is the sample, and `inputs` what the part is about to read. An axis that shares its
+    name with an axis of the model's inputs must have that axis's size in the sample.
+    """
     named_sizes = defaultdict(set)
     for port in manifest.inputs:
         if port.shape and port.name in feeds:

@@ -3,7 +3,9 @@
 Both are walked back from their outputs, side by side. Each value must come from the same operator,
 with the same attributes, on operands of which the same holds, down to the inputs and the weights'
 bytes. Dead nodes, merged duplicates, inlined calls and opened Ifs make no difference to that. Where
-an operator was sliced, one value of the source stands against several pieces.
+an operator was sliced, one value of the source is compared with several, one from each piece.
+
+Throughout, `theirs` is the source's value, and `ours` is what stands for it in the merged parts.
 """
 
 import itertools
@@ -37,7 +39,7 @@ class Equivalence:
 
     def __init__(self, source: Flow, merged: Flow) -> None:
         self.reorders_sums = False
-        """Whether a product or a forest was sliced, so that results may round otherwise."""
+        """Whether a product or a forest was sliced, so that results may round differently."""
         self.fixed_shapes: dict[str, NDArray[Any]] = {}
         """The constants that stand for the outputs of Shape nodes."""
         self._source, self._merged = Body.of(source), Body.of(merged)
@@ -46,7 +48,7 @@ class Equivalence:
         self._random_nodes: dict[Hashable, Hashable] = {}
 
     def check(self, advance: Advance) -> None:
-        """Raise VerificationError at the first difference."""
+        """Compare the two models, and raise VerificationError at the first difference."""
         for name in (*self._source.outputs, *self._source.inputs):
             self._pending.append((Value(self._source, name), [Value(self._merged, name)]))
         self._advance, seen = advance, set()
@@ -63,6 +65,7 @@ class Equivalence:
             seen.add((theirs, ours))
 
     def _compare(self, theirs: Value | None, found: Sequence[Value | None]) -> str | None:
+        """Say how the values `found` differ from `theirs`, if they do, and queue their operands."""
         ours = [value for value in found if value]
         if theirs is None or len(ours) < len(found):
             return "is not left out just where it is in the model" if theirs or ours else None
@@ -91,7 +94,10 @@ class Equivalence:
         return self._compare_nodes(theirs, node, list(zip(ours, nodes, strict=True)))
 
     def _same_input(self, theirs: Value, ours: Value) -> bool:
-        """Both are the same input, or neither is one. A subgraph's inputs go by place."""
+        """Tell whether both values are the same input, or neither is an input.
+
+        The model's inputs are matched by name, and a subgraph's by position.
+        """
         are_inputs = [name in body.inputs for body, name in (theirs, ours)]
         if not all(are_inputs):
             return not any(are_inputs)
@@ -102,7 +108,10 @@ class Equivalence:
         return theirs.body.inputs.index(theirs.name) == ours.body.inputs.index(ours.name)
 
     def _is_a_fixed_shape(self, theirs: Value, ours: Value) -> bool:
-        """Only a run of the model can confirm a constant that stands for a Shape node."""
+        """Tell whether `ours` is a constant that stands for a Shape node, and record it if so.
+
+        Only a run of the model can confirm its value, which `check_fixed_shapes` does later.
+        """
         node, tensor = theirs.node, ours.tensor
         if node is None or node.op_type not in SHAPE_READERS or theirs.body is not self._source:
             return False
@@ -111,6 +120,7 @@ class Equivalence:
         return isinstance(tensor, TensorProto)
 
     def _compare_tensors(self, theirs: Value, ours: Sequence[Value]) -> str | None:
+        """Say how `ours` fail to be copies or slices of the source's tensor, or return None."""
         store, our_store = self._source.model.store, self._merged.model.store
         whole = _reshaped(theirs)
         pieces = [tensor for value in ours if (tensor := value.tensor) is not None]
@@ -125,6 +135,7 @@ class Equivalence:
     def _compare_nodes(
         self, theirs: Value, node: NodeProto, ours: Sequence[tuple[Value, NodeProto]]
     ) -> str | None:
+        """Say how our nodes differ from `node`, if they do, and queue their operands."""
         if any(_form(value, piece) != _form(theirs, node) for value, piece in ours):
             return f"does not come from the same {node.op_type}"
         if len(ours) > 1 and node.op_type not in _SLICEABLE | _PREPARE_WEIGHTS:
@@ -157,7 +168,11 @@ class Equivalence:
         return None
 
     def _pair_subgraphs(self, theirs: Value, ours: Value, name: str) -> bool:
-        """Each output of an If is compared apart, since an opened If spreads them over pieces."""
+        """Queue the outputs of the subgraphs in attribute `name`, and tell whether they pair up.
+
+        Of an If, only the output in question is queued, since an opened If spreads its outputs over
+        pieces.
+        """
         bodies = [body.subgraphs(body.producers[value], name) for body, value in (theirs, ours)]
         if [len(each.inputs) for each in bodies[0]] != [len(each.inputs) for each in bodies[1]]:
             return False
@@ -171,7 +186,10 @@ class Equivalence:
         return True
 
     def _draws_alone(self, theirs: Value, ours: Value) -> bool:
-        """Random nodes must pair off one to one, though they look alike."""
+        """Pair two random nodes, and tell whether neither is already paired with another.
+
+        Random nodes that look alike still draw different numbers, so they must match one to one.
+        """
         first, second = ((body, body.producers[name]) for body, name in (theirs, ours))
         pairs = self._random_nodes
         return (
@@ -198,7 +216,10 @@ def _reshaped(value: Value) -> Weight | None:
 
 
 def _form(value: Value, node: NodeProto) -> Hashable:
-    """Return a node's operator and, but for an If, which of how many outputs a value is."""
+    """Return what two nodes must agree on: the operator, its opset, and which output `value` is.
+
+    The output's index and the number of outputs are left out for an If, which may have been opened.
+    """
     domain = standard(node.domain)
     outputs = () if node.op_type == "If" else (slot_of(value), len(node.output))
     return domain, node.op_type, value.body.opsets.get(domain), *outputs

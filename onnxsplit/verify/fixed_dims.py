@@ -43,9 +43,9 @@ def as_it_was_split(source: Flow, manifest: Manifest, workload: Workload) -> tup
 def check_fixed_shapes(
     source: Flow, roles: Roles, shapes: Mapping[str, NDArray[Any]], workload: Workload
 ) -> None:
-    """Raise VerificationError unless the model's Shape nodes give what stands for them.
+    """Raise VerificationError unless the model's Shape nodes give the constants in `shapes`.
 
-    If the model does not run, neither does the check of its outputs, which then says so.
+    A model that does not run passes here, since the check of its outputs then reports that.
     """
     header = copy_of(source.model.header)
     del header.graph.output[:]
@@ -69,6 +69,7 @@ def _shape_in(ports: Sequence[Port], value: ValueInfoProto) -> Declared:
 
 
 def _narrows(fixed: Declared, declared: Declared) -> bool:
+    """Tell whether `fixed` is a known shape that keeps any rank and sizes that are `declared`."""
     if fixed is None or declared is None:
         return fixed is not None
     pairs = zip(fixed, declared, strict=False)

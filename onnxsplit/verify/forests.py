@@ -1,4 +1,8 @@
-"""Checking that the pieces of a tree ensemble hold the source's trees, and add up as they do."""
+"""Checking that the pieces of a tree ensemble hold the source's trees, and add up as they do.
+
+The trees are compared array by array. The nodes that combine the pieces are checked by running them
+and the source's node on made-up rows.
+"""
 
 import itertools
 import re
@@ -37,7 +41,10 @@ _TreeArrays = Mapping[str, Array]
 
 
 def check_forest(source: Value, result: Value) -> list[Value]:
-    """Return the input of each piece behind `result`, or raise VerificationError."""
+    """Raise VerificationError unless the nodes behind `result` compute what the `source` does.
+
+    Return the input of each piece, which the caller must still compare with the forest's input.
+    """
     body, store = result.body, result.body.model.store
     indices, weights = _behind(result)
     nodes = [copy_of(body.nodes[index]) for index in indices]
@@ -61,7 +68,7 @@ def check_forest(source: Value, result: Value) -> list[Value]:
 
 
 def _behind(result: Value) -> tuple[list[int], list[Weight]]:
-    """Return the nodes from the pieces to a result, and the weights that they read."""
+    """Return the indices of the nodes from the pieces to `result`, and the weights they read."""
     body, pending, indices, weights = result.body, [result.name], set(), {}
     while pending:
         name = pending.pop()
@@ -75,7 +82,7 @@ def _behind(result: Value) -> tuple[list[int], list[Weight]]:
 
 
 def _as_written(source: Value) -> NodeProto:
-    """Return the source's node, with the attributes of any call that it lies in."""
+    """Return a copy of the source's node, with any references to a call's attributes resolved."""
     body = source.body
     node = body.nodes[body.producers[source.name]]
     forest = helper.make_node(node.op_type, node.input, node.output, domain=node.domain)
@@ -100,7 +107,10 @@ def _arrays(forest: NodeProto, store: Store) -> _TreeArrays:
 
 
 def _same_by_id(whole: _TreeArrays, pieces: Sequence[_TreeArrays]) -> bool:
-    """Up to ai.onnx.ml 3, each node and each leaf has a row that starts with its tree's id."""
+    """Tell whether the pieces together hold the trees of `whole`, matched by tree id.
+
+    Up to ai.onnx.ml 3, each node and each leaf has a row that names its tree.
+    """
     if any(piece.keys() != whole.keys() for piece in pieces):
         return False
     joined = {name: np.concatenate([piece[name] for piece in pieces]) for name in whole}
@@ -115,12 +125,17 @@ def _same_by_id(whole: _TreeArrays, pieces: Sequence[_TreeArrays]) -> bool:
 
 
 def _same_by_root(whole: _TreeArrays, pieces: Sequence[_TreeArrays]) -> bool:
-    """From ai.onnx.ml 5 on, nodes are numbered anew in each piece, so the trees are walked."""
+    """Tell whether the pieces hold the trees of `whole` in order, walking each from its root.
+
+    From ai.onnx.ml 5 on, nodes are numbered anew in each piece, so rows cannot be compared.
+    """
     roots = np.split(whole["tree_roots"], np.cumsum([len(piece["tree_roots"]) for piece in pieces]))
     return not len(roots[-1]) and all(map(partial(_same_trees, whole), roots, pieces))
 
 
 def _same_trees(whole: _TreeArrays, roots: Array, piece: _TreeArrays) -> bool:
+    """Tell whether a piece holds just the trees of `whole` at `roots`, comparing level by level."""
+
     def alike(prefix: str, theirs: Array, ours: Array) -> bool:
         names = [n for n in whole if n.startswith(prefix) and not n.endswith("nodeids")]
         return all(_equal(piece[name][ours], whole[name][theirs]) for name in names)
@@ -168,6 +183,7 @@ def _run(
     outputs: Sequence[str],
     rows: Array,
 ) -> Values:
+    """Run some nodes of `body` on `rows`, as a model of their own, on one thread."""
     imports = itertools.starmap(helper.make_opsetid, body.opsets.items())
     header = ModelProto(ir_version=max(body.model.header.ir_version, 4), opset_import=imports)
     element = helper.np_dtype_to_tensor_dtype(rows.dtype)
@@ -188,7 +204,10 @@ def _run(
 
 
 def _compare(name: str, expected: Array, actual: Array, scores: Array) -> None:
-    """A label may differ only where the two best scores are all but tied."""
+    """Raise Mismatch if a forest's output differs by more than rounding.
+
+    A label may differ only where the two best `scores` are all but tied.
+    """
     if expected.dtype.kind == "f" or expected.shape != actual.shape or scores.shape[-1] < 2:
         largest_error({name: expected}, {name: actual}, SLICED_SUMS)
         return

@@ -1,6 +1,7 @@
-"""Tracing a value to the node, weight or input that gives it, through all that only passes it on.
+"""Tracing a value back to the node, weight or input that gives it, which is its *origin*.
 
-That is Identity nodes, calls of local functions, and the Ifs into which one If was opened.
+The trace goes through all that only passes a value on: Identity nodes, calls of local functions,
+captures by subgraphs, and the pieces of an opened If.
 """
 
 import re
@@ -17,7 +18,7 @@ from ..limits import MAX_NODES
 from ..model.model import FunctionId, Model, Weight, called_id, standard, weight_name
 
 _HANDED_ON = re.compile(r".*/handed_*", re.DOTALL)
-"""How the values between an opened If's pieces are named. It says only where to look."""
+"""The names of the values between an opened If's pieces. A match says only where to look."""
 
 
 class Value(NamedTuple):
@@ -33,7 +34,7 @@ class Value(NamedTuple):
 
     @property
     def tensor(self) -> Weight | None:
-        """What it holds, if it is a weight or a Constant node's tensor."""
+        """The tensor that it holds, if it is a weight or the output of a Constant node."""
         node = self.node
         if node is None or (standard(node.domain), node.op_type) != ("", "Constant"):
             return self.body.weights.get(self.name)
@@ -70,11 +71,12 @@ class Body:
         self.producers = {name: k for k, node in enumerate(self.nodes) for name in node.output}
         self.own = {*self.producers, *self.inputs, *self.weights}
         self.origins: dict[str, Value] = {}
-        """Of the names that have been traced."""
+        """The origin of each name that has been traced."""
         self._inner: dict[Hashable, Body] = {}
 
     @classmethod
     def of(cls, flow: Flow) -> "Body":
+        """Return the body of a model's main graph."""
         return cls(
             flow.model,
             {name: item.proto for name, item in flow.functions.items.items()},
@@ -86,7 +88,7 @@ class Body:
         )
 
     def attributes_of(self, node: NodeProto) -> dict[str, Attribute]:
-        """Return a node's attributes, with those that refer to a call's given their values."""
+        """Return a node's attributes, with any references to a call's attributes resolved."""
         found = {
             each.name: self.call_attributes.get(each.ref_attr_name)
             if each.ref_attr_name
@@ -135,7 +137,10 @@ class Body:
 
 
 def origin(value: Value) -> Value | None:
-    """Return None for an input that is left out. Raise LookupError if nothing gives the value."""
+    """Return the origin of a value, or None for an optional input that is left out.
+
+    Raise LookupError if nothing gives the value.
+    """
     taken: dict[Value, str] = {}  # within a branch, each If on that condition takes the same side
     passed: list[Value] = []
     for _ in range(MAX_NODES):
@@ -153,6 +158,11 @@ def origin(value: Value) -> Value | None:
 
 
 def _handed_on_from(value: Value, taken: dict[Value, str]) -> Value | None:
+    """Return the value that `value` only passes on, or None if it is an origin.
+
+    `taken` has the branch that is known to run for each condition. It gains one whenever the trace
+    leaves a branch.
+    """
     (body, name), node = value, value.node
     if name in body.arguments:
         return body.arguments[name]
@@ -177,5 +187,5 @@ def _handed_on_from(value: Value, taken: dict[Value, str]) -> Value | None:
 
 
 def slot_of(value: Value) -> int:
-    """Tell which of its node's outputs a value is."""
+    """Return the index of a value among its node's outputs."""
     return list(value.body.nodes[value.body.producers[value.name]].output).index(value.name)

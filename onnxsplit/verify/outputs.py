@@ -1,4 +1,9 @@
-"""Comparing the outputs of the parts with the model's: as written, and then as people run them."""
+"""Comparing the outputs of the parts with the model's, on one device at a time.
+
+The parts are run twice. *As written*, in exact sessions, they must match the model within a strict
+tolerance. *Optimised*, in the default sessions that people use, fusions change the rounding, so the
+tolerance is wider and allows for how far optimising moves the model's own outputs.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,32 +27,35 @@ from .runs import Reference, Results, Runs, Then
 from .tolerances import ANOTHER_DEVICE, OPTIMISED, OPTIMISED_COARSELY, rounds_coarsely
 
 _PREPACKED_UP_TO = 2**28
-"""Prepacking loads the weights, so a larger model's parts are optimised without it."""
+"""The bytes of the largest model whose optimised sessions prepack, which loads the weights."""
 _SMALL_OUTPUTS = 2**24
 _AS_FAR_AS_THE_MODEL = 10
-"""Optimising may move the parts' outputs this many times as far as it moves the model's own."""
+"""How many times as far as the model's own outputs the parts' may move, if optimised or rerun."""
 
 
 @dataclass
 class OutputCheck:
-    """Compares the outputs of a chain of parts with those of its model."""
+    """The comparison of the outputs of a chain of parts with those of its model."""
 
     runs: Runs
     model: Model
     exact: Settings
     tolerance: float
-    """On the CPU with optimisations off, where 0 asks for identical bits."""
+    """The tolerance on the CPU with optimisations off, where 0 asks for identical bits."""
     watch: Callable[[int, Feeds, Values], None] | None = None
     then: Then | None = None
-    """Is given the model on the CPU, while that is open."""
+    """More work for the model's session on the CPU, to be done while it is open."""
 
     def __post_init__(self) -> None:
         self._references: dict[str, Reference] = {}
         self.unsteady: Unsteady | None = None
-        """What the model on the CPU does not repeat, once a difference has made that matter."""
+        """The outputs that vary between runs of the model on the CPU, sought after a mismatch."""
 
     def describe_match(self, device: Device) -> str:
-        """Say what matched on a device. Raise Mismatch, or Inconclusive or DeviceError."""
+        """Compare the outputs on a device, and say how closely they match.
+
+        Raise Mismatch if they differ, and Inconclusive or DeviceError if nothing is proven.
+        """
         require(device)
         try:
             match = self._describe_match(device)
@@ -58,7 +66,11 @@ class OutputCheck:
         return f"{match}; {self.unsteady}" if self.unsteady else match
 
     def _find_unsteady(self) -> bool:
-        """Run the model twice more. If it differs from itself, go on with what it repeats."""
+        """Run the model twice more, and tell whether its outputs vary from run to run.
+
+        If they do, the reference keeps only what repeats, and the tolerance allows for the rounding
+        that was seen. Raise Inconclusive if nothing repeats.
+        """
         samples, outputs = self._reference(CPU)
         results = [self.runs.model(CPU, self.exact, samples) for _ in range(2)]
         results.append(self.runs.parts(CPU, self.exact, samples))
@@ -73,6 +85,7 @@ class OutputCheck:
         return bool(self.unsteady)
 
     def _steady(self, results: Results, reference: Reference) -> Results:
+        """Drop from `results` what the model does not repeat, if `reference` is the CPU's."""
         if not self.unsteady or reference is not self._references[CPU.name]:
             return results
         steady = self.unsteady.steady_part
@@ -81,6 +94,7 @@ class OutputCheck:
         ]
 
     def _describe_match(self, device: Device) -> str:
+        """Compare the parts as written and then optimised, and say how closely each matches."""
         if device.is_cpu:
             reference, against = self._reference(CPU), ""
             optimised = partial(self._run_optimised, device, reference)
@@ -100,12 +114,16 @@ class OutputCheck:
 
     @property
     def optimised(self) -> Settings:
-        """TF32 would move outputs by about 1e-2, and so hide a fault or be taken for one."""
+        """The settings of a default session, but without TF32, and for a large model no prepacking.
+
+        TF32 would move outputs by about 1e-2, and so hide a fault or be taken for one.
+        """
         prepack = self.model.size <= _PREPACKED_UP_TO
         return replace(self.exact, exact=False, tf32=False, prepack=prepack)
 
     @property
     def cpu_reference(self) -> Reference:
+        """The model's samples and outputs on the CPU. It raises Inconclusive if there are none."""
         if CPU.name not in self._references:
             raise Inconclusive("the model did not run on the CPU")
         return self._references[CPU.name]
@@ -123,10 +141,11 @@ class OutputCheck:
         return self.tolerance if device.is_cpu else max(self.tolerance, ANOTHER_DEVICE)
 
     def _as_written_on(self, device: Device) -> tuple[Device, float]:
-        """Compare with the model on the CPU or, failing that, on the device. Return which it was.
+        """Compare the parts on `device` with the model on the CPU or, failing that, on `device`.
 
-        The model may well be too large for the device; but where it is not, and the device's own
-        rounding sets it apart from the CPU, that is no fault of the parts.
+        Return where the model ran, and the error. The CPU comes first, since the model may be too
+        large for the device. But if the model fits, and the device's own rounding sets it apart
+        from the CPU, that is no fault of the parts.
         """
         try:
             return CPU, self._as_written(device, self._reference(CPU))
@@ -140,6 +159,7 @@ class OutputCheck:
         return device, self._as_written(device, reference)
 
     def _as_written(self, device: Device, reference: Reference) -> float:
+        """Run the parts in exact sessions, and return their largest error or raise Mismatch."""
         results = self.runs.parts(device, self.exact, reference.samples, self.watch)
         return max(
             _error(expected, result, self._tolerance(device))
@@ -149,7 +169,11 @@ class OutputCheck:
         )
 
     def _judge_optimised(self, device: Device, reference: Reference, results: Results) -> str:
-        """Fusions round otherwise. The model is optimised too only if there is that to explain."""
+        """Say how closely the optimised parts match, or raise Mismatch or Inconclusive.
+
+        Fusions round differently. So if `results` exceed the tolerance, the model is run optimised
+        too, to see whether it moves as far.
+        """
         where = "in default sessions" + ("" if self.optimised.prepack else " without prepacking")
         coarse = rounds_coarsely(self.model)
         tolerance = max(self._tolerance(device), OPTIMISED_COARSELY if coarse else OPTIMISED)
@@ -184,7 +208,7 @@ class OutputCheck:
 
 
 class CannotRun(Mismatch):
-    """A part did not load, or refused a sample that the model accepts."""
+    """The failure of a part to load, or to run a sample that the model accepts."""
 
 
 def _error(expected: Values, result: Values | str, tolerance: float) -> float:
@@ -194,7 +218,7 @@ def _error(expected: Values, result: Values | str, tolerance: float) -> float:
 
 
 def _distance(expected: Values, result: Values | str) -> float:
-    """Infinite where there is no result, or its shapes or labels differ."""
+    """Return the largest error, or infinity if there is no result, or shapes or labels differ."""
     try:
         return _error(expected, result, math.inf)
     except (Mismatch, Inconclusive):
@@ -204,7 +228,10 @@ def _distance(expected: Values, result: Values | str) -> float:
 def _check_against_the_models_own(
     expected: Values, result: Values | str, own: Values | str, tolerance: float
 ) -> None:
-    """Allow each output of the parts to move about as far as that output of the model does."""
+    """Raise Mismatch if an output of the parts moves much further than it does in `own`.
+
+    `own` is the result of the optimised model.
+    """
     for name, value in expected.items():
         allowed = max(tolerance, _AS_FAR_AS_THE_MODEL * _distance({name: value}, own))
         if allowed < math.inf:

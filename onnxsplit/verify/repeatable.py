@@ -1,4 +1,4 @@
-"""What a model gives alike at every run. Only that can show a fault of the parts."""
+"""Finding the outputs that a model repeats at every run, which alone can show a faulty part."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +11,17 @@ from ..units import first_few
 
 
 class Unsteady:
-    """The outputs that differed between some runs of the model, each on the same samples."""
+    """The outputs that differ between runs of a model on the same samples; false if none do."""
 
     def __init__(self, runs: Sequence[Sequence[Values]], parts: Sequence[Values]) -> None:
-        """`parts` is what the parts gave. Unwritten memory may be alike in all runs, by chance."""
+        """`runs` has the model's outputs by run and sample, and `parts` the parts' by sample.
+
+        The parts' outputs are needed because unwritten memory may be alike in all runs, by chance.
+        """
         self.rounding = 0.0
+        """The largest difference between runs, among the outputs that differ only by rounding."""
         self._steady: dict[str, list[Any] | None] = {}
-        """For each sample, a mask of the elements that repeat; or None to leave the output out."""
+        """For each unsteady output, each sample's mask of what repeats, or None to omit it."""
         first, *again = runs
         for name in first[0]:
             pairs = ((a[name], b[name]) for run in again for a, b in zip(first, run, strict=True))
@@ -44,6 +48,7 @@ class Unsteady:
         return "; ".join(notes)
 
     def steady_part(self, sample: int, outputs: Values) -> Values:
+        """Return one sample's outputs, less whatever the model does not repeat."""
         kept = {name: value for name, value in outputs.items() if name not in self._steady}
         for name, masks in self._steady.items():
             if masks:
@@ -53,6 +58,10 @@ class Unsteady:
 
 
 def _repeated(from_the_parts: Any, first: Any, *again: Any) -> Any:
+    """Return a mask of the elements that are equal in all the model's runs.
+
+    Return None if there are none, if a shape differs, or if the parts give other values there.
+    """
     values = (from_the_parts, *again)
     if not all(isinstance(v, np.ndarray) and v.shape == np.shape(first) for v in values):
         return None

@@ -1,4 +1,4 @@
-"""Running a model, or its parts, on some samples. Each holds one session at a time."""
+"""Running a model, or its parts one at a time, on some samples."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -34,7 +34,7 @@ Results = list[Values | str]
 
 
 class RejectedInputs(Inconclusive):
-    """The model loads, but runs on none of the samples."""
+    """The refusal of every sample by a model that did load."""
 
 
 class Reference(NamedTuple):
@@ -45,11 +45,11 @@ class Reference(NamedTuple):
 
 
 Then = Callable[[Callable[[Values], Values], Reference], None]
-"""More work for the model's session, which is slow to load."""
+"""A callback that gets the model's run function and the reference, to reuse its open session."""
 
 
 class Runs:
-    """Opens a model and the parts of a folder, with the same seeds for their random nodes."""
+    """A runner of a model and of its parts, which gives their random nodes the same seeds."""
 
     def __init__(
         self,
@@ -60,16 +60,19 @@ class Runs:
         workload: Workload,
         is_a_file: bool = True,
     ) -> None:
-        """A merged model has the path of a part, and so not `is_a_file`."""
+        """`is_a_file` is false for a merged model, whose path is only that of one of its parts."""
         self._is_a_file = is_a_file
         self._folder, self._manifest = folder, manifest
         self._source, self._roles, self._workload = source, roles, workload
         self._needs_seeds = needs_seeds(source.model)
         self._skipped = False
-        """Whether the last search passed over a sample."""
+        """Whether the last search for a reference ran a sample that it did not keep."""
 
     def reference(self, device: Device, settings: Settings, then: Then | None = None) -> Reference:
-        """Find a sample that the model accepts, then others unlike it. Or raise Inconclusive."""
+        """Find a sample that the model accepts and then others unlike it, or raise Inconclusive.
+
+        `then` is called before the model's session is closed.
+        """
         with phase(f"run the model on {device.name}"):
             try:
                 stage = self.open_model(device, settings)
@@ -96,6 +99,7 @@ class Runs:
         return found
 
     def model(self, device: Device, settings: Settings, samples: Sequence[Feeds]) -> Results:
+        """Run the model on each sample, in a new session."""
         with phase(f"run the model on {device.name}"):
             try:
                 stage = self.open_model(device, settings)
@@ -111,7 +115,11 @@ class Runs:
         samples: Sequence[Feeds],
         watch: Callable[[int, Feeds, Values], None] | None = None,
     ) -> Results:
-        """Route the samples as a pipeline does. `watch` sees what each part is about to read."""
+        """Run the samples through the parts as a pipeline does, with one part open at a time.
+
+        `watch` is called with a part's index, the sample and the part's inputs before each run.
+        Raise DeviceError if no node ran on `device`.
+        """
         router, entries, used = Router(self._manifest), self._manifest.parts, False
         requests = [router.request(None, feeds) for feeds in samples]
         faults: dict[int, str] = {}
@@ -142,11 +150,12 @@ class Runs:
         ]
 
     def chain(self, settings: Settings) -> Chain:
-        """Open all parts on the CPU, as a sequence needs them. They take what the model did."""
+        """Open all parts at once on the CPU, as a sequence needs them."""
         openers = (partial(self._open_part, part, CPU, settings) for part in self._manifest.parts)
         return Chain(self._manifest, open_all(openers))
 
     def _attempt(self, stage: Stage, feeds: Feeds) -> Values | str:
+        """Return the outputs for one sample, or the reason why it was refused."""
         try:
             return defined_part(self._roles, feeds, stage.run_to_host(feeds))
         except RunError as error:
@@ -154,6 +163,7 @@ class Runs:
             return str(error)
 
     def _first_accepted(self, stage: Stage) -> tuple[Feeds, Values]:
+        """Return the first sample whose outputs are not all NaN or empty, and those outputs."""
         refusal, ran, self._skipped = "", False, False
         try:
             for feeds in self._workload.samples(self._source, self._roles):
@@ -176,7 +186,10 @@ class Runs:
         raise RejectedInputs(f"{refusal}. Pass valid {option('inputs')}.")
 
     def open_model(self, device: Device, settings: Settings) -> Stage:
-        """Run the file itself wherever possible, so that the proof does not rest on our reader."""
+        """Open a session of the model, with seeds if it needs them.
+
+        The file itself is opened wherever possible, so that the proof does not rest on our reader.
+        """
         model = self._source.model
         if self._needs_seeds or not self._is_a_file:
             return Stage(encode_mapped(seeded(model)), "the model", device, settings)

@@ -15,6 +15,7 @@ Holder = TypeVar("Holder", NodeProto, FunctionProto)
 
 
 def needs_seeds(model: Model) -> bool:
+    """Tell whether any random node, in the graph or in a function, lacks a seed."""
     in_functions = any(_unseeded(item.proto) for item in model.functions)
     return in_functions or any(_unseeded(item.proto) for item in model.nodes)
 
@@ -24,7 +25,10 @@ def has_random_nodes(model: Model) -> bool:
 
 
 def seeded(model: Model) -> Model:
-    """Seeds follow from a node's operator, since rewrites change its names."""
+    """Return the model with a seed for each random node that lacks one.
+
+    The seed depends only on the node's operator, since rewrites change its names.
+    """
     return replace(
         model,
         nodes=[_seed(model, item) for item in model.nodes],
@@ -33,12 +37,19 @@ def seeded(model: Model) -> Model:
 
 
 def _unseeded(holder: NodeProto | FunctionProto) -> list[NodeProto]:
-    """A seed that refers to a function's attribute is missing if a call leaves that out."""
+    """Return the random nodes within a node or a function that have no seed of their own.
+
+    A seed that refers to a function's attribute does not count, since a call may leave that out.
+    """
     nodes = holder.node if isinstance(holder, FunctionProto) else [holder]
     return [n for n in all_nodes(nodes) if is_random(n) and attribute(n, "seed") is None]
 
 
 def _seed(model: Model, item: Item[Holder]) -> Item[Holder]:
+    """Return a node or a function with its random nodes seeded.
+
+    Where a seed refers to an attribute of the function, that attribute gets a default instead.
+    """
     if not _unseeded(item.proto):
         return item
     holder = copy_of(item.proto)

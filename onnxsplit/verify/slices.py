@@ -17,7 +17,7 @@ _BLOCK = 4 << 20
 def slices_difference(
     slices: Sequence[Weight], our_store: Store, whole: Weight, store: Store
 ) -> str | None:
-    """Say how some tensors, joined along the axis on which they are shorter, are not `whole`."""
+    """Say how `slices`, joined along their shorter axis, differ from `whole`, or return None."""
     dense = [each for each in slices if isinstance(each, TensorProto)]
     if len(dense) < len(slices) or not isinstance(whole, TensorProto):
         return "has another shape"
@@ -43,7 +43,7 @@ def slices_difference(
 
 
 def _interleave_to(pieces: Sequence[Payload], source: Payload, rows: int) -> bool:
-    """Tell whether each row of the source is that row of each piece in turn."""
+    """Tell whether each row of `source` is the concatenation of the same row of every slice."""
     at_once = max(_BLOCK * rows // max(source.size, 1), 1)
     for first in range(0, rows, at_once):
         count = min(at_once, rows - first)

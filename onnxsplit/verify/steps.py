@@ -1,4 +1,9 @@
-"""The `steps` check: a sequence against the model in a plain loop, and the trials of divisions."""
+"""The `steps` check, which compares a sequence with the model and tries each division.
+
+The whole model is run on a few steps of made-up text in a plain *loop*, with its caches fed back by
+hand. A `CachedSequence` of the parts must then give the same outputs at each step. Trials then show
+which divisions hold, such as chunks and rewinds, and must not refute what the manifest records.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -41,7 +46,10 @@ from .compare import Inconclusive, Mismatch, largest_error
 from .runs import Reference, Runs
 
 _UNLIKE, _COINCIDING, _ONE_BY_ONE = (5, 1, 1), (2, 1), (1, 1, 1)
-"""The tokens of each step. With two rows, the second has as many rows as tokens before it."""
+"""The number of tokens in each step of a loop.
+
+`_COINCIDING` is run with two rows, so that in its second step the batch and the past have one size.
+"""
 _LARGEST_ROWS_TRIAL = 1 << 26  # bytes of a sample's inputs and outputs
 _WORDS = {
     CHUNKS: "chunks",
@@ -62,7 +70,7 @@ class _Loop(NamedTuple):
 
 
 class StepsCheck:
-    """Runs the model in steps and then the parts, and keeps what it finds of divisions."""
+    """The comparison of a sequence with the model, and the proofs of the divisions tried."""
 
     def __init__(self, folder: Path, manifest: Manifest, roles: Roles) -> None:
         self._folder, self._manifest, self._roles = folder, replace(manifest, roles=roles), roles
@@ -73,7 +81,10 @@ class StepsCheck:
     def describe_match(
         self, runs: Runs, reference: Reference, settings: Settings, tolerance: float
     ) -> str:
-        """Say what matched and what may be divided. Raise Mismatch or Inconclusive."""
+        """Run the model and then the parts in steps, and say what matched and what may be divided.
+
+        Raise Mismatch if a step differs, and Inconclusive if the steps cannot be run.
+        """
         self.divisions, self._loops = {}, []
         open_parts: Callable[[], Engine] = partial(Engine, partial(runs.chain, settings))
         with ExitStack() as stack:
@@ -96,7 +107,7 @@ class StepsCheck:
         return f"{steps} {closeness} the model in a loop{self._single_pass}; {self._divided()}"
 
     def false_claim(self) -> str | None:
-        """Say what the manifest records as proven, that these trials refute."""
+        """Say which division the manifest records as proven but the trials refute, if any."""
         for division, proof in self.divisions.items():
             recorded = self._manifest.divisions.get(division, Proof(False))
             moved = (n for n, axis in recorded.joins.items() if proof.joins.get(n, axis) != axis)
@@ -110,6 +121,7 @@ class StepsCheck:
         return None
 
     def _run_loops(self, run: Run, example: Feeds) -> None:
+        """Record a loop of the model with one row and, if it takes a batch, another with two."""
         has_rows = any(role.batch is not None for role in self._roles.fed)
         text = MadeUpText(self._roles, example, 1 if has_rows else None)
         plans = [(text.fixed_length,) * 3] if text.fixed_length else [_UNLIKE, _ONE_BY_ONE]
@@ -121,7 +133,10 @@ class StepsCheck:
             self._loops += [pair] if pair else []
 
     def _loop(self, run: Run, text: MadeUpText, lengths: Sequence[int]) -> _Loop | None:
-        """Feed each output to its input by hand, for as many steps as the model has room for."""
+        """Run the model in steps of `lengths` tokens, as far as it has room, feeding caches back.
+
+        If that fails or proves nothing, keep the reason in `_refusal` and return None.
+        """
         roles, spans = self._roles, pairwise([0, *accumulate(lengths)])
         loop = _Loop(text, [text.step(*span) for span in spans if text.has_room(*span)], [])
         try:
@@ -143,13 +158,21 @@ class StepsCheck:
         return loop
 
     def _check_fixed_sizes(self, caches: Values) -> None:
-        """The model's file stays dynamic, while its parts may have been made static."""
+        """Raise InputError if a cache does not have the sizes that the manifest fixes.
+
+        The model's file stays dynamic and would accept it, while its parts may have been made
+        static.
+        """
         for port in (port for port in self._manifest.inputs if port.name in caches):
             sizes = zip(port.shape or (), shape_of(caches[port.name]), strict=False)
             if any(isinstance(fixed, int) and fixed != size for fixed, size in sizes):
                 raise InputError(f"{port.name!r} outgrows its fixed shape, {port.shape}")
 
     def _compare_with_single_pass(self, run: Run, loop: _Loop) -> str:
+        """Run all of a loop's tokens at once, and return a clause on whether the outputs agree.
+
+        The clause is empty if there is nothing to compare.
+        """
         roles, text = self._roles, loop.text
         total = sum(roles.tokens_in(feeds) or 0 for feeds in loop.feeds)
         if text.fixed_length or not total:
@@ -168,6 +191,7 @@ class StepsCheck:
         return ", and equal to its single pass" if whole else ""
 
     def _follow(self, engine: Engine, loop: _Loop, tolerance: float) -> float:
+        """Repeat a loop's steps in a sequence of the parts, and return the largest error."""
         divisions = Divisions(self._folder, self._manifest, {}, on_cpu=True)
         sequence, error = CachedSequence(engine, divisions), 0.0
         for number, (feeds, expected) in enumerate(zip(loop.feeds, loop.outputs, strict=True)):
@@ -184,7 +208,11 @@ class StepsCheck:
         return error
 
     def _try_divisions(self, stepper: Stepper) -> None:
-        """Chunks of several rows are rare and slow to try, so they are left to their first use."""
+        """Try chunks, rewinds and joined steps on the parts, and record each proof.
+
+        Chunks of several rows are rare and slow to try. So they are left to their first use, unless
+        the manifest already lists them or the first loop has several rows.
+        """
         tolerance, text = self._roles.tolerance, self._loops[0].text
         if not self._roles.has_tokens or single_axes(self._roles, text.step(0, 2)):
             return
@@ -205,7 +233,10 @@ class StepsCheck:
                 self.divisions[division] = harder if harder and harder.held else trial(tolerance)
 
     def try_rows(self, run: Run, reference: Reference) -> None:
-        """This is tried on the model, which the parts are shown to equal."""
+        """Try micro-batches on the smallest sample that allows a trial, and record the proof.
+
+        The trial runs the whole model, which the parts are shown to equal.
+        """
         roles = self._roles
         if not any(role.batch is not None for role in roles.inputs):
             return
@@ -218,7 +249,7 @@ class StepsCheck:
             for size, feeds in sorted(sized, key=lambda each: each[0])
             if size <= _LARGEST_ROWS_TRIAL
         ]
-        if self._loops:  # GroupQueryAttention takes several rows and tokens only at first
+        if self._loops:  # GroupQueryAttention takes several rows of several tokens only in step 1
             loop = self._loops[0]
             first = loop.feeds[0] | loop.text.empty_caches()
             examples.append(first | initial_values(roles, self._manifest.inputs, first))
@@ -241,6 +272,7 @@ class StepsCheck:
 
 
 def _next_caches(roles: Roles, fed: Values, made: Values) -> Values:
+    """Return the caches for the next step, from what this step was `fed` and what it `made`."""
     caches = {}
     for role in roles.carried:
         value = made[role.output or ""]

@@ -1,4 +1,4 @@
-"""How far the outputs of right parts may be from the model's. `compare` has the measure."""
+"""How far the outputs of correct parts may be from the model's, as `compare` measures it."""
 
 from onnx import TensorProto
 
@@ -16,7 +16,11 @@ _NAME_A_TYPE = {"to", "dtype", "output_dtype"}
 
 
 def half_tolerance(model: Model, manifest: Manifest) -> float:
-    """The CPU computes half precision in single, so a cut forces a rounding that it would skip."""
+    """Return the tolerance that half precision needs, or 0 if the model and its parts have none.
+
+    The CPU computes half precision in single, so a cut forces a rounding that the whole model
+    skips.
+    """
     ports = [port for part in manifest.parts for port in (*part.inputs, *part.outputs)]
     elements = {weight_type(item.proto) for item in model.weights}
     for half in _HALVES:
@@ -32,9 +36,10 @@ def half_tolerance(model: Model, manifest: Manifest) -> float:
 
 
 def rounds_coarsely(model: Model) -> bool:
-    """Tell whether activations may be quantised, so that the least change can move a whole step.
+    """Tell whether activations may be quantised, so that a tiny change can move one a whole level.
 
-    Default sessions fuse a dequantised weight and its product into a kernel that does so.
+    A quantised weight counts too: default sessions fuse its dequantisation and its product into a
+    kernel that quantises the activations.
     """
     quantisers = (
         *("DequantizeLinear", "DynamicQuantize", "QuantizeLinear"),

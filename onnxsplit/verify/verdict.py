@@ -1,4 +1,4 @@
-"""What verification found."""
+"""The result of verification: each check, and the verdict that follows from them."""
 
 import textwrap
 from dataclasses import dataclass
