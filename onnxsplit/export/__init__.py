@@ -1,1 +1,1 @@
-"""One file for each deployment target."""
+"""Exporting parts for deployment, with one module for each target."""

@@ -1,4 +1,4 @@
-"""Proving that a server may join any requests at each part, along the first axis of every port."""
+"""Proving that a server may batch any requests at each part, along the first axis of every port."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -31,9 +31,9 @@ _MOST_ROWS_TRIED = 32
 
 
 def check_batching(folder: Path, manifest: Manifest, ports: Sequence[Port], max_batch: int) -> None:
-    """Raise InputError, with the cause, unless the rows of all `ports` are proven apart.
+    """Raise InputError, with the cause, unless the rows of all `ports` are proven independent.
 
-    Each part joins other requests than the one before it, so the boundaries are tried too.
+    Each part may batch other requests than the part before it, so the boundaries are tried too.
     """
     roles = roles_of(folder, manifest, {})
     for port in ports:
@@ -73,6 +73,7 @@ def _samples(folder: Path, manifest: Manifest, roles: Roles) -> Iterator[Values]
 
 
 def _try(run: Run, roles: Roles, samples: Iterable[Values], max_batch: int) -> Proof:
+    """Return the proof of independent rows from the first sample that allows a trial."""
     for batch in samples:
         with suppress(NoTrial):
             proof = try_rows(run, roles, batch, roles.tolerance)
@@ -84,7 +85,11 @@ def _try(run: Run, roles: Roles, samples: Iterable[Values], max_batch: int) -> P
 
 
 def _try_many_rows(run: Run, roles: Roles, batch: Values, rows: int) -> Proof:
-    """If the first axis is really time, its places may affect each other only from further off."""
+    """Compare a batch of `rows` rows with each row alone.
+
+    If the first axis is really time, its places may affect each other only from further apart than
+    three rows show.
+    """
     random, repeated = np.random.default_rng(0), take_rows(roles, batch, list(range(rows)))
     many = {name: varied(roles.by_name[name], each, random) for name, each in repeated.items()}
     alone = [run(take_rows(roles, many, [row])) for row in range(rows)]
@@ -95,6 +100,7 @@ def _try_many_rows(run: Run, roles: Roles, batch: Values, rows: int) -> Proof:
 def _all_ports(
     manifest: Manifest, roles: Roles, stages: Sequence[Stage], made: Sequence[str], feeds: Values
 ) -> Values:
+    """Run the parts and return the values `made`, each of which must have the batch first."""
     values, rows = dict(feeds), roles.rows_in(feeds)
     for stage, part in zip(stages, manifest.parts, strict=True):
         values |= stage.run_to_host(

@@ -1,4 +1,4 @@
-"""What all exports do: copy the parts into a new layout, which is a parts folder too."""
+"""Copying the parts into a new layout, as every export does. The copy is a parts folder too."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -32,7 +32,11 @@ class Export:
     def write(
         self, parts: list[PartEntry], extra_files: Mapping[str, bytes], editable: bool
     ) -> None:
-        """`parts` are the manifest's, with their new paths and devices."""
+        """Write the parts, the `extra_files` and a new manifest to the output folder.
+
+        `parts` are the manifest's, with their new paths and devices. With `editable`, the extra
+        files get no checksums, so that the user may change them.
+        """
         names = list(extra_files)
         placed = replace(
             self.manifest, parts=parts, extra_files=names, editable=names if editable else []

@@ -1,4 +1,4 @@
-"""onnxruntime-genai: the config with which it runs a parts folder as a `decoder-pipeline`."""
+"""Making the config with which onnxruntime-genai runs a parts folder as a `decoder-pipeline`."""
 
 import copy
 import json
@@ -22,7 +22,11 @@ _INSTEAD = f"give the .onnx file itself, to split it without {GENAI_CONFIG}."
 
 
 def checked(folder: ModelFolder | None, check: Callable[[GenaiConfig], None]) -> ModelFolder | None:
-    """A caller who named only a file did not ask for genai. Its config is then just left out."""
+    """Return `folder` once `check` has accepted its genai config, if it has one.
+
+    A caller who named only a file did not ask for genai. For such a caller a refused config is no
+    error, and the folder is returned without it.
+    """
     try:
         if folder and folder.genai_config:
             check(folder.genai_config)
@@ -34,7 +38,7 @@ def checked(folder: ModelFolder | None, check: Callable[[GenaiConfig], None]) ->
 
 
 def check_goal(goal: Goal, config: GenaiConfig) -> None:
-    """Refuse what genai cannot run, before any planning."""
+    """Raise InputError if genai could not run the parts of this goal and model, before planning."""
     if goal.relay:
         raise InputError(
             f"onnxruntime-genai cannot run parts made with {option('relay', True)}: it binds "
@@ -53,7 +57,7 @@ def check_goal(goal: Goal, config: GenaiConfig) -> None:
 
 
 def check_cuts(partition: Partition) -> None:
-    """Refuse a cut that a cache crosses: genai offers the caches' outputs to no later part."""
+    """Raise InputError if a cache crosses a cut: genai offers caches' outputs to no later part."""
     presents = {cache.output for cache in partition.ordering.analysis.roles.carried}
     for index, contents in enumerate(partition.contents):
         if crossing := [name for name in contents.boundary if name in presents]:
@@ -64,7 +68,7 @@ def check_cuts(partition: Partition) -> None:
 
 
 def caveats(config: GenaiConfig, inputs: Sequence[Port]) -> list[str]:
-    """Return what genai does for the whole model, and not for its parts."""
+    """Return notes for the user on what genai does for the whole model, and not for its parts."""
     notes, providers = [], _providers(config)
     if length := _LONG_CONTEXT_FROM.get(_type_of(config)):
         notes.append(
@@ -96,7 +100,7 @@ def caveats(config: GenaiConfig, inputs: Sequence[Port]) -> list[str]:
 
 
 def pipeline_files(config: GenaiConfig, manifest: Manifest) -> dict[str, bytes]:
-    """Return the config, and any model that it puts before the parts."""
+    """Return the files that genai needs, by name: the config, and any model before the parts."""
     changed, files = copy.deepcopy(config), {}
     decoder = changed["model"]["decoder"]
     stages = [
@@ -122,6 +126,7 @@ def pipeline_files(config: GenaiConfig, manifest: Manifest) -> dict[str, bytes]:
 
 
 def _positions_on_three_axes(decoder: GenaiConfig, inputs: Sequence[Port]) -> Port | None:
+    """Return the input of the positions if it has three axes, or else None."""
     match decoder.get("inputs", {}):
         case {"position_ids": name}:
             pass
@@ -133,7 +138,11 @@ def _positions_on_three_axes(decoder: GenaiConfig, inputs: Sequence[Port]) -> Po
 
 
 def _positions_model(port: Port) -> bytes:
-    """genai gives a pipeline one position for each token. Text has it on each of the axes."""
+    """Return an encoded model that repeats each token's position along the first axis of `port`.
+
+    genai gives a pipeline one position for each token. For text, all of a token's positions are
+    equal.
+    """
     element, first = element_of(port.type), (port.shape or [None])[0]
     count = first if isinstance(first, int) else 3
     model = parser.parse_model(
@@ -147,7 +156,10 @@ def _positions_model(port: Port) -> bytes:
 
 
 def _has_windowed_caches(config: GenaiConfig) -> bool:
-    """The same key also describes a static model, whose inputs genai slides over the prompt."""
+    """Tell whether the config's `sliding_window` describes windowed caches.
+
+    The same key also describes a static model, whose inputs genai slides over the prompt.
+    """
     match config["model"]["decoder"]:
         case {"sliding_window": {"slide_inputs": False}}:
             return True

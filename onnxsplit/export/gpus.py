@@ -1,4 +1,8 @@
-"""A self-contained folder for each GPU or board, with its parts, their wiring and a runner."""
+"""Exporting a self-contained folder for each GPU or board.
+
+Each folder has its parts, a copy of `runner`, and the *wiring*: a JSON file that tells the runner
+how to open those parts and what they read and make.
+"""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -22,7 +26,7 @@ RUNNER, WIRING = "run.py", "stages.json"
 
 
 def choose_gpus(gpus: Iterable[int] | None) -> list[int]:
-    """Check a list of GPUs, or return those of this machine if none is given."""
+    """Return the checked numbers of `gpus`, or those of this machine's GPUs if it is None."""
     example = option("gpus", [0, 1, 2, 3])
     if gpus is None and not count_gpus():
         raise InputError(
@@ -36,7 +40,7 @@ def choose_gpus(gpus: Iterable[int] | None) -> list[int]:
 
 
 def gpu_of_each_part(gpus: Iterable[int] | None, manifest: Manifest) -> list[int | None]:
-    """Deal the GPUs among the parts. A part that is `cpu_only` gets None."""
+    """Return each part's GPU, which neighbours may share, or None if the part is `cpu_only`."""
     chosen = choose_gpus(gpus)
     placed = max(len(manifest.placed_parts), 1)
     if gpus is not None and len(chosen) > placed:
@@ -49,12 +53,18 @@ def gpu_of_each_part(gpus: Iterable[int] | None, manifest: Manifest) -> list[int
 
 
 def export_to_gpus(export: Export, gpus: Sequence[int | None]) -> list[Path]:
-    """Write a `gpu-N` for each GPU. `gpus` has each part's, or None for the CPU."""
+    """Write a `gpu-N` folder for each GPU, and return those folders.
+
+    `gpus` has each part's GPU, or None for the CPU.
+    """
     return _write_folders(export, [f"gpu-{gpu}" for gpu in _hosts(gpus)], gpus, editable=False)
 
 
 def export_to_boards(export: Export) -> list[Path]:
-    """Write a `board-N` for each part. Its wiring names the CPU, and may be edited."""
+    """Write a `board-N` folder for each part, and return those folders.
+
+    A `cpu_only` part shares a neighbour's folder. The wiring names the CPU, and may be edited.
+    """
     manifest = export.manifest
     boards = _hosts(shared_out(range(len(manifest.placed_parts)), manifest))
     homes = [f"board-{board}" for board in boards]
@@ -64,7 +74,7 @@ def export_to_boards(export: Export) -> list[Path]:
 def _write_folders(
     export: Export, homes: Sequence[str], gpus: Sequence[int | None], editable: bool
 ) -> list[Path]:
-    """Copy each part to its home, and return those folders."""
+    """Copy each part to its folder in `homes`, with wiring and runner, and return the folders."""
     manifest, parts = export.manifest, []
     checksums: list[dict[str, str]] = []
     for part, name, home, gpu in zip(
@@ -94,7 +104,11 @@ def _write_folders(
 
 
 def _hosts(devices: Sequence[int | None]) -> list[int]:
-    """Put each part for the CPU with the device before it, or else with the first."""
+    """Return the device whose folder is to hold each part.
+
+    A part for the CPU, which has None in `devices`, goes with the device before it, or else with
+    the first.
+    """
     first = next((device for device in devices if device is not None), 0)
     hosts = [first]
     for device in devices:
@@ -103,6 +117,7 @@ def _hosts(devices: Sequence[int | None]) -> list[int]:
 
 
 def _stage(parts: Sequence[PartEntry], index: int, gpu: int | None) -> dict[str, Any]:
+    """Return the wiring's entry for one part."""
     part, later = parts[index], parts[index + 1 :]
     return {
         "part": index,
@@ -118,6 +133,7 @@ def _stage(parts: Sequence[PartEntry], index: int, gpu: int | None) -> dict[str,
 
 
 def _caches(manifest: Manifest, roles: Roles) -> list[dict[str, Any]]:
+    """Return the wiring's entries for the caches and states that the runner can start empty."""
     elements = {port.name: element_of(port.type) for port in manifest.inputs if not port.optional}
     return [
         {"input": role.name, "empty_shape": shape, "dtype": numpy_type(element).name}

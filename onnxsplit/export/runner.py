@@ -27,7 +27,7 @@ CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 class OnDisk:
-    """Holds each sample's values in a private folder, since memory may not hold them all."""
+    """A store of each sample's values in a private folder, since memory may not hold them all."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -63,6 +63,7 @@ class Chain:
         self._stages, self._cpu, self._device_id = stages, cpu, device_id
 
     def run(self, feeds: Values) -> Values:
+        """Run one sample, and return the model's outputs so far and what later parts read."""
         waiting = {"": self.start(feeds)}
         self.run_all([""], waiting)
         return waiting[""]
@@ -85,6 +86,7 @@ class Chain:
             del session
 
     def _advance(self, stage: Json, session: Any, values: Values) -> Values:
+        """Run one part, and return the values that are model outputs or that later parts read."""
         names = [port["name"] for port in stage["outputs"]]
         # An output would keep the session's arena, or only borrow an input's memory.
         outputs = copy.deepcopy(session.run(names, _inputs(stage, values)))
@@ -101,6 +103,7 @@ def _read_wiring(path: Path) -> Json:
 
 
 def _check_whole(folder: Path, found: list[int], count: int) -> None:
+    """Raise ValueError unless the parts `found` are exactly the model's `count` parts."""
     if missing := [f"part {index}" for index in range(count) if index not in found]:
         raise ValueError(f"{str(folder)!r} lacks {', '.join(missing)}. Copy every folder.")
     if len(found) > count:
@@ -108,6 +111,7 @@ def _check_whole(folder: Path, found: list[int], count: int) -> None:
 
 
 def _check_files(home: Path, checksums: dict[str, str]) -> None:
+    """Raise ValueError if a file does not match its checksum."""
     for name, recorded in checksums.items():
         checksum = 0
         with (home / name).open("rb") as file:
@@ -121,7 +125,11 @@ def _check_files(home: Path, checksums: dict[str, str]) -> None:
 
 
 def _empty_caches(model: Json, feeds: Values) -> Values:
-    """If only some are fed, the others were forgotten; and an unknown array may be one misnamed."""
+    """Return empty caches and states for the feeds' batch, unless any of them is fed.
+
+    If only some are fed, the others were probably forgotten. An unknown array raises ValueError,
+    since it may be a cache with the wrong name.
+    """
     caches = model["caches"]
     if not caches or any(cache["input"] in feeds for cache in caches):
         return {}
@@ -138,6 +146,7 @@ def _empty_caches(model: Json, feeds: Values) -> Values:
 
 
 def _inputs(stage: Json, values: Values) -> Values:
+    """Return the values that a part reads, or raise ValueError if a required one is missing."""
     for port in stage["inputs"]:
         if port["name"] not in values and not port["optional"]:
             remedy = "Add it to the inputs."
@@ -149,6 +158,7 @@ def _inputs(stage: Json, values: Values) -> Values:
 
 
 def _open(home: Path, stage: Json, cpu: bool, device_id: int | None) -> Any:
+    """Return a session of a part on its device, or raise RuntimeError rather than use another."""
     import onnxruntime
 
     path, options = str(home / stage["file"]), onnxruntime.SessionOptions()
@@ -208,7 +218,7 @@ def sample_files(folder: Path) -> dict[str, Path]:
 
 
 def save(file: BinaryIO, values: Values) -> None:
-    """Write an .npz that needs no unpickling; what is no tensor is stored as JSON text."""
+    """Write values as an .npz that needs no unpickling. One that is no tensor becomes JSON text."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, value in values.items():
             if not isinstance(value, np.ndarray):
@@ -218,7 +228,10 @@ def save(file: BinaryIO, values: Values) -> None:
 
 
 def holds_arrays(path: Path) -> bool:
-    """Only earlier outputs are written over: never a model, a part or a manifest."""
+    """Tell whether a file is an .npz, by its name or its contents, and so may be written over.
+
+    Earlier outputs may be replaced, but never a model, a part or a manifest.
+    """
     if path.suffix.lower() == ".npz":
         return True
     if not zipfile.is_zipfile(path):
@@ -248,6 +261,7 @@ def _run_one(chain: Chain, inputs: Path, outputs: Path) -> None:
 
 
 def _run_many(chain: Chain, inputs: Path, outputs: Path) -> None:
+    """Run each sample in the folder `inputs`, and write its .npz in the folder `outputs`."""
     samples = sample_files(inputs)
     if outputs.exists() and (not outputs.is_dir() or outputs.samefile(inputs)):
         raise ValueError(f"{str(outputs)!r} cannot take the outputs. Name another folder.")
@@ -267,6 +281,7 @@ def _run_many(chain: Chain, inputs: Path, outputs: Path) -> None:
 
 
 def _write_whole(path: Path, values: Values) -> None:
+    """Save values under a temporary name first, so that the file appears whole or not at all."""
     new = path.with_name(f".{path.name[:50]}.{os.getpid()}")
     try:
         with new.open("wb") as file:

@@ -1,4 +1,4 @@
-"""A Triton model repository: one model for each part, and an ensemble that chains them."""
+"""Exporting a Triton model repository: a model for each part, and an ensemble that chains them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -31,13 +31,17 @@ _WEIGHTS_OUT_OF_THE_ARENA = (
     'parameters { key: "session.use_device_allocator_for_initializers" '
     'value { string_value: "1" } }'
 )
-"""The arena grows by doubling, so weights in it may take twice their size."""
+"""The config line that keeps weights out of the arena.
+
+The arena grows by doubling, so weights in it may take twice their size.
+"""
 
 
 def export_to_triton(export: Export, gpus: Sequence[int | None], max_batch: int) -> list[Path]:
-    """`gpus` has one for each part, or None for the CPU. Return the models' folders.
+    """Write the repository, and return its models' folders.
 
-    As in Triton's configs, a `max_batch` of 0 turns batching off.
+    `gpus` has each part's GPU, or None for the CPU. As in Triton's configs, a `max_batch` of 0
+    turns batching off.
     """
     manifest = export.manifest
     names = [PurePosixPath(name).stem for name in part_names(len(gpus))]
@@ -63,7 +67,7 @@ def export_to_triton(export: Export, gpus: Sequence[int | None], max_batch: int)
 
 
 def _files(name: str, part: PartEntry) -> list[str]:
-    """With external data, `model.onnx` is a folder."""
+    """Return the paths of a part's files. With external data, `model.onnx` is a folder of them."""
     home = f"{name}/1/model.onnx" if part.beside else f"{name}/1"
     return [f"{home}/{file}" for file in ("model.onnx", *part.beside)]
 
@@ -71,9 +75,10 @@ def _files(name: str, part: PartEntry) -> list[str]:
 def _ports(
     folder: Path, manifest: Manifest, name: str, part: PartEntry, max_batch: int
 ) -> tuple[list[Port], list[Port]]:
-    """Return what a part's config lists.
+    """Return the inputs and outputs that a part's config lists.
 
-    A tensor of an ensemble is written once, and any step may read it, so none is relayed.
+    Raise InputError if Triton cannot carry or run them. A tensor of an ensemble is written once,
+    and any later model may read it, so none is relayed.
     """
     inputs = _offered(part.inputs, manifest, max_batch)
     fed = {port.name for port in inputs}
@@ -90,7 +95,11 @@ def _ports(
 
 
 def _offered(inputs: Iterable[Port], manifest: Manifest, max_batch: int) -> list[Port]:
-    """A weight that a feed may override is optional, unless Triton cannot have it as an input."""
+    """Return the inputs that a config lists.
+
+    A weight that a feed may override is listed as optional, unless Triton cannot have it as an
+    input.
+    """
     emitted = {port.name for part in manifest.parts for port in part.outputs}
     return [
         port
@@ -100,7 +109,10 @@ def _offered(inputs: Iterable[Port], manifest: Manifest, max_batch: int) -> list
 
 
 def _as_loaded(folder: Path, part: PartEntry) -> list[Port]:
-    """The backend holds a config's outputs to its session's, which may know more than the file."""
+    """Return a part's outputs as a session reports them, or as declared if it cannot be loaded.
+
+    Triton's backend checks a config against its session, which may know more than the file.
+    """
     declared = {port.name: port for port in part.outputs}
     try:
         stage = Stage(folder / part.files[0], part.files[0], CPU, Settings(prepack=False))
@@ -112,6 +124,7 @@ def _as_loaded(folder: Path, part: PartEntry) -> list[Port]:
 
 
 def _fault(port: Port) -> str | None:
+    """Return why Triton cannot carry a port, or None if it can."""
     if element_of(port.type) not in _DATA_TYPES:
         return f"it is a {port.type}"
     if port.shape is None:
@@ -120,6 +133,7 @@ def _fault(port: Port) -> str | None:
 
 
 def _check(port: Port, manifest: Manifest) -> None:
+    """Raise InputError if Triton cannot carry a port."""
     if not (fault := _fault(port)):
         return
     if any(port.name == own.name for own in (*manifest.inputs, *manifest.outputs)):
@@ -171,7 +185,11 @@ def _interface(
 
 
 def _tensor(port: Port, max_batch: int, reshapes: bool) -> str:
-    """With batching, dims leave out the first axis. Triton has no scalars, in a row or alone."""
+    """Return the fields that describe a port in a config.
+
+    With batching, `dims` leaves out the first axis. Triton has no scalars, so a scalar, or a row
+    that is one, gets the dims [1].
+    """
     shape = (port.shape or [])[1 if max_batch else 0 :]
     dims = [dim if isinstance(dim, int) else _ANY_SIZE for dim in shape or [1]]
     data_type = _DATA_TYPES[element_of(port.type) or ""]
@@ -181,6 +199,7 @@ def _tensor(port: Port, max_batch: int, reshapes: bool) -> str:
 
 
 def _step(name: str, inputs: list[Port], outputs: list[Port]) -> list[str]:
+    """Return the lines that put a part's model in the ensemble's `ensemble_scheduling`."""
     maps = [
         f"{field} {{ key: {_quoted(port.name)} value: {_quoted(port.name)} }}"
         for field, ports in (("input_map", inputs), ("output_map", outputs))

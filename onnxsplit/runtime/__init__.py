@@ -1,1 +1,1 @@
-"""Pipelines, from a manifest."""
+"""Running the parts that a manifest describes, as a pipeline."""

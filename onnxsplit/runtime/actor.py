@@ -1,4 +1,4 @@
-"""A stage as it lives in a Ray worker."""
+"""The Ray actor that runs one stage. The driver's side of it is in `remote`."""
 
 import hashlib
 import itertools
@@ -25,7 +25,7 @@ _GLANCE = 1 << 20
 
 
 class Token(NamedTuple):
-    """Names a value that an actor holds."""
+    """The handle by which the driver refers to a value that an actor holds."""
 
     number: int
 
@@ -39,7 +39,10 @@ class Outcome(NamedTuple):
 
 
 def fingerprint(path: Path) -> tuple[int, int, str] | None:
-    """Identify a file well enough to tell a shared path from a namesake on another machine."""
+    """Return a file's size, modification time and a hash of its start, or None if it is absent.
+
+    That is enough to tell a shared file from one with the same path on another machine.
+    """
     if not path.is_file():
         return None
     with path.open("rb") as file:
@@ -48,7 +51,7 @@ def fingerprint(path: Path) -> tuple[int, int, str] | None:
 
 
 class StageActor:
-    """Holds one stage, and the values that stay with it, in a Ray worker."""
+    """One stage in a Ray worker, and the values that stay in its memory."""
 
     def __init__(self) -> None:
         self._inbox: tempfile.TemporaryDirectory[str] | None = None
@@ -59,19 +62,21 @@ class StageActor:
         return [fingerprint(path) for path in paths]
 
     def receive(self, name: str, chunk: bytes) -> None:
+        """Append bytes to the file `name` in the actor's temporary folder."""
         self._inbox = self._inbox or tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         (path := Path(self._inbox.name, name)).parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:
             file.write(chunk)
 
     def load(self, path: Path, device: Device, settings: Settings, shape_only: set[str]) -> Outcome:
+        """Open the part from the files that were received, or from `path` if none were."""
         source = Path(self._inbox.name, path.name) if self._inbox else path
         try:
             self._stage = Stage(source, path.name, device, settings, shape_only)
         except OnnxSplitError as error:
             return Outcome(error)
         finally:
-            if self._inbox:  # what the session has mapped outlives the file's name
+            if self._inbox:  # a file that the session has mapped stays readable
                 self._inbox.cleanup()
         return Outcome()
 
@@ -93,7 +98,10 @@ class StageActor:
         released: Sequence[Token],
         *values: Any,
     ) -> Any:
-        """Return an outcome, then each output: Ray stores them apart, for their readers alone."""
+        """Run the stage on `values`, named by `names`, and return an outcome and each output.
+
+        Ray stores each returned value separately, so an output travels only to its readers.
+        """
         inputs = dict(zip(names, self._received(values, released), strict=True))
         try:
             results = self._stage.run(
@@ -104,7 +112,10 @@ class StageActor:
         return self._sent({name: results[name] for name in outputs}, call.stay)
 
     def stack(self, stacks: Sequence[Stack], released: Sequence[Token], *values: Any) -> Any:
-        """In `stacks`, each value is an index of `values`. The results are named by their order."""
+        """Make the stacks, and return an outcome and each result, as `run` does.
+
+        In `stacks`, each value is an index into `values`. A result is named by its stack's index.
+        """
         given = self._received(values, released)
         try:
             made = self._stage.stack([each.with_values(given.__getitem__) for each in stacks])
@@ -114,14 +125,16 @@ class StageActor:
         return self._sent({str(k): value for k, value in enumerate(made)}, stay)
 
     def _received(self, values: Sequence[Any], released: Sequence[Token]) -> list[Any]:
+        """Drop the `released` values, and return `values` with each token looked up."""
         for token in released:
             del self._held[token]
         return [self._held[value] if isinstance(value, Token) else value for value in values]
 
     def _sent(self, results: Mapping[str, Any], stay: Collection[str]) -> Any:
+        """Return an outcome and each result. A result in `stay` is held here, and sent as None."""
         tokens = {name: Token(next(self._numbers)) for name in results if name in stay}
         self._held.update((token, results[name]) for name, token in tokens.items())
         shapes = {name: shape_of(v) for name, v in results.items() if hasattr(v, "shape")}
         sent = [None if name in stay else self._stage.fetch(v) for name, v in results.items()]
         outcome = Outcome(None, shapes, tokens)
-        return (outcome, *sent) if sent else outcome  # Ray unpacks only several
+        return (outcome, *sent) if sent else outcome  # Ray unpacks a tuple only of two or more

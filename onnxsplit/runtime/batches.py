@@ -23,7 +23,7 @@ from .trials import NoTrial, row_lengths, try_rows
 
 
 class MicroBatches:
-    """Runs requests a few rows at a time, where that is proven to give the same outputs."""
+    """A runner that takes a request a few rows at a time, if that is proven to change no output."""
 
     def __init__(self, divisions: Divisions, rows: int) -> None:
         self._divisions, self._roles, self._rows = divisions, divisions.roles, rows
@@ -35,6 +35,11 @@ class MicroBatches:
             )
 
     def run(self, chain: Chain, request: Request) -> Job[list[Any]]:
+        """Run a request in micro-batches, and return its joined outputs.
+
+        Raise InputError if the rows are shown to affect each other. If a trial proves nothing
+        either way, run the batch whole, with a warning.
+        """
         values = request.values
         others = {name: each for name, each in values.items() if not isinstance(each, np.ndarray)}
         feeds = values | owned(others, chain.manifest.inputs)
@@ -50,7 +55,7 @@ class MicroBatches:
             if reason := self._divisions.why_unproven(proof, request.wanted):
                 raise NoTrial(reason)
         except NoTrial as cause:
-            results = yield from through(chain, request)  # first: the feeds may be at fault
+            results = yield from through(chain, request)  # warn only if the feeds are valid
             self._divisions.warn_once(ROWS, f"a batch runs whole, since {cause}.")
             return results
         starts = range(0, rows, self._rows)
@@ -76,7 +81,11 @@ class MicroBatches:
         return [outputs[name] for name in request.wanted]
 
     def _doubted(self, wanted: Sequence[str], proof: Proof, rows: int) -> list[str]:
-        """Where only a trial of three rows shows the batch axis, more rows may behave otherwise."""
+        """Return the wanted outputs that must still be compared with a run of the whole batch.
+
+        If only a trial of three rows shows an output's batch axis, more rows may behave otherwise.
+        So the output is compared whenever a batch is larger than any for which it has matched.
+        """
         roles = self._roles
         return [
             role.name
@@ -87,7 +96,10 @@ class MicroBatches:
         ]
 
     def _is_one_batch(self, feeds: Values, rows: int) -> bool:
-        """One row is broadcast. Any other number is for onnxruntime to take or to refuse."""
+        """Tell whether each fed input with a batch axis is an array of `rows` rows, or of one.
+
+        One row is broadcast. Any other number is left for onnxruntime to accept or refuse.
+        """
         fed = [role for role in self._batched if feeds.get(role.name) is not None]
         return all(
             isinstance(feeds[role.name], np.ndarray)
@@ -96,7 +108,7 @@ class MicroBatches:
         )
 
     def _peculiarity(self, feeds: Values, rows: int) -> tuple[Hashable, ...]:
-        """Return how a batch is unlike the one that verification tries."""
+        """Return the ways in which a batch differs from the one that verification tries."""
         roles = self._roles
         broadcast = [r.name for r in self._batched if r.size_in(feeds, r.batch) == 1]
         flags = [
@@ -108,7 +120,10 @@ class MicroBatches:
         return (*single_axes(roles, feeds), *broadcast, *flags, *padded, *roles.special_in(feeds))
 
     def _join(self, name: str, portions: Sequence[Any], proof: Proof) -> Any:
-        """An output with no batch axis must be the same in every portion, at every run."""
+        """Join an output's portions, or raise InputError if they do not fit together.
+
+        An output with no batch axis must be the same in every portion, which is checked each time.
+        """
         axis = proof.joins[name]
         try:
             whole = joined(portions, axis)
@@ -128,6 +143,7 @@ def _run_for_all_outputs(chain: Chain, like: Request, feeds: Values) -> Values:
 
 
 def _check_single_rows(proof: Proof, wanted: Sequence[str]) -> None:
+    """Raise InputError if a wanted output has another shape in a micro-batch of one row."""
     if name := next((name for name in wanted if name in proof.need_two_rows), None):
         raise InputError(
             f"a micro-batch of one row cannot give {name!r} in the shape that more rows do. Choose "

@@ -1,7 +1,10 @@
-"""Blocks, which hold the caches and states of several sequences in a row each.
+"""Storing the caches and states of several sequences together, in a row each, for joint steps.
 
-A place says where a sequence's row is now, and is changed only once a copy has succeeded. So a step
-that fails halfway leaves every row where it can be found. Only its stage's worker moves a place.
+A *shelf* is a set of caches and states that one stage handles alike. A *block* has a tensor for
+each of them, and a *place* says in which block and row one sequence's data is now.
+
+A place is changed only once a copy has succeeded, so a step that fails halfway leaves every row
+where it can be found. Only the worker of the shelf's stage moves a place.
 """
 
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -15,7 +18,7 @@ from ..ort.values import Values
 from .chain import Chain
 
 _WASTE = 4
-"""A block is given up once it is this many times as large as its rows need."""
+"""The factor by which a block must be larger than its rows need, to be given up."""
 
 
 @dataclass(frozen=True)
@@ -35,18 +38,21 @@ class Block:
     values: Values
     rows: int
     width: int
-    """The tokens that each row of a cache has room for."""
+    """The number of tokens that each row of a cache has room for."""
     places: WeakValueDictionary[int, "Place"] = field(default_factory=WeakValueDictionary)
 
     def is_wasted_on(self, places: Sequence["Place"], rows: int = 0, width: int = 0) -> bool:
-        """Tell whether a much smaller block would hold some places, and have some least size."""
+        """Tell whether a much smaller block could hold `places`.
+
+        That block must also have at least `rows` rows, and room for `width` tokens.
+        """
         rows = power_of_two(max(rows, len(places)))
         width = capacity_for(max([width, *(len(place.tokens) for place in places)]))
         return self.rows * capacity_for(self.width) >= _WASTE * rows * width
 
 
 class Place:
-    """Where one sequence's part of a shelf is."""
+    """The block, row and tokens that hold one sequence's caches and states of a shelf."""
 
     def __init__(self, block: Block, row: int, tokens: range) -> None:
         self.block, self.row, self.tokens = block, row, tokens
@@ -62,6 +68,10 @@ Places = Mapping[Shelf, Place]
 
 
 def shelves_of(chain: Chain, roles: Sequence[Role], in_place: Container[str]) -> list[Shelf]:
+    """Sort caches and states into shelves.
+
+    `in_place` names those to extend in place, if their stage can do that.
+    """
     sorted_out: dict[tuple[int, bool], list[Role]] = {}
     for role in roles:
         stage = chain.keeper(role)
@@ -76,7 +86,7 @@ def own_places(shelves: Iterable[Shelf], values: Values, length: int) -> Places:
 
 
 def copy_of(chain: Chain, place: Place, length: int) -> Values:
-    """Return a place's first tokens, as a sequence holds them by itself."""
+    """Return a copy of a place's first `length` tokens, for a sequence to hold by itself."""
     shelf = place.block.shelf
     width = capacity_for(length + 1) if shelf.in_place else length
     patch = Patch(place.block, range(place.row, place.row + 1), place.tokens[:length])
@@ -84,7 +94,10 @@ def copy_of(chain: Chain, place: Place, length: int) -> Values:
 
 
 def padded(chain: Chain, places: Sequence[Place], width: int, on_the_left: bool) -> Values:
-    """Return some places as the rows of one batch. They are copied unless they are that already."""
+    """Return the rows at `places` as one batch, padded to `width` tokens.
+
+    They are copied, unless their block is exactly that batch already.
+    """
     block = places[0].block
     patches = [
         _patch(place, row, width - len(place.tokens) if on_the_left else 0)
@@ -105,7 +118,11 @@ def padded(chain: Chain, places: Sequence[Place], width: int, on_the_left: bool)
 def gather(
     chain: Chain, places: Mapping[int, Place], block: Block | None, width: int, most_rows: int
 ) -> Block:
-    """Move places to the given rows of a block, or of a new one if that is too small or large."""
+    """Move each place to the row that is its key in `places`, and return the block they are in.
+
+    That is `block`, or a new one if `block` is None, too small or much too large. A sequence that
+    is in the way gets a copy of its row.
+    """
     shelf, rows = next(iter(places.values())).block.shelf, max(places) + 1
     sources = {place.block for place in places.values()} | ({block} if block else set())
     if block and (block.rows < rows or block.width < width):
@@ -130,7 +147,10 @@ def gather(
 
 
 def thin_out(chain: Chain, block: Block, leaving: Sequence[Place] = ()) -> None:
-    """Free a block that is mostly unused, by giving each sequence in it a copy of its row."""
+    """Free a block that is mostly unused, by giving each sequence in it a copy of its row.
+
+    The places in `leaving` are neither counted nor copied.
+    """
     staying = [place for place in block.places.values() if place not in leaving]
     if block.rows > 1 and block.is_wasted_on(staying):
         for place in staying:
@@ -138,6 +158,7 @@ def thin_out(chain: Chain, block: Block, leaving: Sequence[Place] = ()) -> None:
 
 
 def _move_out(chain: Chain, place: Place) -> None:
+    """Copy a place's row into a block of its own."""
     shelf, length = place.block.shelf, len(place.tokens)
     width = capacity_for(length + 1) if shelf.in_place else length
     place.move_to(Block(shelf, copy_of(chain, place, length), 1, width), 0)
@@ -155,7 +176,10 @@ def _stacked(
     width: int,
     into: Values | None = None,
 ) -> Values:
-    """Each patch's value is a block, and stands for that block's tensors."""
+    """Copy patches into a tensor for each role of a shelf: a new one, or the one in `into`.
+
+    Each patch's value is a block, which stands for that block's tensor of each role.
+    """
     stacks = []
     for role in shelf.roles:
         each = role.per_row

@@ -1,4 +1,4 @@
-"""How each kind of cache or state goes from step to step, and whether it can be rewound."""
+"""Carrying each kind of cache or state from step to step, and rewinding it where possible."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,25 +14,30 @@ from ..ort.values import as_array, shape_of
 from .chain import Chain
 
 Fetch = Callable[[str, Any], Any]
-"""Brings an output's value to the host."""
+"""A function that brings the value of a named output to the host."""
 
 
 class Carrier:
-    """Carries a state: the output of one step is the input of the next, and cannot be undone."""
+    """The handling of one input that an output of the step before feeds.
+
+    This base class is for a state, which is passed on as it is and cannot be rewound. A carrier
+    stores no value: its methods are given the one that the sequence holds, as `held`.
+    """
 
     def __init__(self, role: Role, roles: Roles) -> None:
         self.role, self.roles = role, roles
         self.input, self.output, self.axis = role.name, role.output or "", role.past or 0
 
     def length(self, held: Any) -> int | None:
-        """Return the tokens so far, if the value shows that."""
+        """Return the number of tokens so far, or None if the value does not show it."""
         return None
 
     def start(self, zeros: Any) -> Any:
-        """Return what to hold before the first step, given what the model is then fed."""
+        """Return what to hold before the first step, given the input's initial `zeros`."""
         return zeros
 
     def feed(self, held: Any, size: StepSize, feeds: Mapping[str, Any]) -> Any:
+        """Return what to feed the model in a step that has the other inputs `feeds`."""
         return held
 
     def keep(self, held: Any, made: Any, size: StepSize, fetch: Fetch) -> Any:
@@ -44,13 +49,18 @@ class Carrier:
         return False
 
     def cannot_rewind(self, held: Any, length: int) -> str | None:
+        """Return why the value cannot be rewound from `length` tokens, or None if it can."""
         return f"the state {self.input!r} keeps no row for each token"
 
     def rewound(self, held: Any, length: int, chain: Chain) -> Any:
+        """Return what to hold after a rewind to `length` tokens."""
         return held
 
     def _first_tokens(self, held: Any, length: int, chain: Chain) -> Any:
-        """Copy them where the cache is. Along one axis, tokens are chosen as rows are."""
+        """Return a copy of a cache's first `length` tokens, made by the stage that keeps it.
+
+        Only one axis is cut, so the stack treats the tokens as its rows.
+        """
         rows = [Patch(held, range(length), range(0))]
         stack = chain.stack_for(self.role, self.axis, None, length, 0, rows)
         return chain.stages[chain.keeper(self.role)].stack([stack])[0]
@@ -60,7 +70,7 @@ class _Fixed(Carrier):
     """A cross-attention cache, which the first step is fed or makes."""
 
     def keep(self, held: Any, made: Any, size: StepSize, fetch: Fetch) -> Any:
-        """A merged decoder returns an empty tensor for an unchanged one."""
+        """Return the output, unless it is empty, by which a merged decoder means "unchanged"."""
         return held if 0 in shape_of(made) else made
 
     def cannot_rewind(self, held: Any, length: int) -> str | None:
@@ -68,14 +78,20 @@ class _Fixed(Carrier):
 
 
 class _FixedLength(Carrier):
-    """The next step's mask and positions say where it writes, and hide the rows after that."""
+    """A cache of a fixed length, which a rewind leaves as it is.
+
+    The next step's mask and positions say where that step writes, and hide the rows after that.
+    """
 
     def cannot_rewind(self, held: Any, length: int) -> str | None:
         return None
 
 
 class _Windowed(Carrier):
-    """Until it is full, it has every token in its own row, as a cache of a fixed length does."""
+    """A cache that holds only a window of the latest tokens.
+
+    Until it is full, it has every token in its own row, as a cache of a fixed length does.
+    """
 
     def cannot_rewind(self, held: Any, length: int) -> str | None:
         if length <= (room := shape_of(held)[self.axis]):
@@ -123,13 +139,16 @@ class _Trimmed(Carrier):
 
 
 class _Appended(_Growing):
-    """The model gives back the new tokens' rows, and they are appended here, on the host."""
+    """A cache of which the model gives back only the new rows, which are appended on the host."""
 
     def start(self, zeros: Any) -> Any:
         return zeros[first(0, self.axis)]
 
     def feed(self, held: Any, size: StepSize, feeds: Mapping[str, Any]) -> Any:
-        """One of a fixed length is padded: in front, unless the mask shows its first row."""
+        """Return the cache, padded to its capacity if the model fixes that.
+
+        The padding goes in front, unless the mask shows the cache's first row.
+        """
         room, length = self.role.capacity, self.length(held)
         if room is None or length is None or length == room:
             return held
@@ -153,6 +172,10 @@ class _Appended(_Growing):
         return np.array(held[first(length, self.axis)])
 
     def _is_filled_from_the_front(self, feeds: Mapping[str, Any]) -> bool:
+        """Tell whether the mask shows the cache's first row.
+
+        Raise InputError if the model has a count of the tokens, and no mask to tell by.
+        """
         for mask in self.roles.of_kind(kinds.MASK):
             if mask.past is not None and mask.name in feeds:
                 column = as_array(feeds[mask.name]).take(0, mask.past)

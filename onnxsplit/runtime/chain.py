@@ -25,9 +25,9 @@ class Chain:
         """The seconds that each stage has worked."""
         self._router = Router(manifest)
         self.emitter = {p.name: k for k, part in enumerate(manifest.parts) for p in part.outputs}
-        """The last part to emit each value."""
+        """The index of the last part to emit each value."""
         self.readers: dict[str, list[int]] = defaultdict(list)
-        """The parts that read each value's data."""
+        """The indices of the parts that read each value's data, and not just its shape."""
         for index, part in enumerate(manifest.parts):
             for port in part.inputs:
                 if not port.shape_only:
@@ -41,7 +41,7 @@ class Chain:
         return self._router.request(output_names, feeds, options)
 
     def advance(self, index: int, request: Request) -> None:
-        """Run one stage."""
+        """Run stage `index` on a request, leaving in its memory the outputs that can stay there."""
         began = time.perf_counter()
         if index == 0 and request.call.options is not None:
             request.adapter = self._adapters.weights(request.call.options)
@@ -54,10 +54,14 @@ class Chain:
         self.busy[index] += time.perf_counter() - began
 
     def fetch(self, name: str, value: Any) -> Any:
+        """Bring the value of the output `name` to the host."""
         return self.stages[self.emitter[name]].fetch(value)
 
     def keeper(self, role: Role) -> int:
-        """Return the stage that copies a cache or a state: the first to read its data."""
+        """Return the index of the stage that copies a cache or a state.
+
+        That is the first stage to read its data or, if none does, the one that emits it.
+        """
         return min(self.readers[role.name], default=self.emitter[role.output or ""])
 
     def stack_for(
@@ -69,15 +73,17 @@ class Chain:
         width: int,
         patches: Sequence[Patch],
     ) -> Stack:
-        """Return the request for a copy of a cache or a state that all its readers can take."""
+        """Return the `Stack` that copies a cache or a state to where its readers can take it."""
         stays = self._stays(role.output or "", role.name)
         port = role.name if self.readers[role.name] else role.output or ""
         return Stack(port, batch, past, rows, width, patches, stays=stays)
 
     def results(self, request: Request) -> list[Any]:
+        """Return a finished request's wanted values, on the host."""
         return [self.fetch(name, request.values[name]) for name in request.wanted]
 
     def run(self, request: Request) -> list[Any]:
+        """Take a request through all stages in this thread, and return its results."""
         for index in range(len(self.stages)):
             self.advance(index, request)
         return self.results(request)
@@ -94,7 +100,10 @@ class Chain:
         return AdapterReader(self.manifest.inputs, device or CPU)
 
     def _stays(self, name: str, read_as: str) -> bool:
-        """Tell whether all that read an output, also as another input, share its stage's memory."""
+        """Tell whether an output can stay in its stage's memory, since all its readers share that.
+
+        The readers of the input `read_as`, which the output feeds, count too.
+        """
         if (name, read_as) not in self._staying:
             stage, readers = self.stages[self.emitter[name]], self.readers
             others = (self.stages[index] for index in (*readers[name], *readers[read_as]))

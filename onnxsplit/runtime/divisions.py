@@ -1,4 +1,10 @@
-"""What a pipeline knows of its model: the roles, and which divisions of a run are proven."""
+"""What a pipeline knows of its model: the roles, and which divisions of a run are proven.
+
+A *division* is a way to run in portions or with others: micro-batches, chunks, a rewind or joined
+steps. Verification records a proof of each in the manifest. The *peculiarity* of some feeds lists
+the ways in which they differ from those that verification tries, such as padding or special tokens.
+A proof holds only for feeds of one peculiarity.
+"""
 
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -14,11 +20,11 @@ from ..ort.values import shape_of
 from ..progress import note
 
 _ON_ANOTHER_DEVICE = 5e-2
-"""TF32, which CUDA uses by default, moves outputs by about 1e-2."""
+"""The least tolerance off the CPU. TF32, CUDA's default, moves outputs by about 1e-2."""
 
 
 class Divisions:
-    """Reads the manifest's record. What that leaves open, a trial decides, once."""
+    """A model's roles and proofs. A proof that the manifest lacks comes from a trial, run once."""
 
     def __init__(
         self, folder: Path, manifest: Manifest, corrections: Corrections, on_cpu: bool
@@ -35,10 +41,11 @@ class Divisions:
 
     @property
     def tolerance(self) -> float:
+        """The distance by which a division may move an output, on the pipeline's devices."""
         return max(self.roles.tolerance, 0 if self._on_cpu else _ON_ANOTHER_DEVICE)
 
     def corrected(self, corrections: Corrections) -> "Divisions":
-        """Return what is known once the caller has said more."""
+        """Return the `Divisions` of the same model, with further corrections of its roles."""
         if not corrections:
             return self
         if (key := repr(corrections)) not in self._corrected:
@@ -49,7 +56,11 @@ class Divisions:
     def proof(
         self, division: str, peculiarity: tuple[Hashable, ...], trial: Callable[[], Proof]
     ) -> Proof:
-        """A trial holds only for feeds of one peculiarity, and the record for those with none."""
+        """Return the proof of a division for feeds of a peculiarity, calling `trial` if need be.
+
+        The manifest's record serves feeds with no peculiarity, and all feeds if it held for no
+        output. It is ignored if the roles are not the manifest's.
+        """
         recorded = self._manifest.divisions if self.roles is self._manifest.roles else {}
         record = recorded.get(division)
         if record and not (peculiarity and record.held):
@@ -61,7 +72,7 @@ class Divisions:
         return self._tried[key]
 
     def why_unproven(self, proof: Proof, wanted: Sequence[str]) -> str | None:
-        """Say why some values cannot be had from a divided run, if that is so."""
+        """Return why the `wanted` values cannot be had from a divided run, or None if they can."""
         outputs = {port.name for port in self._manifest.outputs}
         if inner := next((name for name in wanted if name not in outputs), None):
             return f"{inner!r} is a boundary tensor, and trials compare only the model's outputs"
@@ -73,7 +84,10 @@ class Divisions:
 
 
 def roles_of(folder: Path, manifest: Manifest, corrections: Corrections) -> Roles:
-    """Return the manifest's, unless it has none, the caller corrects them or a part has changed."""
+    """Return the roles of a folder's model.
+
+    They are the manifest's, unless it has none, the caller corrects them or a part has changed.
+    """
     if manifest.roles and not corrections and not manifest.is_edited:
         return manifest.roles
     note("the roles are worked out anew, from the parts")
@@ -83,7 +97,7 @@ def roles_of(folder: Path, manifest: Manifest, corrections: Corrections) -> Role
 
 
 def single_axes(roles: Roles, feeds: Mapping[str, Any]) -> tuple[tuple[str, int], ...]:
-    """Return the free axes that have one place or none, other than the batch and the past.
+    """Return the free axes of size 0 or 1, other than the batch and the past, as (input, axis).
 
     Along such an axis, a trial cannot see whether an output's portions are in the right order.
     """
@@ -99,7 +113,10 @@ def single_axes(roles: Roles, feeds: Mapping[str, Any]) -> tuple[tuple[str, int]
 
 
 def _with_faults_of(record: Proof | None, proof: Proof) -> Proof:
-    """What differed once may differ again, though one trial did not show it."""
+    """Add the recorded faults to a new proof.
+
+    An output that differed once may differ again, even though one trial did not show it.
+    """
     for name, fault in record.faults.items() if record else ():
         proof = proof.refuting([name], fault)
     return proof

@@ -17,7 +17,7 @@ from .scheduler import Line, Scheduler
 
 
 class Engine:
-    """An open chain with its scheduler. In a forked child it starts afresh, or refuses."""
+    """An open chain with its scheduler and lobby."""
 
     def __init__(self, open_chain: Callable[[], Chain], max_batch: int = 1) -> None:
         self.max_batch = max_batch
@@ -33,6 +33,7 @@ class Engine:
 
     @property
     def chain(self) -> Chain:
+        """The open chain. A forked child that lost it reopens it, if all stages are on this CPU."""
         with self._opening:
             if self._chain is None:
                 if not self._on_this_cpu:
@@ -44,7 +45,10 @@ class Engine:
             return self._chain
 
     def tidy(self, blocks: list[Block] | None = None) -> None:
-        """Have the stages give back, soon, what a sequence has dropped. It had rows in `blocks`."""
+        """Queue a job in which the stages free the memory that a sequence has dropped.
+
+        `blocks` are the blocks in which the sequence had rows.
+        """
         if blocks or not self._on_this_cpu:
             with suppress(RunError):  # a closed pipeline has given everything back
                 self.scheduler.submit(self._tidy(blocks or []), Line())
@@ -66,7 +70,10 @@ class Engine:
             self._chain.close()
 
     def after_fork(self) -> None:
-        """No thread of the parent's is here, and whatever one of them had locked stays locked."""
+        """Give a forked child a new scheduler and lobby, and drop the chain if it is unsafe to use.
+
+        The parent's other threads do not exist in the child, and what they had locked stays locked.
+        """
         closed = self.scheduler.closed
         if self._has_thread_pools or not (self._on_this_cpu and self.scheduler.idle):
             # Never freed, since a session would wait for its threads to end.

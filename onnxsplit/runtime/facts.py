@@ -8,7 +8,7 @@ from .engine import Engine
 
 
 class SessionFacts:
-    """Answers from the manifest where it can, and otherwise asks the stages' sessions."""
+    """The base of `Pipeline`, which answers from the manifest or else from the stages' sessions."""
 
     _engine: Engine
 
@@ -161,7 +161,10 @@ class SessionFacts:
         return self._by_port(self.get_outputs(), "get_outputs", "get_output_memory_infos")
 
     def _by_port(self, ports: list[Port], listing: str, method: str) -> list[Any]:
-        """Return what the first stage with each port says of it."""
+        """Return what `method` gives for each port, at the first stage that has that port.
+
+        `listing` is the session's method that lists the ports in the order of those answers.
+        """
         found: dict[str, Any] = {}
         for listed, answers in zip(self._ask_all(listing), self._ask_all(method), strict=True):
             found = dict(zip((port.name for port in listed), answers, strict=False)) | found

@@ -1,4 +1,4 @@
-"""The futures that callers get."""
+"""The futures in which a pipeline or a sequence gives its results to callers."""
 
 import os
 import threading
@@ -30,6 +30,8 @@ class Answer(Future[T]):
         return super().exception(timeout)
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        """Add a callback. If `settle` triggers it, it is put off until `call_back`."""
+
         def call_or_put_off(future: Any) -> None:
             if future._settler is threading.current_thread():
                 future._due.append(fn)
@@ -39,13 +41,14 @@ class Answer(Future[T]):
         super().add_done_callback(call_or_put_off)
 
     def settle(self, result: T, error: BaseException | None) -> bool:
-        """Set the outcome. Tell whether there are callbacks, which are left to `call_back`."""
+        """Set the result or the error, and tell whether there are callbacks for `call_back`."""
         self._settler = threading.current_thread()
         self.set_result(result) if error is None else self.set_exception(error)
         self._settler = None
         return bool(self._due)
 
     def call_back(self) -> None:
+        """Call the callbacks that `settle` has put off."""
         while self._due:
             super().add_done_callback(self._due.pop(0))  # which calls it, and logs what it raises
 
@@ -63,6 +66,7 @@ class LoopAnswer(Answer[T]):
 
 
 def refused(error: Exception) -> Future[Any]:
+    """Return a future that has already failed with `error`."""
     future: Future[Any] = Future()
     future.set_exception(error)
     return future

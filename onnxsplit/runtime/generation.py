@@ -17,7 +17,7 @@ _NEW_TOKENS = 32
 
 
 class Generation(NamedTuple):
-    """The tokens of all users in a second, and the seconds that each user waits."""
+    """The tokens a second of all users together, and the seconds that a user waits for a token."""
 
     tokens_per_second: float
     time_to_first_token: float
@@ -28,7 +28,10 @@ class Generation(NamedTuple):
 def time_generation(
     pipe: Pipeline, example: Values, users: int, chunk: int | None, seconds: float
 ) -> Generation:
-    """Prompts have from half of the example's tokens to all. A user who is done starts anew."""
+    """Time `users` concurrent users who generate tokens for about `seconds`.
+
+    The prompts have from half of the example's tokens to all. A user who is done starts anew.
+    """
     roles = pipe._divisions.roles
     has_rows = any(role.batch is not None for role in roles.fed)
     text, longest = (
@@ -42,7 +45,7 @@ def time_generation(
     stopped = threading.Event()
 
     def answer(feeds: Sequence[Values]) -> list[float]:
-        """Return the moment of the request, and that of each token."""
+        """Run one sequence, and return the time of its start and of each token."""
         moments = [time.perf_counter()]
         with pipe.sequence(chunk=chunk) as sequence:
             for step in (step for step in feeds if not stopped.is_set()):
@@ -56,7 +59,7 @@ def time_generation(
             answers.append(answer(steps[prompt]))
         return answers
 
-    answer(steps[longest][:2])  # any trial is over
+    answer(steps[longest][:2])  # a warm-up, so that no trial is timed
     with ThreadPoolExecutor(users) as pool:
         began = time.perf_counter()
         try:
@@ -73,6 +76,7 @@ def time_generation(
 
 
 def _steps(text: MadeUpText, prompt: int) -> list[Values]:
+    """Return the feeds of each step: a prompt of `prompt` tokens, and then the new tokens."""
     each = text.fixed_length or 1
     stops = [(text.fixed_length or prompt) + each * k for k in range(_NEW_TOKENS)]
     first, *later = pairwise([0, *stops])

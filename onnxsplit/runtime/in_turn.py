@@ -13,7 +13,7 @@ from .routing import Request, Router
 
 
 class Waiting(Protocol):
-    """Holds the values of each sample, by its name, until the next part is loaded."""
+    """A store that holds each sample's values, by its name, until the next part is loaded."""
 
     def __getitem__(self, sample: str) -> Values: ...
 
@@ -27,9 +27,10 @@ def run_in_turn(
     waiting: Waiting,
     watch: Callable[[int, str, Values], None] | None = None,
 ) -> None:
-    """Replace each sample's feeds in `waiting` with the model's outputs.
+    """Load each part in turn, and take every sample through it.
 
-    `watch` is given a part's index, a sample's name, and what that part is about to be fed.
+    Each sample's feeds in `waiting` are replaced with the model's outputs. `watch` is given a
+    part's index, a sample's name, and what that part is about to be fed.
     """
     router, outputs = Router(manifest), [port.name for port in manifest.outputs]
     with phase("run", len(openers) * len(samples), "run") as advance:

@@ -1,4 +1,9 @@
-"""Running a sequence's one-token steps with those of others, where that is proven."""
+"""Running a sequence's one-token steps in a batch with those of others, where that is proven.
+
+Such a step waits in the `lobby` for a `joint_step`. Afterwards the sequence is *seated*: its caches
+and states are rows of `blocks`, which it may share. For any other step it first takes copies of
+those rows, and then runs singly.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -27,11 +32,12 @@ Singly = Callable[[Step, Sequence[str] | None, Any], Job[Outcome]]
 
 
 class Joining:
-    """One sequence among others."""
+    """The runner of one sequence's steps, which joins them with those of others where it can."""
 
     def __init__(
         self, engine: Engine, divisions: Divisions, stepper: Stepper, singly: Singly
     ) -> None:
+        """`singly` runs a step that is not to be joined."""
         self._engine, self._divisions, self._stepper = engine, divisions, stepper
         self._roles, self._singly = divisions.roles, singly
         self._seat = Seat()
@@ -42,6 +48,7 @@ class Joining:
         self._carried = dict.fromkeys(role.name for role in self._roles.carried)
 
     def run(self, step: Step, names: Sequence[str] | None, options: Any) -> Job[Outcome]:
+        """Run a step, joined if possible, and return its outputs and what is then held."""
         wanted = self._engine.chain.request(names, self._carried | step.feeds).wanted
         has_begun = step.held.length != 0 and not self.is_fed_caches(step.given)
         cause, proof = "", self._proof
@@ -56,7 +63,8 @@ class Joining:
                     self._proof = proof
                     return (yield from self._joined(step, wanted, options, proof))
         step = step._replace(held=(yield from self.on_its_own(step.held)))
-        outcome = yield from self._singly(step, names, options)  # first: the feeds may be at fault
+        # Run before warning, since the feeds may be at fault.
+        outcome = yield from self._singly(step, names, options)
         if cause:
             self._divisions.warn_once(cause, f"steps run singly, not joined, since {cause}.")
         self._proof = proof
@@ -64,10 +72,11 @@ class Joining:
         return outcome
 
     def is_fed_caches(self, given: Feeds) -> bool:
+        """Tell whether the caller's feeds include a cache or a state."""
         return not self._carried.keys().isdisjoint(given)
 
     def on_its_own(self, held: Held) -> Job[Held]:
-        """Return what the sequence holds, with a copy of each cache and state that it shares."""
+        """Return `held` with its own copy of each cache and state that is in a block."""
         if not held.is_seated:
             return held
         chain, seat, copies = self._engine.chain, self._seat, dict[str, Any]()
@@ -81,9 +90,10 @@ class Joining:
         return replace(held, values=copies | held.values, is_seated=False)
 
     def give_up_seat(self) -> None:
-        """Free the sequence's rows, and soon after any block that is then mostly unused.
+        """Free the sequence's rows, and soon afterwards any block that is then mostly unused.
 
-        The collector may call this in the middle of the lobby's work, so the lobby is not told.
+        The garbage collector may call this in the middle of the lobby's work, so the lobby is not
+        told.
         """
         blocks = [place.block for place in self._seat.places.values()]
         self._seat = Seat()
@@ -91,6 +101,7 @@ class Joining:
             self._engine.tidy(blocks)
 
     def _why_unlike_a_trial(self, step: Step) -> str:
+        """Return why a trial of joined steps says nothing about this step, or "" if it applies."""
         roles, feeds, held = self._roles, step.feeds, step.held.values
         if step.held.length is None:
             return "a sequence was fed caches or states that do not show their number of tokens"
@@ -117,6 +128,7 @@ class Joining:
         return ""
 
     def _proven(self, step: Step) -> Proof:
+        """Return the proof of joined steps for such feeds, or a failed one if NoTrial is raised."""
         stepper, roles = self._stepper, self._roles
         single = single_axes(roles, step.feeds)
         try:
@@ -133,6 +145,7 @@ class Joining:
     def _joined(
         self, step: Step, wanted: Sequence[str], options: Any, proof: Proof
     ) -> Job[Outcome]:
+        """Run a step through the lobby, and return its outputs and what the sequence then holds."""
         seat, lobby, past = self._seat, self._engine.lobby, step.size.past
         places = seat.places or own_places(
             self._stepper.shelves(proof.side), step.held.values, past
@@ -153,7 +166,10 @@ class Joining:
             lobby.leave(ticket)
 
     def _turn(self, ticket: Ticket) -> Job[tuple[JointStep | None, int]]:
-        """Return the step that has run, and the ticket's row in it; or None, to run it alone."""
+        """Wait for the ticket's turn, and return the joint step that ran and the ticket's row.
+
+        None in place of the joint step means that the sequence's step is still to run, alone.
+        """
         try:
             yield ticket
             return ticket.joint, ticket.number
@@ -168,6 +184,7 @@ class Joining:
     def _join(
         self, proof: Proof, options: Any, seated: Sequence[Ticket | Seat], seating: Seating
     ) -> JointStep:
+        """Return the joint step of the rows `seated`, in which a `Seat` is an absent sequence."""
         like = next(each.row for each in seated if isinstance(each, Ticket))
         rows = [
             each.row

@@ -1,4 +1,9 @@
-"""One-token steps of several sequences, run as the rows of one batch."""
+"""Running one-token steps of several sequences as the rows of one batch.
+
+The sequences differ in length, so the shorter rows are padded. Caches that are extended in place
+are gathered in one block, where they can stay from step to step. The others are copied into a
+padded batch whenever they are not one already.
+"""
 
 from collections.abc import Container, Hashable, Mapping, MutableMapping, Sequence
 from functools import cached_property
@@ -20,22 +25,22 @@ from .passage import Passage
 from .routing import Request
 
 JoinedFeeds = dict[str, tuple[list[ref[Any]], Any]]
-"""For some inputs, each row's array in the last step, and the batch of those."""
+"""For each kept input, the rows' arrays in the last joint step, and the batch made of them."""
 
 
 class Row(NamedTuple):
-    """One sequence's step. One that wants nothing only holds the row of an absent sequence."""
+    """One sequence's step. A row with nothing `wanted` only stands in for an absent sequence."""
 
     feeds: Values
     past: int
     places: Places
     wanted: Sequence[str] = ()
     kept: Container[str] = ()
-    """The feeds that the sequence holds, and so nobody changes, such as an encoder's output."""
+    """The names of the feeds that the sequence holds, and so do not change: an encoder's output."""
 
 
 class Seating(NamedTuple):
-    """Where the rows' caches are to be, if they are extended in place."""
+    """The blocks and rows for the caches that a joint step extends in place."""
 
     blocks: MutableMapping[Shelf, Block]
     first_row: int
@@ -44,12 +49,16 @@ class Seating(NamedTuple):
 
 
 def apart(rows: int) -> Seating:
-    """Return the seating of a step that has no group."""
+    """Return the seating of a joint step that belongs to no group in the lobby."""
     return Seating({}, 0, rows, {})
 
 
 class JointStep(Passage):
-    """Each stage puts its caches in order when the step reaches it. No row's own are changed."""
+    """The passage of several sequences' steps as one batch.
+
+    Each stage arranges its caches as a batch when the step reaches it. What a sequence held before
+    the step stays intact.
+    """
 
     may_run_here = False
 
@@ -62,7 +71,7 @@ class JointStep(Passage):
         seating: Seating,
         options: Any = None,
     ) -> None:
-        """`side` is where the shorter rows are padded."""
+        """`side` is the side on which the shorter rows are padded."""
         self._roles, self._side, self._rows, self._seating = roles, side, rows, seating
         self._size = StepSize(len(rows), max(row.past for row in rows), 1)
         self._presents = {role.output: role for role in roles.of_kind(*CARRIED)}
@@ -74,9 +83,10 @@ class JointStep(Passage):
         self._made: Values = {}
         self._places = [dict(row.places) for row in rows]
         self._copies: list[Values] = [{} for _ in rows]
-        """The presents that each row wants."""
+        """For each row, copies of the presents (cache and state outputs) that it wants."""
 
     def advance(self, number: int, stage: int) -> None:
+        """Arrange a stage's caches and states, run the stage, and keep the finished presents."""
         shelves, values = list(self._rows[0].places), self._request.values
         if stage == 0:
             values |= self._joined_feeds() | self._blanks()
@@ -91,10 +101,11 @@ class JointStep(Passage):
 
     @cached_property
     def outputs(self) -> Values:
-        """Those of the whole batch, other than the presents."""
+        """The wanted outputs of the whole batch, other than the presents."""
         return dict(zip(self._request.wanted, self.results()[0], strict=True))
 
     def outputs_of(self, row: int, batch_axes: Mapping[str, int | None]) -> Values:
+        """Return the outputs that one row wants, cut from the batch along `batch_axes`."""
         own = dict(self._copies[row])
         for name in (name for name in self._rows[row].wanted if name not in own):
             batch, axis = self.outputs[name], batch_axes[name] or 0
@@ -106,13 +117,16 @@ class JointStep(Passage):
         return self._copies[row]
 
     def places_of(self, row: int) -> Places:
+        """Return where a row's caches and states are after the step."""
         return self._places[row]
 
     @cached_property
     def state_shapes(self) -> Hashable:
+        """The `row_shapes` of the states after the step."""
         return row_shapes(states_of(self._roles), self._made)
 
     def _joined_feeds(self) -> Values:
+        """Return the rows' feeds as one batch, with the masks padded to one width."""
         feeds = {}
         for name, first in self._rows[0].feeds.items():
             role, each = self._roles.by_name[name], [row.feeds[name] for row in self._rows]
@@ -129,6 +143,7 @@ class JointStep(Passage):
         return feeds
 
     def _batch_of(self, name: str, arrays: Sequence[Any], axis: int) -> Any:
+        """Concatenate the rows' arrays. If all rows keep the same ones, reuse the last batch."""
         if not all(name in row.kept for row in self._rows):
             return np.concatenate(arrays, axis)
         sources, batch = self._seating.feeds.get(name, ([], None))
@@ -144,7 +159,10 @@ class JointStep(Passage):
         return np.concatenate([padding, mask] if self._side == LEFT else [mask, padding], role.past)
 
     def _blanks(self) -> Values:
-        """A stage may measure a cache before the one that holds it has put it in order."""
+        """Return stand-ins with the batch's shapes, for what is not extended in place.
+
+        A stage may read a cache's shape before the stage that keeps the cache has padded it.
+        """
         rows, past, _ = self._size
         return {
             role.name: _blank(role, shape_of(place.block.values[role.name]), rows, past)
@@ -157,6 +175,7 @@ class JointStep(Passage):
         return padded(self.chain, places, self._size.past, self._side == LEFT)
 
     def _gathered(self, shelf: Shelf) -> Values:
+        """Move a shelf's rows into one block, to be extended there, and return its tensors."""
         places, total = [row.places[shelf] for row in self._rows], self._size.total
         blocks, first, most_rows, _ = self._seating
         if len(places) > 1:
@@ -208,7 +227,10 @@ class JointStep(Passage):
 
 
 def absent_row(roles: Roles, like: Row, past: int, places: Places) -> Row:
-    """Return a step that writes only behind a sequence's tokens, and so leaves its row as it is."""
+    """Return a row that stands in for an absent sequence, with feeds modelled on `like`.
+
+    It writes only behind the sequence's tokens, and so leaves those as they are.
+    """
     size, feeds = StepSize(1, past, 1), dict(like.feeds)
     for role in roles.fed:
         if follows_from_size(role) and role.name in feeds:
@@ -217,12 +239,15 @@ def absent_row(roles: Roles, like: Row, past: int, places: Places) -> Row:
 
 
 def row_shapes(roles: Sequence[Role], held: Values) -> Hashable:
-    """Return what of their shapes the caches or states of two sequences must have in common."""
+    """Return the shapes of some caches or states, without their rows and a growing cache's length.
+
+    Two sequences can be joined only if these are equal.
+    """
     return tuple(_blank(role, shape_of(held[role.name]), 1, 0) for role in roles)
 
 
 def states_of(roles: Roles) -> list[Role]:
-    """Return what is carried whole, whatever its shape. Only a growing cache is padded."""
+    """Return the roles of all that is carried without padding, which is all but growing caches."""
     return [role for role in roles.carried if role.kind != CACHE]
 
 

@@ -1,4 +1,12 @@
-"""Where one-token steps wait for the first stage, and are sorted into groups that run together."""
+"""Sorting the waiting one-token steps of many sequences into joint steps.
+
+Each sequence has a *seat*, and each of its waiting steps a *ticket*. A *group* is a set of
+sequences that keep their rows from one joint step to the next. There is a group for each stage, so
+that all stages have work, or more if the groups would be too large. A sequence that was answered
+lately is *expected* back, and a group that lacks it waits for a moment.
+
+The lobby only says which row each sequence is to have. The joint step moves the caches.
+"""
 
 import math
 import threading
@@ -18,10 +26,12 @@ from .passage import Done
 from .workers import Workers
 
 _PATIENCE, _MOST_PATIENCE = 0.1, 0.01
-"""Callers that were answered together come back one by one. A step waits for them for this share
-of the time that a step takes, and for this many seconds at most."""
+"""The longest wait for expected sequences: as a fraction of a step's time, and in seconds.
+
+Callers that were answered together come back one by one. The shorter of the two limits applies.
+"""
 _ROUNDS_MISSED = 2
-"""After these, a sequence is no longer expected back."""
+"""The rounds, of a step for each group, after which a sequence is no longer expected back."""
 
 
 @dataclass(eq=False)
@@ -38,31 +48,31 @@ class Seat:
     """What the lobby knows of one sequence. The sequence frees its row by dropping this."""
 
     places: Places = field(default_factory=dict)
-    """Empty while the sequence holds its caches and states by itself."""
+    """Where its caches and states are. This is empty while the sequence holds them by itself."""
     group: Group | None = None
     kind: Hashable = None
-    """That of its last step."""
+    """The kind of its last step."""
     length: int = 0
-    """No token of it lies further in its row."""
+    """An upper bound on the number of tokens in its row."""
     answered: int = 0
     """The number of steps that had been started when it was last answered."""
 
 
 @dataclass(eq=False)
 class Ticket:
-    """A waiting step. Once its turn has come, it has been run in `joint`, or is to run alone."""
+    """A waiting step. When it is resumed, it has run in `joint`, or else is to run alone."""
 
     lobby: "Lobby"
     seat: Seat
     row: Row
     kind: Hashable
-    """Only steps of one kind are joined."""
+    """What steps must have in common to be joined."""
     join: Callable[[Sequence["Ticket | Seat"], Seating], JointStep]
     joint: JointStep | None = None
     number: int = 0
     """Its row in `joint`."""
     since: float = 0.0
-    """When it began to wait, and later to run. It stays 0 if it never enters the lobby."""
+    """The time at which it began to wait, and later to run. It is 0 unless it enters the lobby."""
     stopped: bool = False
 
     @property
@@ -70,7 +80,7 @@ class Ticket:
         return not self.seat.places
 
     def run_here(self) -> None:
-        """With nobody else at work, its turn has come."""
+        """Do nothing: with no other job under way, the step may run alone at once."""
 
     def start(self, workers: Workers, done: Done) -> None:
         self._done = done
@@ -89,15 +99,16 @@ class _Choice(NamedTuple):
     tickets: list[Ticket]
     group: Group
     size: int
-    """The rows that the group should have, if all groups are to be alike."""
+    """The number of rows that the group should have, if all groups are to be of one size."""
     may_grow: bool
-    """Whether a sequence that belongs in it is expected back."""
+    """Whether a sequence that belongs in the group is expected back."""
 
 
 class Lobby:
-    """Keeps one step under way for each stage, of at most `most_rows` sequences.
+    """The waiting room for steps, which keeps up to one joint step under way for each stage.
 
-    Only workers take its lock or move its seats. A caller's thread may be interrupted anywhere.
+    A joint step has at most `most_rows` sequences. Only workers take the lobby's lock or move its
+    seats, since a caller's thread may be interrupted anywhere.
     """
 
     def __init__(self, workers: Workers, most_rows: int) -> None:
@@ -111,12 +122,13 @@ class Lobby:
         self._last_answer = self._patience = 0.0
 
     def enter(self, ticket: Ticket) -> None:
+        """Add a ticket, for the first stage's worker to consider. Any thread may call this."""
         ticket.since = time.perf_counter()
         self._arrivals.append(ticket)
         self._workers.post(0, self._start_next)
 
     def leave(self, ticket: Ticket) -> None:
-        """Say that a ticket's step has ended, well or not."""
+        """Note that a ticket's step has ended, well or not, and expect its sequence back."""
         if not ticket.since:
             return
         with self._lock:
@@ -129,12 +141,13 @@ class Lobby:
                 self._workers.post(0, self._start_next)
 
     def forget(self, seat: Seat) -> None:
-        """Expect no step of a sequence, and give its row to the next that needs one."""
+        """Stop expecting a sequence, and free its row for the next one that needs a row."""
         with self._lock:
             self._expected.discard(seat)
             _unseat(seat)
 
     def _start_next(self) -> None:
+        """Start the next joint step if there is room, or set an alarm if more rows are expected."""
         with self._lock:
             self._let_in()
             if not self._waiting or len(set(self._running.values())) >= self._stages:
@@ -169,10 +182,11 @@ class Lobby:
             self._expected.discard(ticket.seat)
 
     def _choose(self) -> _Choice:
-        """Choose among the steps that are of one kind with the oldest whose group is not running.
+        """Choose the steps that are to run together next, and their group.
 
-        The active sequences are spread evenly over the groups that are due. A move copies a row,
-        so a sequence stays in its group unless there are too many groups, or too few.
+        They are of the same kind as the oldest step whose group is not running. The active
+        sequences are spread evenly over as many groups as there should be. A move copies a row, so
+        a sequence stays in its group unless there are too many groups, or too few.
         """
         busy = set(self._running.values())
         oldest = next((t for t in self._waiting if t.seat.group not in busy), self._waiting[0])
@@ -184,7 +198,7 @@ class Lobby:
         size = math.ceil(len(active) / due_groups)
         surplus = len({seat.group for seat in active} - {None}) - due_groups
         ready = (t.seat.group for t in alike if t.seat.group and t.seat.group not in busy)
-        home = next(ready, None) if surplus >= 0 or oldest.seat.group else None  # or a new one
+        home = next(ready, None) if surplus >= 0 or oldest.seat.group else None  # None: a new group
 
         def is_welcome(seat: Seat) -> bool:
             has_missed_its_group = home is None and seat.group in busy
@@ -202,6 +216,7 @@ class Lobby:
         return max(min(self._stages, sequences), math.ceil(sequences / self._most_rows))
 
     def _still_expected(self, kind: Hashable) -> list[Seat]:
+        """Forget the sequences that have stayed away too long, and return the others of `kind`."""
         everyone = len(self._expected) + len(self._waiting) + len(self._running)
         rounds = _ROUNDS_MISSED * max(self._stages, self._groups_for(everyone))
         for seat in list(self._expected):
@@ -210,7 +225,11 @@ class Lobby:
         return [seat for seat in self._expected if seat.kind == kind]
 
     def _joint_step(self, tickets: Sequence[Ticket], group: Group, size: int) -> JointStep:
-        """The batch runs from the first of the tickets' rows to the last."""
+        """Seat the tickets in a group, and return their joint step.
+
+        Its batch reaches from the first of their rows to the last, with any absent sequence
+        between.
+        """
         present = {ticket.seat: ticket for ticket in tickets}
         seats = self._rearranged(group, tickets, size)
         rows = {seat: row for row, seat in seats.items() if seat in present}
@@ -221,7 +240,11 @@ class Lobby:
         return tickets[0].join(batch, Seating(group.blocks, start, self._most_rows, group.feeds))
 
     def _rearranged(self, group: Group, tickets: Sequence[Ticket], size: int) -> dict[int, Seat]:
-        """Give each ticket a row. An absent sequence keeps its own, if a move would be a copy."""
+        """Give each ticket a row in a group, and return the group's seats by row.
+
+        An absent sequence that is expected back keeps its row, if the group has room and the caches
+        are extended in place. Moving it would then cost a copy.
+        """
         present, first = [ticket.seat for ticket in tickets], tickets[0]
         is_in_place = any(shelf.in_place for shelf in first.row.places)
         absent = [seat for _, seat in sorted(group.seats.items()) if seat not in present]
@@ -232,12 +255,12 @@ class Lobby:
             _seat(seat, group)
         for _, seat in sorted(group.seats.items(), reverse=True):
             if seat in present:
-                _seat(seat, group)  # which closes the gaps
+                _seat(seat, group)  # this closes the gaps between rows
         return dict(group.seats)
 
 
 def _seat(seat: Seat, group: Group) -> None:
-    """Give a sequence the first free row of a group, be that its own."""
+    """Give a sequence the first free row of a group, which may be the one that it had."""
     _unseat(seat)
     group.seats[next(row for row in count() if row not in group.seats)] = seat
     seat.group = group

@@ -1,4 +1,9 @@
-"""Requests on their way through the stages, and the jobs that wait for them."""
+"""Taking requests through the stages' queues, and the jobs that wait for that.
+
+A *job* is a generator for one call of a pipeline or a sequence. It yields what it waits for, and
+the scheduler resumes it when that is done. Usually it waits for a *passage*, which takes one
+request, or the micro-batches or chunks of one, through all stages.
+"""
 
 import threading
 from collections.abc import Callable, Generator, Sequence
@@ -27,7 +32,7 @@ class Awaited(Protocol):
         """Queue the work. A worker calls `done` when none of it is left, with any error."""
 
     def stop(self) -> None:
-        """Fail as soon as that can be done."""
+        """Make the work fail as soon as possible."""
 
 
 Job = Generator[Awaited, None, T]
@@ -37,13 +42,13 @@ Job = Generator[Awaited, None, T]
 class Passage:
     """A request, or the micro-batches or chunks of one, each a stage behind the one before it.
 
-    It has one item at most in each stage's queue, so that nobody waits for two of them.
+    A passage has at most one item in each stage's queue, so that no other job waits behind two.
     """
 
     def __init__(self, chain: Chain, requests: Sequence[Request]) -> None:
         self.chain, self.requests = chain, requests
         self.passed = [0] * len(chain.stages)
-        """How many requests each stage has finished."""
+        """The number of `requests` that each stage has finished."""
         self._lock = threading.Lock()
         self._queued: set[int] = set()
         self._error: BaseException | None = None
@@ -53,9 +58,11 @@ class Passage:
         return len(self.requests) == 1
 
     def advance(self, number: int, stage: int) -> None:
+        """Run a stage on `requests[number]`."""
         self.chain.advance(stage, self.requests[number])
 
     def is_ready(self, number: int, stage: int) -> bool:
+        """Tell whether `requests[number]` may enter a stage now."""
         if stage:
             return self.passed[stage - 1] > number
         return number - self.passed[-1] <= len(self.passed)  # further ahead would only take memory
@@ -72,7 +79,7 @@ class Passage:
         workers.post(0, partial(self.enter, workers, done))
 
     def enter(self, workers: Workers, done: Done) -> None:
-        """Begin at once. This is for the first stage's worker."""
+        """Run the first stage at once, without queueing. Only that stage's worker may call this."""
         self._queued.add(0)
         self._work(workers, done, 0)
 
@@ -80,6 +87,10 @@ class Passage:
         self._error = self._error or CancelledError()
 
     def _work(self, workers: Workers, done: Done, stage: int) -> None:
+        """Run a stage's next item, and queue all that is then ready.
+
+        Call `done` once no stage has an item of this passage left.
+        """
         try:
             if self._error is None:
                 self.advance(self.passed[stage], stage)
@@ -100,7 +111,7 @@ class Passage:
 
 
 class Errand(Passage):
-    """Some work for each stage's worker in turn."""
+    """A passage that runs no model, but has each stage's worker in turn call `work(stage)`."""
 
     may_run_here = False
 
@@ -119,7 +130,10 @@ def through(chain: Chain, request: Request) -> Job[list[Any]]:
 
 
 def run_here(job: Job[T]) -> T:
-    """Do a job that waits only for passages in this thread, past the queues, as trials do."""
+    """Run a job in this thread, bypassing the queues, as trials do.
+
+    The job may wait only for passages.
+    """
     try:
         passage = next(job)
         while True:

@@ -1,4 +1,4 @@
-"""The parts of a model, as easy to use as the model was."""
+"""`Pipeline`, which runs the parts in a folder as a session runs the whole model."""
 
 import asyncio
 from collections import deque
@@ -83,7 +83,7 @@ class Pipeline(SessionFacts):
         corrections, on_cpus = parse_roles(roles, manifest.inputs), is_on_cpus(manifest, devices)
         self._divisions = Divisions(self._folder, manifest, corrections, on_cpus)
         if corrections:
-            _ = self._divisions.roles  # so that a wrong one is refused now
+            _ = self._divisions.roles  # so that a wrong correction is refused now
         self._batches = None
         if micro_batch is not None:
             rows = whole_number(option("micro_batch"), micro_batch)
@@ -169,7 +169,7 @@ class Pipeline(SessionFacts):
             for feeds in many_feeds:
                 try:
                     pending.append(self.submit(feeds))
-                except RunError as closed:  # which comes after the answers that were accepted
+                except RunError as closed:  # raised only after the earlier answers
                     pending.append(refused(closed))
                     break
                 own.add(pending[-1])
@@ -212,6 +212,7 @@ class Pipeline(SessionFacts):
     def _submit(
         self, names: OutputNames, feeds: Feeds, options: Any, answer: Answer[list[Any]], wait: bool
     ) -> Future[list[Any]]:
+        """Submit a request on copies of the feeds. An InputError is put in the returned future."""
         chain = self._engine.chain
         try:
             request = chain.request(names, owned(feeds, chain.manifest.inputs), options)

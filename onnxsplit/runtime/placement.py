@@ -24,7 +24,7 @@ Threads = int | Sequence[int]
 
 
 def open_to_run(location: FolderPath) -> tuple[Path, Manifest]:
-    """Open a parts folder, with the ports and files that any converted parts have now."""
+    """Return a parts folder and its manifest, with the ports and files of any edited parts."""
     folder, manifest = open_folder(location)
     if manifest.is_edited:
         from ..parts.edited import as_edited  # only this needs onnx, which is slow to import
@@ -42,6 +42,7 @@ def open_chain(
     ray: str | None = None,
     session_options: Callable[[Any], object] | None = None,
 ) -> Chain:
+    """Open every part of a folder on its device, in this process or on the Ray cluster `ray`."""
     folder, manifest = open_to_run(location)
     if not (session_options is None or callable(session_options)):
         raise InputTypeError("session_options is a function that changes a stage's SessionOptions.")
@@ -58,7 +59,7 @@ def open_chain(
 
 
 def open_all(openers: Iterable[Callable[[], Stage]]) -> list[Stage]:
-    """Open every stage, or else none."""
+    """Open every stage. If one fails, close those that are already open."""
     with ExitStack() as on_failure:
         stages = [on_failure.enter_context(closing(open_stage())) for open_stage in openers]
         on_failure.pop_all()
@@ -96,6 +97,10 @@ def _settings(
 
 
 def one_for_each_part(manifest: Manifest, devices: Devices | None) -> list[DeviceSpec]:
+    """Return each part's device, from the caller's `devices` or else from the manifest.
+
+    Neighbours share a device if there are fewer than parts. A `cpu_only` part always gets a CPU.
+    """
     if devices is None:
         return [part.device or "cpu" for part in manifest.parts]
     is_pair = isinstance(devices, tuple) and len(devices) == 2 and isinstance(devices[1], dict)
@@ -119,7 +124,7 @@ def is_on_cpus(manifest: Manifest, devices: Devices | None) -> bool:
 
 
 def _is_a_cpu(spec: DeviceSpec) -> bool:
-    """On Ray, a device's name may end in `@resource`."""
+    """Tell whether a device is a CPU, ignoring the `@resource` that it may end in on Ray."""
     name = spec[0] if isinstance(spec, tuple) and spec else spec
     return str(name).partition("@")[0].lower() in ("cpu", CPU_PROVIDER.lower())
 
@@ -132,6 +137,7 @@ def shared_out(devices: Sequence[T], manifest: Manifest) -> list[T | None]:
 
 
 def threads_for_each_part(manifest: Manifest, threads: Threads | None) -> list[int | None]:
+    """Check the caller's `threads`, and return each part's number, or None for the default."""
     parts = len(manifest.parts)
     if threads is None:
         return [None] * parts

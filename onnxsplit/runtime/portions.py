@@ -1,4 +1,7 @@
-"""Joining the portions of an output, and judging in a trial whether that gives the whole."""
+"""Joining the portions of an output, and judging in a trial whether that gives the whole.
+
+A *portion* of an output is what one micro-batch or one chunk gives of it.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +18,10 @@ _WIDER_FOR_CACHES = 4
 
 
 def joined(portions: Sequence[Any], axis: int | None, room: Callable[..., Any] = np.empty) -> Any:
-    """Join portions along an axis, in an array that `room` allocates, or raise ValueError."""
+    """Join portions along an axis, in an array that `room` allocates, or raise ValueError.
+
+    With no axis, the last portion is the whole.
+    """
     if axis is None:
         return portions[-1]
     if isinstance(portions[0], list):
@@ -30,8 +36,9 @@ def joined(portions: Sequence[Any], axis: int | None, room: Callable[..., Any] =
 def limits_for(roles: Roles, tolerance: float) -> dict[str, float]:
     """Return how far each output may move in a trial.
 
-    Coarse rounding builds up in the caches of deep layers, to thrice what the logits show. What
-    only a cache can show, a token in the wrong place, moves it by its whole range.
+    Caches and states get a wider limit if rounding is coarse, since it builds up in deep layers to
+    three times what the logits show. That hides no fault: a token in the wrong place, which only a
+    cache can show, moves the cache by its whole range.
     """
     wider = tolerance * (_WIDER_FOR_CACHES if tolerance > FINE_ROUNDING else 1)
     presents = (role.output or "" for role in roles.of_kind(*CARRIED))
@@ -45,10 +52,11 @@ def judge(
     undivided: str,
     altered: Callable[[], Mapping[str, Any]] | None = None,
 ) -> Proof:
-    """Compare each output's portions with the whole, which is called `undivided` in a fault.
+    """Compare each output's joined portions with the whole, and return what that proves.
 
-    A wide limit could hide that the first portion depends on the others. So then `altered` runs
-    the whole again, with other data in all but the first portion.
+    `undivided` is what the message of a fault calls the whole. A wide limit could hide that the
+    first portion depends on the others. In that case `altered` is called to run the whole again,
+    with other data in all but the first portion, which must then stay the same.
     """
     joins, faults, doubted = {}, {}, []
     for name, expected in whole.items():
@@ -72,7 +80,7 @@ def judge(
             if axis is not None and is_an_array and np.shape(other[name]) == whole[name].shape:
                 first = range(portions[name][0].shape[axis])
                 apart = difference(whole[name].take(first, axis), other[name].take(first, axis))
-                # Two runs of one shape add up in one order, however coarsely the model rounds.
+                # Runs of the same shape sum in the same order, so the fine limit applies.
                 if apart.exceeds(FINE_ROUNDING):
                     faults[name] = f"differs from {undivided}{apart.amount}"
     proven = {name: axis for name, axis in joins.items() if name not in (*faults, *doubted)}
@@ -84,7 +92,10 @@ def _extent(value: Any) -> tuple[int, ...]:
 
 
 def _axis_that_adds_up(portions: Sequence[Any], whole: Any) -> int | None:
-    """There is one such axis at most, since the portions must equal the whole on all the others."""
+    """Return the axis along which the portions' sizes add up to the whole's, or None.
+
+    At most one axis can join them, since they must be as large as the whole on all the others.
+    """
     sizes, extents = _extent(whole), [_extent(portion) for portion in portions]
     if any(len(extent) != len(sizes) for extent in extents):
         return None

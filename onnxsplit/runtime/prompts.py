@@ -17,11 +17,11 @@ from .trials import NoTrial, text_like, try_chunks
 
 
 class _RunsWhole(Exception):
-    """A step cannot be divided. The message says why."""
+    """The refusal to divide a step into chunks. The message says why."""
 
 
 class Prompts:
-    """Runs each step as a `Stepper` does, `size` tokens at a time if it can."""
+    """A runner of steps like a `Stepper`, which takes `size` tokens at a time where it can."""
 
     def __init__(self, engine: Engine, divisions: Divisions, stepper: Stepper, size: int) -> None:
         self._engine, self._divisions, self._stepper, self._size = engine, divisions, stepper, size
@@ -35,6 +35,7 @@ class Prompts:
     def run(
         self, step: Step, names: Sequence[str] | None, options: Any
     ) -> Job[tuple[list[Any], Held]]:
+        """Run a step, in chunks if possible, and return its outputs and what is then held."""
         if step.size.new <= self._size:
             return (yield from self._stepper.run(step, names, options))
         wanted = self._engine.chain.request(names, step.held.values | step.feeds).wanted
@@ -43,12 +44,13 @@ class Prompts:
             return (yield from self._in_chunks(step, wanted, options, self._proof(step, wanted)))
         except (_RunsWhole, NoTrial) as refusal:
             cause = str(refusal)
-        outcome = yield from self._stepper.run(step, names, options)  # the feeds may be at fault
+        # Run before warning, since the feeds may be at fault.
+        outcome = yield from self._stepper.run(step, names, options)
         self._divisions.warn_once(cause, f"a step runs whole, not in chunks, since {cause}.")
         return outcome
 
     def _check_plain(self, step: Step) -> None:
-        """A proof is made on plain steps, and holds for no other."""
+        """Raise _RunsWhole unless the step is like the plain steps on which proofs are made."""
         if odd := step.not_plain:
             raise _RunsWhole(why_not_plain(odd))
         for span in spans_of(self._roles, step.feeds, step.size):
@@ -66,6 +68,7 @@ class Prompts:
                 raise _RunsWhole(f"{role.name!r} has another number of tokens than the rest")
 
     def _proof(self, step: Step, wanted: Sequence[str]) -> Proof:
+        """Return the proof of chunks, or raise _RunsWhole unless it covers all of `wanted`."""
         stepper, tolerance = self._stepper, self._divisions.tolerance
         proof = self._divisions.proof(
             CHUNKS if step.size.rows == 1 else CHUNKS_OF_ROWS,
@@ -79,6 +82,7 @@ class Prompts:
     def _in_chunks(
         self, step: Step, wanted: Sequence[str], options: Any, proof: Proof
     ) -> Job[tuple[list[Any], Held]]:
+        """Run a step in chunks and join its outputs, or raise _RunsWhole if that fails."""
         new, chain = step.size.new, self._engine.chain
         lengths = [min(self._size, new - start) for start in range(0, new, self._size)]
         last_only = {name for name in wanted if proof.joins[name] is None}

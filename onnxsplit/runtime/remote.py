@@ -1,4 +1,9 @@
-"""Stages as Ray actors. The driver passes references, so activations go from node to node."""
+"""Running stages as Ray actors, as seen from the driver.
+
+The driver passes only references, so activations go straight from node to node. A value that stays
+with its actor is known by a `Token`. Once the driver has dropped such a value, its next `run` or
+`stack` on that stage tells the actor to release it.
+"""
 
 import weakref
 from collections import Counter, deque
@@ -45,6 +50,7 @@ class RemoteStage:
     """The driver's handle on a stage that runs in a Ray actor."""
 
     def __init__(self, entry: PartEntry, demands: Mapping[str, float]) -> None:
+        """`demands` has the amount of each Ray resource that the actor needs, such as "GPU"."""
         self._entry, self._demands = entry, dict(demands)
         self._outputs = [port.name for port in entry.outputs]
         self._shape_only = entry.shape_only_inputs
@@ -54,7 +60,7 @@ class RemoteStage:
         self._actor = ray.remote(StageActor).options(**options).remote()
 
     def load(self, folder: Path, device: Device, settings: Settings) -> None:
-        """Have the actor read its part from a shared path, or else send it."""
+        """Have the actor open its part, after sending the files unless it sees the same ones."""
         path = part_path(folder, self._entry).absolute()
         paths = [(folder / name).absolute() for name in self._entry.files]
         seen = self._get(self._actor.fingerprints.remote(paths), _PLACEMENT_SECONDS)
@@ -77,7 +83,10 @@ class RemoteStage:
         arguments: list[Any] = []
 
         def numbered(value: Any) -> int:
-            """Ray resolves only the references that are arguments themselves."""
+            """Append a value to `arguments`, and return its index.
+
+            Ray resolves only the references that are arguments themselves.
+            """
             arguments.append(value.handle if isinstance(value, _Elsewhere) else value)
             return len(arguments) - 1
 
@@ -96,7 +105,7 @@ class RemoteStage:
         return np.empty(shape, dtype)
 
     def ask(self, method: str) -> Any:
-        if method == "get_session_options":  # which cannot be sent, but can be made again
+        if method == "get_session_options":  # they cannot be sent, but can be made again
             return self._local_options()
         if method not in ANSWERED:
             raise RunError(f"{method} gives objects that cannot leave a Ray actor.")
@@ -113,6 +122,7 @@ class RemoteStage:
     def _call(
         self, method: Any, names: Sequence[str], settings: Sequence[Any], arguments: Sequence[Any]
     ) -> Values:
+        """Call the actor's `run` or `stack`, and return a handle on each result, by `names`."""
         released = []
         with suppress(IndexError):  # another thread may take the last
             while True:
@@ -131,6 +141,7 @@ class RemoteStage:
         return results
 
     def _argument(self, name: str, value: Any) -> Any:
+        """Return what to send for an input: only its shape if the part reads no more than that."""
         if name in self._shape_only and getattr(value, "shape", None) is not None:
             return Blank(shape_of(value))
         return value.handle if isinstance(value, _Elsewhere) else value
@@ -142,6 +153,7 @@ class RemoteStage:
         return outcome
 
     def _get(self, reference: Any, seconds: float | None = None) -> Any:
+        """Wait for a Ray reference, and turn Ray's errors into DeviceError or RunError."""
         name = self._entry.files[0]
         try:
             return ray.get(reference, timeout=seconds)
@@ -164,7 +176,11 @@ def open_remote_stages(
     specs: Sequence[DeviceSpec],
     settings: Sequence[Settings],
 ) -> list[AnyStage]:
-    """A device may end in `@resource`, to put its stage on a node that has that Ray resource."""
+    """Start an actor for each part on the cluster at `address`, and load the part in it.
+
+    A device may end in `@resource`, to put its stage on a node that has that Ray resource. Stages
+    that name the same numbered GPU and resource each claim an equal fraction of a GPU.
+    """
     placed = [_placement(spec) for spec in specs]
     _attach(address)
     numbered = [(device, resource) for device, resource in placed if "device_id" in device.options]
@@ -195,12 +211,14 @@ def open_remote_stages(
 
 
 def _placement(spec: DeviceSpec) -> tuple[Device, str]:
+    """Return a device, and the Ray resource after its `@`, or "" if it has none."""
     text, options = (spec, {}) if isinstance(spec, str) else spec
     name, _, resource = text.partition("@")
     return parse_device((name, options)), resource
 
 
 def _attach(address: str) -> None:
+    """Connect to a running Ray cluster, unless Ray is initialised already."""
     if ray.is_initialized():
         return
     if address in ("", "local"):  # Ray would start a cluster of its own

@@ -16,16 +16,17 @@ class Request:
     """One run of the model, on its way through the parts."""
 
     values: Values
+    """The feeds at first, and then also each part's outputs, for as long as they are needed."""
     wanted: Sequence[str]
     kept: Mapping[str, str] = field(default_factory=dict)
-    """A sequence's states: outputs that outlive the request, each with the input that it feeds."""
+    """The outputs that a sequence keeps as caches or states, each with the input that it feeds."""
     call: Call = PLAIN
     adapter: Values = field(default_factory=dict)
-    """The weights that its run options activate. As in onnxruntime, they win over feeds."""
+    """The adapter weights that the run options activate. As in onnxruntime, they override feeds."""
 
 
 class Router:
-    """Gives each part what it reads, and drops each value after its last reader."""
+    """The wiring that gives each part what it reads, and drops each value after its last reader."""
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
@@ -43,6 +44,7 @@ class Router:
     def request(
         self, output_names: Sequence[str] | None, feeds: Feeds, options: Any = None
     ) -> Request:
+        """Return a new request, or raise InputError if the names of feeds or outputs do not fit."""
         check_names(feeds, self._manifest.inputs)
         for name in output_names or ():
             if name not in self._emitted:
@@ -51,11 +53,12 @@ class Router:
         return Request(dict(feeds), output_names or self._outputs, call=Call(options=options))
 
     def inputs(self, index: int, request: Request) -> Values:
+        """Return the values of a request that part `index` reads."""
         ports, values = self._manifest.parts[index].inputs, request.values | request.adapter
         return {port.name: values[port.name] for port in ports if port.name in values}
 
     def advance(self, index: int, request: Request, run: Callable[[Values], Values]) -> None:
-        """Take a request through one part, which `run` runs."""
+        """Take a request through part `index`, which `run` runs, and drop the spent values."""
         request.values.update(run(self.inputs(index, request)))
         for name in self._spent[index]:
             if name not in request.wanted and name not in request.kept:

@@ -1,4 +1,9 @@
-"""Admitting jobs in order, driving them from stage to stage, and closing when all are done."""
+"""Admitting jobs in order, driving them from stage to stage, and closing when all are done.
+
+A job is *accepted* into a line, and *admitted* once it is near enough to the front of that line. It
+then begins on the first stage's worker, and is resumed by whichever worker ends its wait. A job
+that has the stages to itself may run in its caller's thread instead.
+"""
 
 import contextvars
 import threading
@@ -20,9 +25,9 @@ from .workers import Workers
 T = TypeVar("T")
 
 _BACKLOG = 2
-"""Requests that are accepted before they may begin, and so can still be cancelled."""
+"""The number of requests that are accepted before they may begin, and so can still be cancelled."""
 _PATIENCE = 1.0
-"""Seconds to wait for work whose answer nobody wants."""
+"""The seconds to wait for work whose answer nobody wants."""
 
 
 @dataclass(eq=False)
@@ -46,13 +51,13 @@ class _Entry:
     awaited: Awaited | None = None
     stopped: bool = False
     ended: SimpleQueue[None] = field(default_factory=SimpleQueue)
-    """To wait on. Ctrl-C in a wait for the answer could leave that locked."""
+    """The signal to wait on for the job's end. Ctrl-C could leave the answer's own lock held."""
 
 
 class Scheduler:
-    """Runs jobs on the stages' workers, and counts the calls under way.
+    """The driver of jobs on the stages' workers, which also tracks the calls under way.
 
-    A future's callbacks get a thread of their own once its job has left, so they may do anything.
+    A future's callbacks get a thread of their own once its job has ended, so they may do anything.
     """
 
     def __init__(self, stages: int) -> None:
@@ -61,7 +66,7 @@ class Scheduler:
         self.workers = Workers(stages, lambda: not self._entries)
         self._lock = self.workers.lock
         self._changed = threading.Condition(self._lock)
-        # Sets rather than counts, which Ctrl-C could leave one off.
+        # These are sets, since Ctrl-C could leave a count off by one.
         self._calls: set[object] = set()
         self._entries: set[_Entry] = set()
         self._calling_back: list[threading.Thread] = []
@@ -73,7 +78,10 @@ class Scheduler:
 
     @contextmanager
     def call(self) -> Iterator[None]:
-        """Count a call in the caller's own thread, which closing then waits for."""
+        """Register a call that works in the caller's own thread, so that `close` waits for it.
+
+        Raise RunError if the pipeline is closed.
+        """
         token = object()
         try:
             with self._lock:
@@ -88,7 +96,10 @@ class Scheduler:
     def submit(
         self, job: Job[T], line: Line, answer: Answer[T] | None = None, wait: bool = True
     ) -> Future[T]:
-        """Start a job. While its line is full, `wait` here, or else in the line."""
+        """Add a job to a line, and return its future.
+
+        With `wait`, block while the line is full. Without it, the job is accepted all the same.
+        """
         entry = _Entry(job, line, answer or Answer())
         with self.call(), self._lock, self._withdrawn_on_failure(entry):
             self._changed.wait_for(lambda: not wait or len(line.entries) < line.room)
@@ -96,7 +107,7 @@ class Scheduler:
         return entry.answer
 
     def run(self, job: Job[T], line: Line, even_if_closed: bool = False) -> T:
-        """Do a job and wait for it. One that has the stages to itself starts in this thread."""
+        """Run a job and return its result. If no other is under way, it starts in this thread."""
         answer: Answer[T] = Answer()
         entry = _Entry(job, line, answer)
         with self._withdrawn_on_failure(entry):
@@ -111,9 +122,9 @@ class Scheduler:
         return answer.result()
 
     def abandon(self, answers: Collection[Future[Any]]) -> None:
-        """Cancel some requests, and give the others a moment to end.
+        """Cancel the requests of `answers`, and give those that have begun a moment to end.
 
-        The wait is bounded, since the collector may call this while any lock is held.
+        The wait is bounded, since the garbage collector may call this while any lock is held.
         """
         unwanted = list(answers)
         for answer in unwanted:
@@ -122,7 +133,10 @@ class Scheduler:
         self.workers.dismiss(_PATIENCE)
 
     def close(self, cancel: bool = False) -> None:
-        """Refuse new calls, and wait for those under way."""
+        """Refuse new calls, and wait for those under way.
+
+        With `cancel`, the pipeline's own requests that have not been admitted are cancelled first.
+        """
         with self._lock:
             self.closed = True
             backlog = [entry for entry in self.requests.entries if cancel and not entry.admitted]
@@ -142,7 +156,10 @@ class Scheduler:
 
     @contextmanager
     def _withdrawn_on_failure(self, entry: _Entry) -> Iterator[None]:
-        """After Ctrl-C, a job that has begun fails at its next wait, and so changes nothing."""
+        """Withdraw a job if the `with` block raises, as on Ctrl-C.
+
+        A job that has begun fails at its next wait, and so changes nothing.
+        """
         try:
             yield
         except BaseException:
@@ -161,19 +178,21 @@ class Scheduler:
             self._admit(entry.line)
 
     def _admit(self, line: Line) -> None:
+        """Queue the beginning of each job that has newly come within the line's `width`."""
         for entry in islice(line.entries, line.width):
             if not entry.admitted:
                 self.workers.post(0, partial(self._begin, entry))
                 entry.admitted = True
 
     def _begin(self, entry: _Entry, here: bool = False) -> None:
+        """Begin a job, unless it was cancelled. `here` says that this is the caller's thread."""
         try:
             with self._lock:
                 is_wanted = entry in self._entries and entry.answer.set_running_or_notify_cancel()
                 if not is_wanted:
                     self._finish(entry, None, None)
             self._resume(entry, None, here)
-        except BaseException as interrupt:  # only the caller's own thread gets one
+        except BaseException as interrupt:  # only the caller's thread can be interrupted
             self._finish(entry, None, interrupt)
 
     def _resume(self, entry: _Entry, error: BaseException | None, here: bool = False) -> None:
@@ -200,6 +219,7 @@ class Scheduler:
             self._finish(entry, None, failure)
 
     def _finish(self, entry: _Entry, result: Any, error: BaseException | None) -> None:
+        """Take a job out of its line, admit the next, settle its answer and start its callbacks."""
         with self._lock:
             entry.awaited = None
             entry.line.entries.pop(entry, None)

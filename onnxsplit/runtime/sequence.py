@@ -1,4 +1,4 @@
-"""Steps of one sequence, in order, with its caches and states left where they are made."""
+"""`CachedSequence`, which runs steps in order and leaves caches and states where they are made."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -56,7 +56,7 @@ class CachedSequence:
             self._run_step = self._joining.run
         self._held = Held()
         self._last_feeds: Values = {}
-        """A rewind's trial takes from these what it cannot make up."""
+        """The last step's feeds, from which a rewind's trial takes what it cannot make up."""
         self._order = Line(room=_MOST_WAITING_STEPS)
 
     def run(
@@ -147,6 +147,7 @@ class CachedSequence:
             self._drop()
 
     def _line(self) -> Line:
+        """Return the line of this sequence's jobs, or raise RunError if a fork interrupted one."""
         if self._scheduler is not self._engine.scheduler:  # this process was forked
             if self._order.entries:
                 raise RunError("a step of this sequence was under way at the fork. Open a new one.")
@@ -167,6 +168,7 @@ class CachedSequence:
         return self._engine.scheduler.submit(step, self._line(), answer, wait)
 
     def _step(self, names: OutputNames, given: Feeds, options: Any) -> Job[list[Any]]:
+        """Run one step, and update what the sequence holds only once the step has succeeded."""
         held = self._held
         if self._joining and self._joining.is_fed_caches(given):
             held = yield from self._joining.on_its_own(held)
@@ -188,6 +190,7 @@ class CachedSequence:
         self._drop()
 
     def _drop(self) -> None:
+        """Drop all that the sequence holds, and have the stages free that memory."""
         had_its_own = bool(self._held.values) and not self._held.is_seated
         self._held, self._last_feeds = Held(), {}
         if had_its_own:
@@ -196,6 +199,7 @@ class CachedSequence:
             self._joining.give_up_seat()
 
     def _check_rewind(self, length: int) -> None:
+        """Raise InputError unless the sequence can be rewound to `length` tokens."""
         held, stepper = self._held, self._stepper
         if held.length is None or not stepper.roles.has_tokens:
             cause = "its caches and states do not show how many tokens they hold"
@@ -211,7 +215,11 @@ class CachedSequence:
             )
 
     def _unproven_rewind(self, length: int) -> str:
-        """Unless the model is causal, a token's cache depends on the later tokens of its step."""
+        """Return why a rewind to `length` tokens is not proven, or "" if it is.
+
+        A rewind that ends within a step needs its own proof. Unless the model is causal, a token's
+        cache depends on the later tokens of its step.
+        """
         step = next((s for s in self._held.long_steps if s.start < length < s.stop), None)
         stepper, tolerance, within = self._stepper, self._divisions.tolerance, step is not None
         if step and (threshold := stepper.roles.threshold_in(step.start, step.stop)):

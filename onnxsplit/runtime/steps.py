@@ -1,4 +1,8 @@
-"""Running one step from what a sequence holds, whole or in chunks, and changing none of that."""
+"""Running one step of a sequence, whole or in chunks.
+
+A step starts from a `Held` and returns a new one. It leaves the old one as it was, so a step that
+fails changes nothing.
+"""
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
@@ -31,9 +35,9 @@ class Held:
     values: Values = field(default_factory=dict)
     """Its caches and states, and the inputs that are kept once they are fed."""
     length: int | None = 0
-    """Its tokens; None once it was fed caches that do not show how many they hold."""
+    """Its number of tokens, or None once it was fed caches that do not show how many they hold."""
     long_steps: tuple[range, ...] = ()
-    """The tokens of each step that had several."""
+    """The range of tokens of each step that had several."""
     is_seated: bool = False
     """Whether its caches and states are not among `values`, but in blocks with those of others."""
 
@@ -42,18 +46,18 @@ class Step(NamedTuple):
     """A step that is about to run."""
 
     feeds: Values
-    """Without the caches and states."""
+    """Its inputs, without the caches and states."""
     held: Held
-    """With those that the caller fed, or that start empty."""
+    """What it starts from, with the caches and states that the caller fed or that start empty."""
     size: StepSize
     not_plain: Role | None
-    """A mask or a count that shows padding, or anything else than `size`."""
+    """The first mask or count that shows padding, or otherwise disagrees with `size`, if any."""
     given: Feeds
     """The caller's own values."""
 
 
 class Stepper:
-    """Runs steps on an engine, by the roles of its inputs."""
+    """A runner of steps on an engine, which goes by the roles of the model's inputs."""
 
     def __init__(self, engine: Engine, roles: Roles) -> None:
         self._engine, self.roles = engine, roles
@@ -74,7 +78,10 @@ class Stepper:
         ]
 
     def begin(self, held: Held, given: Feeds) -> Step:
-        """What is fed wins over what is held. It is copied if it is to outlive the step."""
+        """Prepare a step from what a sequence holds and the feeds that the caller has `given`.
+
+        A fed value replaces a held one. An input that is kept for later steps is copied.
+        """
         feeds = {name: held.values[name] for name in self._stay_fed if name in held.values}
         feeds |= {name: value for name, value in given.items() if name not in self._carried}
         feeds |= owned({name: given[name] for name in self._stay_fed & given.keys()}, self._ports)
@@ -96,6 +103,7 @@ class Stepper:
     def run(
         self, step: Step, names: Sequence[str] | None, options: Any
     ) -> Job[tuple[list[Any], Held]]:
+        """Run a step whole, and return its outputs and what the sequence then holds."""
         chain, held = self._engine.chain, step.held.values
         request = self._request(step, step.feeds, step.size, names, options)
         fed = {c.input: c.feed(held[c.input], step.size, step.feeds) for c in self._holding(held)}
@@ -111,7 +119,11 @@ class Stepper:
         options: Any,
         last_only: Collection[str] = (),
     ) -> Job[tuple[dict[str, list[Any]], Held]]:
-        """Return each output's portions. Of those in `last_only`, just the last is fetched."""
+        """Run a step in chunks of `lengths` tokens.
+
+        Return each output's portions, and what the sequence then holds. Of an output in
+        `last_only`, just the last portion is fetched.
+        """
         feeds = self.as_arrays(step.feeds)
         requests, sizes = [], []
         for start, stop in pairwise([0, *accumulate(lengths)]):
@@ -129,6 +141,7 @@ class Stepper:
         return portions, self._after(step, chunks.held_before_the_last(), requests[-1], sizes[-1])
 
     def rewound(self, held: Held, length: int) -> Held:
+        """Return `held` cut back to `length` tokens. The caller checks that this is possible."""
         chain, values = self._engine.chain, held.values
         shorter = {
             c.input: c.rewound(values[c.input], length, chain) for c in self._holding(values)
@@ -142,10 +155,11 @@ class Stepper:
 
     @property
     def sides(self) -> tuple[str, str]:
-        """Where rows might be padded, the likelier first."""
+        """The sides on which the rows of a joint step might be padded, the likelier first."""
         return (RIGHT, LEFT) if self._in_place else (LEFT, RIGHT)
 
     def shelves(self, side: str) -> list[Shelf]:
+        """Return the shelves for rows padded on `side`. Extending in place needs the right side."""
         in_place = {each.input for each in self._in_place if side == RIGHT}
         return shelves_of(self.chain, self.roles.carried, in_place)
 
@@ -154,18 +168,25 @@ class Stepper:
         return dict(feeds) | owned(others, self._ports)
 
     def examples_of_caches(self, held: Held) -> Values:
-        """Return those that no sequence can start by itself, to give a trial their shapes."""
+        """Return the held caches and states whose empty shape is unknown.
+
+        A trial takes its shapes from these.
+        """
         fetch, values = self._engine.chain.fetch, held.values
         unknown = (c for c in self._holding(values) if empty_shape(c.role, self.roles) is None)
         return self.as_arrays({c.input: fetch(c.output, values[c.input]) for c in unknown})
 
     def _holding(self, values: Values) -> list[Carrier]:
-        """A state with a default in the model is held only from the first step on."""
+        """Return the carriers whose inputs are among `values`.
+
+        A state with a default in the model is held only once the first step has run.
+        """
         return [each for each in self.carriers if each.input in values]
 
     def _request(
         self, step: Step, feeds: Values, size: StepSize, names: Sequence[str] | None, options: Any
     ) -> Request:
+        """Return the `Request` for a step, or for a chunk of it that has `feeds` and `size`."""
         request = self._engine.chain.request(names, step.held.values | feeds, options)
         request.kept = self._kept
         if size.new and not step.not_plain:
@@ -175,6 +196,7 @@ class Stepper:
         return request
 
     def _cut(self, name: str, value: Any, start: int, size: StepSize) -> Any:
+        """Return an input's value for the chunk of `size` from the step's token `start` on."""
         role = self.roles.by_name.get(name)
         if role is None or value is None:
             return value
@@ -185,7 +207,10 @@ class Stepper:
         return value.take(range(start, start + size.new), role.tokens)
 
     def _after(self, step: Step, held: Mapping[str, Any], last: Request, size: StepSize) -> Held:
-        """`held` is what the step's last request started from."""
+        """Return what the sequence holds after a step, sharing no value with the caller.
+
+        `last` ran the step or its last chunk. It had `size`, and started from the values `held`.
+        """
         fetch, values = self._engine.chain.fetch, dict(step.held.values)
         callers = {id(value) for value in step.given.values()}
         for each in self.carriers:
@@ -203,11 +228,13 @@ class Stepper:
 
 
 def _stays_fed(role: Role, roles: Roles) -> bool:
+    """Tell whether an input keeps its value in later steps: a fixed one, or an encoder's mask."""
     is_the_sources_mask = role.kind == MASK and not follows_from_size(role) and roles.has_tokens
     return role.kind == FIXED or is_the_sources_mask
 
 
 def _gives_the_total(role: Role) -> bool:
+    """Tell whether an input is a mask or a count that depends on the number of earlier tokens."""
     return (
         follows_from_size(role)
         and role.kind != NEW_COUNT

@@ -45,7 +45,10 @@ class Benchmark:
 
 
 def time_in_turn(calls: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
-    """Alternate the calls after one warm-up each, so that a slow spell hits them alike."""
+    """Time the calls repeatedly for about `seconds`, and return the times of each.
+
+    They alternate, after one warm-up each, so that a slow spell affects them alike.
+    """
     times: list[list[float]] = [[] for _ in calls]
     for call in calls:
         call()
@@ -65,6 +68,8 @@ def benchmark(
     seconds: float,
     chunk: int | None,
 ) -> Benchmark:
+    """Measure a pipeline's latency and throughput, and those of `whole`, which runs the model."""
+
     def chained() -> object:
         if chunk is None:
             return pipe.run(None, feeds)
@@ -83,7 +88,7 @@ def benchmark(
 
 
 def _overlapped(chain: Chain, feeds: Feeds, seconds: float) -> tuple[float, tuple[float, ...]]:
-    """Measure from the moment that the pipeline is full."""
+    """Return the requests a second of a full pipeline, and each stage's busy share of the time."""
     scheduler = Scheduler(len(chain.stages))
     window = scheduler.requests.room
 

@@ -1,4 +1,8 @@
-"""Small runs that show whether a division gives the same outputs. Verification uses them too."""
+"""Small runs that show whether a division gives the same outputs. Verification uses them too.
+
+Each public `try_` function runs a small input both divided and undivided, and returns a `Proof` of
+which outputs agreed. It raises NoTrial if nothing could be learnt.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -37,26 +41,38 @@ from .steps import Held, Step, Stepper
 Run = Callable[[Values], Values]
 
 _CHUNKS = (3, 5, 1)
-"""Unlike each other and the tokens before each. A last chunk of one token shows the most."""
+"""The lengths of a trial's chunks, unlike each other and the number of tokens before each.
+
+A last chunk of one token shows the most faults.
+"""
 _COINCIDING_CHUNKS = (2, 2, 1)
-"""With two rows, the batch, the past and the new tokens are then all of one size."""
+"""The lengths for a trial with several rows, or with too little room for `_CHUNKS`.
+
+With two rows, the second chunk's batch, past and new tokens are all of one size.
+"""
 _KEPT, _DROPPED = 3, 2
-"""An odd number is kept, so that the rewind ends within any block of tokens."""
+"""The tokens that a trial's rewind keeps and drops.
+
+An odd number is kept, so that the rewind ends within any block of tokens.
+"""
 
 _JOINED_PASTS = (1, 5)
-"""The first row is then mostly padding, which shows even under a wide tolerance."""
+"""The numbers of earlier tokens in the two rows of a trial of joined steps.
 
-# What the graph shows, and a small trial can miss.
+The first row is mostly padding, whose effect then shows even under a wide tolerance.
+"""
+
+# Faults that the graph shows, and that a small trial can miss.
 _BOUNDED = "has a row for each token only up to some length"
 _SHARED_SCALE = "is quantised with one scale for all rows and tokens"
 
 
 class NoTrial(Exception):
-    """A trial could not be made, or proved nothing either way. The message says why."""
+    """The error for a trial that could not be made, or proved nothing. The message says why."""
 
 
 def text_like(stepper: Stepper, feeds: Values, held: Held) -> MadeUpText:
-    """Make up tokens for a model that has been given some feeds, in one row or else in two."""
+    """Return made-up text for a trial, modelled on a step's feeds, in at most two rows."""
     roles = stepper.roles
     example = stepper.as_arrays(feeds) | stepper.examples_of_caches(held)
     has_rows = any(role.batch is not None for role in roles.fed)
@@ -141,7 +157,10 @@ def try_rewind(stepper: Stepper, text: MadeUpText, tolerance: float, within: boo
 
 
 def try_joining(stepper: Stepper, text: MadeUpText, tolerance: float) -> Proof:
-    """Compare a step of a short and of a long sequence, joined, with each alone."""
+    """Compare a joint step of a short and a long sequence with each one's step alone.
+
+    Padding is tried on either side if need be, and the proof that covers more outputs is returned.
+    """
     if fault := _why_never_joined(stepper.roles, text):
         return Proof(False, fault)
     outputs, rows, alone = [role.name for role in stepper.roles.outputs], [], []
@@ -162,6 +181,7 @@ def try_joining(stepper: Stepper, text: MadeUpText, tolerance: float) -> Proof:
 
 
 def _why_never_joined(roles: Roles, text: MadeUpText) -> str:
+    """Return why the model's steps cannot be joined whatever a trial shows, or else ""."""
     if text.fixed_length not in (None, 1):
         return f"the model takes {text.fixed_length} tokens at a time"
     for role in roles.inputs:
@@ -173,6 +193,7 @@ def _why_never_joined(roles: Roles, text: MadeUpText) -> str:
 
 
 def _after_tokens(stepper: Stepper, text: MadeUpText, length: int) -> Held:
+    """Return what a sequence holds after the first `length` tokens of a text."""
     names, held = [stepper.roles.outputs[0].name], _start(text)
     with suppress(RunError):  # some models take one token at a time
         return _step(stepper, held, text.step(0, length), names)[1]
@@ -189,7 +210,10 @@ def _try_side(
     alone: Sequence[Values],
     tolerance: float,
 ) -> Proof:
-    """`other_steps` has another token in its second row."""
+    """Compare `steps`, joined and padded on `side`, with their outputs when run `alone`.
+
+    `other_steps` are the same steps with another token in the second row.
+    """
     roles, limits = stepper.roles, limits_for(stepper.roles, tolerance)
     presents = {role.output or "": role for role in roles.of_kind(*CARRIED)}
     if side == LEFT and roles.numbers_its_tokens:
@@ -229,7 +253,7 @@ def _try_side(
 
 
 def try_rows(run: Run, roles: Roles, feeds: Values, tolerance: float) -> Proof:
-    """Compare three unlike rows with two and one."""
+    """Compare a batch of three unlike rows with the same in micro-batches of two rows and one."""
     rows = take_rows(roles, feeds, _unlike_rows(roles, feeds))
     for batch in (_varied(roles, rows, seed=0), rows):
         if _rows_differ(roles, batch):
@@ -240,7 +264,10 @@ def try_rows(run: Run, roles: Roles, feeds: Values, tolerance: float) -> Proof:
 
 
 def _try_batch(run: Run, roles: Roles, batch: Values, tolerance: float) -> Proof:
-    """Raise RunError only if the model refuses the whole batch."""
+    """Compare a batch of three rows with its micro-batches, and note what needs two rows in each.
+
+    A micro-batch that the model refuses is a fault. RunError means that it refuses a whole batch.
+    """
     whole = run(batch)
 
     def altered() -> Values:
@@ -270,7 +297,10 @@ def _try_batch(run: Run, roles: Roles, batch: Values, tolerance: float) -> Proof
 
 
 def _defined(run: Run, roles: Roles, feeds: Values) -> Values:
-    """Each portion of a windowed cache is cut to one row, so that all are cut alike."""
+    """Run the model, and cut from its windowed caches what may be unwritten.
+
+    Each is cut to one token at most, so that all portions are cut alike.
+    """
     return defined_part(roles, feeds, run(feeds), most=1)
 
 
@@ -289,19 +319,23 @@ def row_lengths(roles: Roles, feeds: Mapping[str, Any]) -> Any:
 
 
 def _unlike_rows(roles: Roles, feeds: Values) -> list[int]:
-    """Return the shortest, a middling and the longest."""
+    """Return the indices of a batch's shortest row, a middling one and the longest."""
     order = np.argsort(row_lengths(roles, feeds), kind="stable").tolist()
     return [order[0], order[len(order) // 2], order[-1]]
 
 
 def _varied(roles: Roles, feeds: Values, seed: int) -> Values:
+    """Return the feeds with seeded random changes to the inputs that have all rows of the batch."""
     random, rows = np.random.default_rng(seed), roles.rows_in(feeds)
     divided = (r for r in roles.inputs if r.size_in(feeds, r.batch) == rows * r.per_row)
     return feeds | {role.name: varied(role, feeds[role.name], random) for role in divided}
 
 
 def _rows_differ(roles: Roles, batch: Values) -> bool:
-    """Rows that are alike, as in a warm-up, hide how they affect each other."""
+    """Tell whether a batch's three rows differ enough for a trial.
+
+    Rows that are alike, as in a warm-up, hide how they affect each other.
+    """
     rows = [take_rows(roles, batch, [row]) for row in range(3)]
     divided = [r.name for r in roles.inputs if r.size_in(batch, r.batch) == 3 * r.per_row]
     contents = {tuple(_content(row[name]) for name in divided) for row in rows}
@@ -317,7 +351,7 @@ def _content(array: Any) -> object:
 
 
 def _reason(error: Exception) -> str:
-    """Keep onnxruntime's own words, without the part and the node."""
+    """Return onnxruntime's own words in an error, without the part and the node."""
     return re.split(r" failed: |Status Message: ", str(error))[-1].rstrip(".")
 
 
@@ -326,5 +360,6 @@ def _start(text: MadeUpText) -> Held:
 
 
 def _step(stepper: Stepper, held: Held, feeds: Values, names: Sequence[str]) -> tuple[Values, Held]:
+    """Run a step in this thread, and return its outputs by name and what is then held."""
     results, after = run_here(stepper.run(stepper.begin(held, feeds), names, None))
     return defined_part(stepper.roles, feeds, dict(zip(names, results, strict=True))), after

@@ -1,4 +1,4 @@
-"""A queue and a thread for each stage."""
+"""The workers that run the stages: a thread and a queue for each."""
 
 import threading
 import time
@@ -8,25 +8,28 @@ from queue import Empty, SimpleQueue
 from ..errors import RunError
 
 Item = Callable[[], None]
-"""Some work for a stage. It raises nothing."""
+"""Some work for a stage, as a function that must not raise."""
 
 _LINGER = 0.05
-"""Seconds for which a worker outlasts its work, so that a caller's next step finds it there."""
+"""The seconds for which a worker outlasts its work, so that a caller's next step finds it there."""
 
 
 class Workers:
-    """Each stage's worker takes its queue's items in order. It ends when the pipeline is idle."""
+    """A thread for each stage, which works through its queue and ends when the pipeline is idle."""
 
     def __init__(self, stages: int, is_idle: Callable[[], bool]) -> None:
         self.queues: list[SimpleQueue[Item | None]] = [SimpleQueue() for _ in range(stages)]
         self._is_idle = is_idle
         self.lock = threading.RLock()
-        """The scheduler's too. With two, a finalizer could take them in the wrong order."""
+        """The lock, shared with the scheduler: a finalizer could take two in the wrong order."""
         self._threads: dict[int, threading.Thread] = {}
         self._alarms: dict[Item, float] = {}
 
     def start(self) -> None:
-        """Start all that are missing. Later, while the interpreter exits, none might start."""
+        """Start every worker that is not running.
+
+        They start together, since none may be able to start later, while the interpreter exits.
+        """
         with self.lock:
             for stage in range(len(self.queues)):
                 if stage not in self._threads:
@@ -47,11 +50,17 @@ class Workers:
         self.post(stage, lambda: self.post(stage, item))
 
     def set_alarm(self, item: Item, moment: float) -> None:
-        """Have the first stage take an item at a moment. Only that stage's worker may ask."""
+        """Queue an item for the first stage at `moment`, a time of `time.perf_counter`.
+
+        Only that stage's worker may call this.
+        """
         self._alarms[item] = moment
 
     def dismiss(self, patience: float | None) -> None:
-        """End the workers now, unless there is work."""
+        """End the workers now, unless there is work.
+
+        Wait up to `patience` seconds for each to end, or without a limit if that is None.
+        """
         threads = dict(self._threads)
         for stage in threads:
             self.queues[stage].put(None)
@@ -63,13 +72,13 @@ class Workers:
                 thread.join(_LINGER)
 
     def _work(self, stage: int) -> None:
-        with self.lock:  # Ctrl-C may have come between its start and its entry
+        with self.lock:  # Ctrl-C may have kept `start` from recording this thread
             if self._threads.get(stage) is not threading.current_thread():
                 return
         while True:
             if item := self._next(stage):
                 item()
-                del item  # with the request's values
+                del item  # to free the request's values
                 continue
             with self.lock:
                 if self._is_idle() and self.queues[stage].empty():
@@ -77,6 +86,7 @@ class Workers:
                     return
 
     def _next(self, stage: int) -> Item | None:
+        """Queue any alarm that is due, and return a stage's next item, or None after a wait."""
         timeout = _LINGER
         if stage == 0 and self._alarms:
             soonest = min(self._alarms, key=self._alarms.__getitem__)
