@@ -1,7 +1,10 @@
-"""Where onnx's inference and onnxruntime's kernels agree on an operator's output shapes.
+"""The output shapes on which onnx's inference and onnxruntime's kernels agree.
 
-`tests/graph/test_agreement.py` compares the two, over each operator's attributes. An operator that
-it does not cover keeps its inferred rank, and no size.
+An operator in `ALWAYS_AGREED` keeps its inferred shape. One in `PARTLY_AGREED` has a function that
+replaces each doubtful size with None, or returns None if even the rank is in doubt.
+
+`tests/graph/test_agreement.py` compares onnx with onnxruntime, over each operator's attributes. An
+operator that it does not cover keeps its inferred rank, and no size.
 """
 
 import re
@@ -45,7 +48,7 @@ _LEAST_OPEN_END = 2**31 - 1
 def agreed(operation: Operation, inferred: ValueType) -> ValueType:
     """Return as much of an inferred type as onnxruntime is sure to bear out."""
     op = operation.node.op_type
-    if op == "SplitToSequence" and operation.operand(1):  # they differ on `keepdims` then
+    if op == "SplitToSequence" and operation.operand(1):  # the two then differ on `keepdims`
         return inferred if attribute(operation.node, "keepdims", 1) else inferred.element_only()
     if inferred.dims is None or op in ALWAYS_AGREED:
         return inferred
@@ -55,7 +58,11 @@ def agreed(operation: Operation, inferred: ValueType) -> ValueType:
 
 
 def _concat(operation: Operation, dims: KnownDims) -> KnownDims:
-    """onnxruntime lets an empty operand have any shape, so it is no witness to the others'."""
+    """Keep the size of the joined axis, and each other size that the operands all have.
+
+    onnxruntime lets an empty operand have any shape. So if some operands are known not to be empty,
+    only those are compared.
+    """
     shapes = [operation.dims(place) for place in range(len(operation.node.input))]
     filled = [s for s in shapes if s and all(isinstance(size, int) and size for size in s)]
     witnesses = [s if s and len(s) == len(dims) else (None,) * len(dims) for s in filled or shapes]
@@ -67,7 +74,11 @@ def _concat(operation: Operation, dims: KnownDims) -> KnownDims:
 
 
 def _conv_transpose(operation: Operation, dims: KnownDims) -> KnownDims | None:
-    """They differ on SAME with `output_padding`, and onnx drops axes from some `output_shape`s."""
+    """Drop the spatial sizes under SAME padding, and all but the batch under `output_shape`.
+
+    onnx and onnxruntime differ on SAME with `output_padding`, and onnx drops axes from some
+    `output_shape`s.
+    """
     node, image = operation.node, operation.dims(0)
     if attribute(node, "output_shape"):
         return image and (image[0], *[None] * (len(image) - 1))
@@ -77,17 +88,24 @@ def _conv_transpose(operation: Operation, dims: KnownDims) -> KnownDims | None:
 
 
 def _einsum(operation: Operation, dims: KnownDims) -> KnownDims:
-    """onnx takes each axis from its first operand, where onnxruntime broadcasts."""
+    """Keep only the sizes that are numbers above 1.
+
+    onnx takes each axis from the first operand that has it, whereas onnxruntime broadcasts.
+    """
     return tuple(dim if isinstance(dim, int) and dim > 1 else None for dim in dims)
 
 
 def _non_zero(operation: Operation, dims: KnownDims) -> KnownDims:
-    """onnxruntime takes a scalar for a vector."""
+    """Drop the sizes if the input may be a scalar, which onnxruntime treats as a vector."""
     return dims if operation.dims(0) else (None, None)
 
 
 def _pool(operation: Operation, dims: KnownDims) -> KnownDims:
-    """onnxruntime drops a last window that starts in the padding, and pads SAME undilated."""
+    """Keep the batch, the channels, and each spatial size that is sure to be right.
+
+    onnxruntime drops a last window that starts in the padding, and ignores dilations when it pads
+    for SAME.
+    """
     node, rank = operation.node, len(dims) - 2
     image = operation.dims(0) or (None,) * len(dims)
     ones = [1] * rank
@@ -112,7 +130,10 @@ def _pool(operation: Operation, dims: KnownDims) -> KnownDims:
 
 
 def _prelu(operation: Operation, dims: KnownDims) -> KnownDims | None:
-    """onnxruntime also broadcasts the input to the slope, which onnx does not expect."""
+    """Keep the sizes that the slope cannot enlarge.
+
+    onnxruntime also broadcasts the input to the slope, which onnx does not expect.
+    """
     slope = operation.dims(1)
     if slope is None or len(slope) > len(dims):
         return None
@@ -124,12 +145,15 @@ def _prelu(operation: Operation, dims: KnownDims) -> KnownDims | None:
 
 
 def _range(operation: Operation, dims: KnownDims) -> KnownDims:
-    """They round a count of floats differently."""
+    """Drop the length of a range of floats, which onnx and onnxruntime round differently."""
     return dims if all(value.dtype.kind in "iu" for value in operation.values.values()) else (None,)
 
 
 def _resize(operation: Operation, dims: KnownDims) -> KnownDims:
-    """onnxruntime multiplies by a scale in single precision, and onnx in double."""
+    """Keep the sizes that are given outright, are not scaled, or are the same in both precisions.
+
+    onnxruntime multiplies by a scale in single precision, and onnx in double.
+    """
     node, image = operation.node, operation.dims(0)
     axes = attribute(node, "axes", range(len(dims)))
     if (
@@ -154,8 +178,11 @@ def _resize(operation: Operation, dims: KnownDims) -> KnownDims:
 
 
 def _slice(operation: Operation, dims: KnownDims) -> KnownDims:
-    """Going backwards, onnxruntime takes a very large end for the start. And at opset 10, onnx
-    leaves a sliced axis its name."""
+    """Drop the size of a sliced axis if its end or step is unknown, or onnx may be wrong.
+
+    With a negative step, onnxruntime takes a very large end to mean the start of the axis. At
+    opset 10, onnx lets a sliced axis keep its name.
+    """
     node = operation.node
     ends = attribute(node, "ends") or operation.elements(2)
     axes = (
@@ -178,7 +205,7 @@ def _slice(operation: Operation, dims: KnownDims) -> KnownDims:
 
 
 def _squeeze(operation: Operation, dims: KnownDims) -> KnownDims | None:
-    """An empty list of axes means none to onnx, and all to onnxruntime."""
+    """Drop the rank if the list of axes is empty: it means none to onnx, and all to onnxruntime."""
     return None if [] in (operation.elements(1), attribute(operation.node, "axes")) else dims
 
 

@@ -1,4 +1,4 @@
-"""The few operators with which models compute shapes, on small arrays.
+"""Evaluating, on small arrays, the few operators with which models compute shapes.
 
 An array of objects is a list of dimensions that is only partly known: it holds numbers, the names
 of the model's axes, and None.
@@ -19,7 +19,7 @@ from .value_type import Dim
 Array = NDArray[Any]
 
 FOLLOWED_ELEMENTS = 64
-"""The values of larger tensors are not followed."""
+"""The most elements that a tensor may have for inference to keep track of its value."""
 
 _MOVERS = {"Concat", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze"}
 """Operators that only move the elements of their data, and so need not know them."""
@@ -150,7 +150,7 @@ def evaluate(node: NodeProto, operands: Sequence[Array | None], output: int = 0)
 
 
 def measure(node: NodeProto, dims: Sequence[Dim]) -> Array | None:
-    """Return what a Shape or a Size node gives."""
+    """Return the output of a Shape or Size node whose input has `dims`, or None if unknown."""
     if node.op_type == "Shape":
         return dims_array(dims[attribute(node, "start", 0) : attribute(node, "end")])
     sizes = [dim for dim in dims if isinstance(dim, int)]

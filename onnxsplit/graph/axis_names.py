@@ -1,7 +1,9 @@
-"""The names on a model's input axes, and which axes with one name are really of one size.
+"""Finding which names on a model's input axes really stand for one size.
 
-onnxruntime never checks a name, and exporters give the same one to unrelated axes. So each input's
-axes are followed under names of their own, until an operator lines two of them up.
+onnxruntime never checks a name, and exporters give the same one to unrelated axes. So inference
+follows each named input axis under an alias of its own. When an operator lines up two axes of one
+name, as Add does with its operands' axes, their aliases are joined. A name is kept only if all of
+its aliases end up joined.
 """
 
 from collections import Counter, defaultdict
@@ -22,9 +24,10 @@ _LINE_UP = {
 
 
 def axis_names(flow: Flow) -> set[str]:
-    """Return the names that may stand for one size each.
+    """Return the names of input axes that may stand for one size each.
 
-    A name on two axes of one input is taken for an exporter's word for any size.
+    Placeholders such as `?` are left out. So is a name on two axes of one input, which is taken to
+    be an exporter's word for any size.
     """
     names, repeated = set(), set()
     for value in flow.declared_inputs.values():
@@ -35,14 +38,15 @@ def axis_names(flow: Flow) -> set[str]:
 
 
 class NamedAxes:
-    """Gives each named input axis an alias, and joins the aliases that the model treats as one."""
+    """An alias for each named input axis, and which aliases the model treats as one size."""
 
     def __init__(self) -> None:
         self._names: dict[Dim, str] = {}
         self._joined: dict[Dim, Dim] = {}
-        """For each alias, the one that stands for all that it is joined with."""
+        """For each alias, the representative of the group that it has been joined to."""
 
     def aliased(self, typed: ValueType) -> ValueType:
+        """Return an input's type with a new alias in place of each axis name."""
         dims = list(typed.dims or ())
         for axis, dim in enumerate(dims):
             if isinstance(dim, str):
@@ -78,6 +82,7 @@ class NamedAxes:
 
 
 def _not_lined_up(node: NodeProto, rank: int) -> list[int]:
+    """Return the axes of an operand that need not match the same axes of the other operands."""
     if node.op_type == "Concat":
         return [attribute(node, "axis", 0) % rank]
     return [rank - 2, rank - 1] if node.op_type == "MatMul" else []

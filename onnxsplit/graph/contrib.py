@@ -11,16 +11,16 @@ from .operators import head_size
 from .value_type import Dims, Shape
 
 UNKNOWN_SIZE = 64
-"""What an estimate takes for a size that it cannot work out."""
+"""The size that an estimate assumes when it cannot work one out."""
 
 
 class Rule(NamedTuple):
     """What is known of one operator's output shapes."""
 
     certain: Callable[[Operation], Sequence[Dims]] | None = None
-    """Gives each output's dims as they hold for every feed, so that a part may declare them."""
+    """The rule for the outputs' dims that hold for every feed, so that a part may declare them."""
     likely: Callable[[NodeProto, int, Sequence[Shape]], Shape | None] | None = None
-    """Gives one output's usual shape from the operands' shapes, which will do for an estimate."""
+    """The rule for one output's usual shape, given the operands' shapes. It is not certain."""
 
 
 def certain_dims(operation: Operation) -> Sequence[Dims]:
@@ -83,7 +83,10 @@ def _likely_embedding(node: NodeProto, output: int, operands: Sequence[Shape]) -
 
 
 def _group_query_attention(operation: Operation) -> list[Dims]:
-    """Grow the caches to the total length, unless their buffers are longer than that already."""
+    """Return the dims of a GroupQueryAttention's result and of its two caches.
+
+    The caches grow to the total length, unless their buffers are longer than that already.
+    """
     node, query, total = operation.node, operation.dims(0), (operation.elements(6) or [None])[0]
     shapes: list[Dims] = [None, None, None]
     if query and len(query) == 3 and isinstance(query[2], int):

@@ -1,4 +1,4 @@
-"""A static cost for each task: floating-point operations, or else bytes moved."""
+"""Estimating each task's cost without a run: floating-point operations, or else bytes moved."""
 
 import math
 from collections.abc import Mapping
@@ -36,7 +36,7 @@ def estimate_flops(
             operands = [shapes.get(name, ()) for name in node.input[:]]
             costs[task] = 2.0 * _multiply_adds(node, operands, shapes.get(writes[0], ()))
         elif task in flow.control_flow or (calls and flow.functions.called_by(flow.nodes[task])):
-            # Unopened, it is taken to apply each of its weights once to each token or pixel.
+            # Assume that the body applies each of its weights once to each token or pixel.
             data = [n for n in (*flow.reads[task], *writes) if n not in flow.constants]
             convolves = any(
                 node.op_type in _KERNEL_PLACES for node in all_nodes([flow.nodes[task]])
@@ -50,12 +50,14 @@ def estimate_flops(
 
 
 def _tokens_or_pixels(shapes: list[Shape], channels_first: bool) -> int:
+    """Estimate how many tokens, or else pixels or rows, a node works on, from its data's shapes."""
     tokens = [shape[0] * shape[2 if channels_first else 1] for shape in shapes if len(shape) == 3]
     pixels = [shape[0] * math.prod(shape[2:]) for shape in shapes if len(shape) > 3]
     return min(tokens or pixels or [shape[0] for shape in shapes if shape], default=1)
 
 
 def _multiply_adds(node: NodeProto, operands: list[Shape], result: Shape) -> int:
+    """Count the multiply-adds of a node whose operator is in `_COUNTED`."""
     op = node.op_type
     if op in _MATMULS:
         first = next(iter(operands), ())
@@ -85,7 +87,7 @@ def _multiply_adds(node: NodeProto, operands: list[Shape], result: Shape) -> int
 
 
 def _attention(node: NodeProto, query: Shape, key: Shape, past: Shape, result: Shape) -> int:
-    """Scores and their weighted sum, and the projections where the operator holds them."""
+    """Count the multiply-adds of attention's scores, their weighted sum, and any projections."""
     projects = len(key) == 2
     projection = math.prod(query[:-1]) * math.prod(key) if projects else 0
     keys = query if projects or not key else key

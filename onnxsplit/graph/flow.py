@@ -1,4 +1,4 @@
-"""One index of a model's data flow: who writes and who reads each value."""
+"""An index of a model's data flow: which node writes each value, and which nodes read it."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,11 +15,13 @@ from .topological import topological_order
 
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 _MOST_NODES_A_CONSTANT = 128
-"""Each reader of a constant brings all the nodes that make it, so their number is bounded."""
+"""The most nodes that may compute one constant, since each part that reads it holds them all."""
 
 
 class Flow:
-    """Nodes are known by their index in `model.nodes`, and values by name.
+    """The data flow of a model's main graph.
+
+    Nodes are known by their index in `model.nodes`, and values by name.
 
     A *constant* is a weight, or a value that a few nodes compute from weights alone. It travels
     with its readers and never crosses a cut. Every other node is a *task*, and belongs to one part.
@@ -49,13 +51,17 @@ class Flow:
 
     @cached_property
     def overridable(self) -> set[str]:
-        """Weights that a feed may replace. Before IR 4, all were inputs and none could be."""
+        """The weights that a feed may replace.
+
+        Before IR 4, all weights were listed as inputs, and none could be replaced.
+        """
         if self.model.header.ir_version < 4:
             return set()
         return self.weights.keys() & self.declared_inputs.keys()
 
     @cached_property
     def places(self) -> dict[Item[NodeProto], int]:
+        """The index of each node, by its item."""
         return {item: node for node, item in enumerate(self.model.nodes)}
 
     @cached_property
@@ -74,6 +80,7 @@ class Flow:
         return sources
 
     def ancestors(self, names: Iterable[str]) -> set[int]:
+        """Return the nodes that some values depend on, including the nodes that write them."""
         found: set[int] = set()
         pending, producer, reads = list(names), self.producer, self.reads
         while pending:
@@ -92,11 +99,15 @@ class Flow:
         return found | {last}
 
     def label(self, node: int) -> str:
-        """Name a node for a person."""
+        """Name a node for a message, by its operator and its name or first output."""
         name = self.nodes[node].name or next(iter(self.writes[node]), "")
         return f"{self.ops[node]} {name!r}"
 
     def _list_values(self) -> None:
+        """Fill in `reads`, `writes` and `control_flow`.
+
+        A node's reads include the outer values that its subgraphs read.
+        """
         foreign = any(standard(i.domain) not in ("", ML) for i in self.model.header.opset_import)
         for index, node in enumerate(self.nodes):
             reads: Sequence[str] = node.input[:]
@@ -111,6 +122,7 @@ class Flow:
             self.writes.append([name for name in writes if name] if "" in writes else writes)
 
     def _index_producers(self) -> dict[str, int]:
+        """Return the node that writes each value. Raise InputError if one is defined twice."""
         producer: dict[str, int] = {}
         given = self.weights.keys() | self.declared_inputs.keys()
         for node, names in enumerate(self.writes):
@@ -121,6 +133,7 @@ class Flow:
         return producer
 
     def _index_readers(self) -> dict[str, list[int]]:
+        """Return the nodes that read each value. Raise InputError if a needed one is undefined."""
         readers = defaultdict(list)
         for node, names in enumerate(self.reads):
             for name in names:
@@ -133,6 +146,7 @@ class Flow:
         return dict(readers)
 
     def _sort(self) -> list[int]:
+        """Return the nodes in topological order. Raise InputError if the graph has a cycle."""
         producer = self.producer
         if all(producer.get(name, -1) < nodes[0] for name, nodes in self.readers.items()):
             return list(range(len(self.nodes)))
@@ -156,6 +170,7 @@ class Flow:
             node = self.producer[name]
 
     def _separate_constants(self) -> list[int]:
+        """Add the computed constants to `constants`, and return the other nodes: the tasks."""
         tasks, constants = [], self.constants
         makers: dict[str, set[int]] = {}
         for node in self.order:

@@ -1,4 +1,4 @@
-"""A model's local functions: which a node calls, and whether it is pure."""
+"""A model's local functions: which of them a node calls, and whether a node is pure."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -16,7 +16,7 @@ _PURE_CONTRIB = frozenset(
 
 
 class Functions:
-    """A model's local functions, and what follows from calling them."""
+    """A model's local functions, with the calls that each makes and whether it is pure."""
 
     def __init__(self, model: Model) -> None:
         self.items: Mapping[FunctionId, Item[FunctionProto]] = {
@@ -39,6 +39,7 @@ class Functions:
         return all(map(self._is_pure_alone, all_nodes([node])))
 
     def _is_pure_alone(self, node: NodeProto) -> bool:
+        """Tell whether a node is pure, leaving aside the nodes in its subgraphs."""
         if self.items and called_id(node) in self._pure:
             return self._pure[called_id(node)]
         known = is_standard(node.domain, node.op_type) or (
@@ -50,7 +51,7 @@ class Functions:
         return (call for call in map(called_id, all_nodes(nodes)) if call in self.items)
 
     def _count(self, nodes: Iterable[NodeProto], callers: tuple[FunctionId, ...]) -> int:
-        """Count nodes as onnxruntime would expand them, studying each function on the way."""
+        """Count nodes as onnxruntime would expand them, and record each function on the way."""
         total = 0
         for call in map(called_id, all_nodes(nodes)):
             if call in self.items and call not in self._expanded:
@@ -59,6 +60,10 @@ class Functions:
         return total
 
     def _study(self, call: FunctionId, callers: tuple[FunctionId, ...]) -> None:
+        """Record a function's expanded size, whether it is pure, and all that it calls.
+
+        Raise InputError if it calls itself, or if calls are nested too deeply.
+        """
         if call in callers:
             raise InputError(
                 f"the function {call[1]!r} calls itself, which ONNX forbids. "

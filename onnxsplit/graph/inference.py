@@ -1,4 +1,4 @@
-"""The output types of one node, as onnx or else onnxruntime infers them."""
+"""Inferring the output types of one node, with onnx or with onnxruntime."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -26,15 +26,21 @@ from .value_type import ValueType, forget_shape, value_type
 
 Types = Sequence[ValueType | None]
 AskOnnxruntime = Callable[[Model, Mapping[str, Array] | None], Types]
-"""Gives the types and ranks of a model's outputs or, with feeds, their shapes; or nothing."""
+"""A function that gives the element types and ranks of a model's outputs.
+
+With feeds it gives their whole shapes. If onnxruntime fails, it gives an empty list.
+"""
 
 _INFERENCE_ERRORS = (shape_inference.InferenceError, checker.ValidationError, ValueError)
 _OURS = "model:"
-"""Marks the model's axis names, which inference would otherwise invent anew (`unk__0`)."""
+"""A prefix that tells the model's axis names from those that inference invents (`unk__0`)."""
 
 
 class Inference:
-    """Infers one node at a time, alone, so that nothing that the file declares can mislead."""
+    """Type inference for one node at a time.
+
+    Each node is put in a model of its own, so that nothing that the file declares can mislead.
+    """
 
     def __init__(self, model: Model, ask_onnxruntime: AskOnnxruntime) -> None:
         self._model, self._ask = model, ask_onnxruntime
@@ -47,7 +53,10 @@ class Inference:
         types: Mapping[str, ValueType | None],
         values: Mapping[str, Array],
     ) -> Types:
-        """`types` has all that the node reads, and `values` those of them that are known."""
+        """Return a node's output types as onnx infers them, with None where it cannot.
+
+        `types` has every value that the node reads, and `values` the elements of the known ones.
+        """
         alone, names = self._alone(node, types)
         model = _header(self._model, opsets)
         model.graph.node.append(alone)
@@ -69,7 +78,10 @@ class Inference:
     def by_onnxruntime(
         self, node: NodeProto, opsets: Mapping[str, int], types: Mapping[str, ValueType | None]
     ) -> Types:
-        """Return types and ranks. The sizes that onnxruntime infers are often wrong."""
+        """Return the element types and ranks that onnxruntime infers for a node's outputs.
+
+        Its sizes are left out, since they are often wrong.
+        """
         known = {name: typed for name, typed in types.items() if typed}
         kernel = node.domain, node.op_type, *(typed.element for typed in known.values())
         if len(known) == len(types) and kernel not in self._unloadable:
@@ -79,7 +91,7 @@ class Inference:
         return [None] * len(node.output)
 
     def by_running(self, operation: Operation) -> Types:
-        """Return the types of a node's outputs, on zeros where its operands are not known."""
+        """Run a node and return its output types. Operands of unknown value are fed zeros."""
         types = {name: typed for name, typed in operation.types.items() if typed}
         feeds = {
             name: np.zeros(typed.sizes, helper.tensor_dtype_to_np_dtype(typed.element))
@@ -94,6 +106,10 @@ class Inference:
         types: Mapping[str, ValueType],
         feeds: Mapping[str, Array] | None = None,
     ) -> Types:
+        """Load a node alone in onnxruntime, run it on any `feeds`, and return its output types.
+
+        The list is empty if onnxruntime fails.
+        """
         alone, names = self._alone(node, types)
         header = _header(self._model, opsets)
         header.graph.input.extend(typed.declare(names[name]) for name, typed in types.items())
@@ -106,7 +122,10 @@ class Inference:
     def _load_as_half(
         self, node: NodeProto, opsets: Mapping[str, int], types: Mapping[str, ValueType]
     ) -> Types:
-        """The CPU has few kernels for bfloat16, but operators treat float16 just the same."""
+        """Load a node with float16 in place of bfloat16, and swap them back in its output types.
+
+        The CPU has few kernels for bfloat16, and operators treat the two types alike.
+        """
         brain, half = TensorProto.BFLOAT16, TensorProto.FLOAT16
         elements = {typed.element for typed in types.values()}
         if brain not in elements or half in elements:
@@ -132,7 +151,10 @@ class Inference:
         return node, names
 
     def _even_lists(self, node: NodeProto) -> None:
-        """Cut the lists whose length says nothing of the output to one element; load the rest."""
+        """Make the lengths of a node's list attributes agree, where some were left in the file.
+
+        Lists whose length says nothing of the output are cut to one element. The rest are loaded.
+        """
         mapper = node.op_type in ("LabelEncoder", "CategoryMapper")
         for attribute in node.attribute:
             if mapper or attribute.name.startswith(("nodes_", "target_", "class_", "leaf_")):
@@ -147,6 +169,7 @@ def _header(model: Model, opsets: Mapping[str, int]) -> ModelProto:
 
 
 def _read(proto: TypeProto) -> ValueType | None:
+    """Read an inferred type, keeping only the model's own axis names."""
     ours = [dim.dim_param for dim in proto.tensor_type.shape.dim if dim.dim_param.startswith(_OURS)]
     typed = value_type(proto, ours)
     if typed and typed.dims:

@@ -8,7 +8,10 @@ from .value_type import type_text
 
 
 def input_ports(model: Model) -> list[Port]:
-    """A weight that is also an input may be fed, from IR 4 on."""
+    """Return the inputs that may be fed.
+
+    From IR 4 on, a weight that is also an input is among them, as an optional port.
+    """
     weights = {weight_name(item.proto) for item in model.weights}
     return [
         port_of(value, optional=value.name in weights or value.type.HasField("optional_type"))

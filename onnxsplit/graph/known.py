@@ -18,11 +18,12 @@ class Known:
     def __init__(self, opsets: Mapping[str, int], hints: Iterable[ValueInfoProto] = ()) -> None:
         self.opsets = opsets
         self.hints = {hint.name: hint.type for hint in hints}
-        """What the file declares. Only its element types can be relied on."""
+        """The types that the file declares. Only their element types can be relied on."""
         self.types: dict[str, ValueType] = {}
         self._values: dict[str, Array | TensorProto] = {}
 
     def set(self, name: str, typed: ValueType | None, value: Array | None = None) -> None:
+        """Replace what is known of a value. With no type, forget the value."""
         self.types.pop(name, None)
         self._values.pop(name, None)
         if name and typed:
@@ -47,6 +48,7 @@ class Known:
         return value
 
     def may_know(self, name: str) -> bool:
+        """Tell whether any elements are recorded for a value, without decoding them."""
         return name in self._values
 
 
@@ -56,10 +58,12 @@ def is_followed(typed: ValueType) -> bool:
 
 
 def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    """Return the version of each imported domain, with the default domain spelt as `""`."""
     return {standard(opset.domain): opset.version for opset in imports}
 
 
 def _decoded(tensor: TensorProto) -> Array | None:
+    """Return a tensor's elements, or None unless they are loaded, readable and numeric."""
     if is_unloaded(tensor):
         return None
     try:

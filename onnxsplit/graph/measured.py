@@ -1,4 +1,4 @@
-"""Sizes that inference leaves open, but that one run of a node on static operands shows."""
+"""Deciding when one run of a node on static operands shows sizes that inference leaves open."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,7 @@ _BY_SHAPES_ALONE = {
     ),
 }
 _FIRST_OPERAND_THAT_MATTERS = {"Range": 0, "Resize": 1, "Slice": 1, "Squeeze": 1, "Upsample": 1}
-"""From this operand on, the elements decide the shape too."""
+"""For each operator, the operand from which on the elements also decide the output's shape."""
 
 
 def can_be_measured(operation: Operation, inferred: Sequence[ValueType | None]) -> bool:

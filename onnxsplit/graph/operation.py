@@ -1,4 +1,4 @@
-"""One node as the rules of inference see it."""
+"""A node and its operands, in the form that the rules of inference take."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,9 +19,11 @@ class Operation(NamedTuple):
 
     @property
     def whole_values(self) -> dict[str, Array]:
+        """The values of the operands whose elements are all known."""
         return {name: value for name, value in self.values.items() if value.dtype != object}
 
     def operand(self, place: int) -> str:
+        """Return the name of the input at a place, or an empty string if it is omitted."""
         return self.node.input[place] if place < len(self.node.input) else ""
 
     def dims(self, place: int) -> tuple[Dim, ...] | None:

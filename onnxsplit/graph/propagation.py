@@ -3,7 +3,7 @@
 One pass follows subgraphs and calls of local functions. It also computes the elements of small
 tensors, since a Reshape's output shape depends on the elements of its second operand.
 
-The pass has three uses, which differ only in what they make of doubt. Each is a subclass:
+The pass has three uses, which differ in how they treat what is uncertain. Each is a subclass:
 `graph/types` keeps what holds for every feed, `graph/shapes` guesses sizes for estimates, and
 `roles/sizes` follows trial sizes to see which axes are linked.
 """
@@ -43,11 +43,11 @@ _SHAPED_BY_ELEMENTS = {
     *("Reshape", "Resize", "Slice", "Split", "SplitToSequence", "Squeeze", "STFT", "Tile"),
     *("TopK", "Unsqueeze", "Upsample", "GroupQueryAttention", "If", "Loop"),
 }
-"""With the reductions, the operators whose output shapes depend on an operand's elements."""
+"""The operators, besides the reductions, whose output shapes depend on an operand's elements."""
 
 
 class Propagation(ABC):
-    """One pass over a model. A subclass says, in the abstract methods, what to make of doubt."""
+    """One pass over a model. The abstract methods say how to treat what is uncertain."""
 
     def __init__(self, flow: Flow, inference: Inference) -> None:
         self._flow, self._inference = flow, inference
@@ -103,7 +103,10 @@ class Propagation(ABC):
                 known.set(name, typed, value)
 
     def _outputs(self, known: Known, node: NodeProto, reads: Sequence[str]) -> Sequence[Found]:
-        """Return what is found of each output. Layers repeat, so nodes that are alike share it."""
+        """Return the type of each of a node's outputs, and its elements if they are found.
+
+        Layers repeat, so the result is cached for nodes that are alike.
+        """
         op, functions = node.op_type, self._flow.functions.items
         function = functions.get(called_id(node)) if functions else None
         values = {}
@@ -206,7 +209,10 @@ class Propagation(ABC):
         return [(typed, None) for typed in (*state, *stacked)]
 
     def _iterations_of(self, known: Known, loop: NodeProto, goes_on: Array | None) -> int | None:
-        """Return how often a Loop runs, if that is known. Its body gives `goes_on`."""
+        """Return how often a Loop runs, if that is known.
+
+        `goes_on` is the condition that its body gives for the next iteration.
+        """
         trip_count, first_condition, *_ = *loop.input, "", ""
         if (most := known.value(trip_count)) is None or most.size != 1:
             return None

@@ -62,6 +62,7 @@ def _expand(operation: Operation) -> Dims:
 
 
 def _broadcast(first: Dim, second: Dim) -> Dim:
+    """Return the size that two sizes broadcast to, or None if that is not known."""
     if first == second or second == 1:
         return first
     if first == 1:
@@ -81,7 +82,10 @@ def _reshape(operation: Operation) -> Dims:
 
 
 def _remainder(dims: Dims, others: Sequence[Dim]) -> Dim:
-    """Return the size that, times the others, makes as many elements as `dims` does."""
+    """Return the size that a Reshape's -1 stands for, or None if that is not known.
+
+    It is the size that, times the `others`, makes as many elements as `dims` does.
+    """
     if dims is None or None in (*dims, *others):
         return None
     names, other_names = (Counter(d for d in each if isinstance(d, str)) for each in (dims, others))
@@ -97,7 +101,11 @@ def _remainder(dims: Dims, others: Sequence[Dim]) -> Dim:
 
 
 def _stft(operation: Operation) -> Dims:
-    """torch leaves out the axis for real and imaginary parts. onnx then fails; onnxruntime runs."""
+    """Return the dims of an STFT's output.
+
+    torch leaves out the signal's axis for real and imaginary parts. onnx's inference then fails,
+    though onnxruntime runs the node.
+    """
     signal, step, window = (
         operation.dims(0) or (None, None),
         operation.elements(1),
@@ -121,7 +129,7 @@ _RULES: Mapping[str, Callable[[Operation], Dims]] = {
 
 
 def _by_ml_rules(operation: Operation, found: list[ValueType | None]) -> Types:
-    """onnx infers no shape, or a wrong one, for these scikit-learn operators."""
+    """Complete the types of the scikit-learn operators for which onnx gives no or a wrong shape."""
     op, first = operation.node.op_type, operation.types.get(operation.operand(0))
     if first and op in ("Imputer", "Normalizer", "Scaler"):
         return [first if op == "Imputer" else first._replace(element=TensorProto.FLOAT)]

@@ -1,4 +1,4 @@
-"""The shape of every tensor at given input shapes, found without running the model.
+"""Estimating the shape of every tensor at given input shapes, without running the model.
 
 These are estimates for costs, and are never declared in a part, so any evidence will do: the sizes
 in the file, and failing those a guess. A size that depends on the data, such as the length of
@@ -24,6 +24,11 @@ _MOST_ITERATIONS = 100_000
 def estimate_shapes(
     flow: Flow, inference: Inference, types: Mapping[str, ValueType], fed: Mapping[str, Shape]
 ) -> dict[str, Shape]:
+    """Return a shape for each value, when the inputs have the shapes in `fed`.
+
+    The certain `types` give a shape wherever all their sizes are numbers or names of input axes.
+    Another pass over the model estimates the rest.
+    """
     named_sizes = {
         dim.dim_param: size
         for name, shape in fed.items()
@@ -50,7 +55,7 @@ def estimate_shapes(
 
 
 class _Estimate(Propagation):
-    """Gives every value a size on every axis."""
+    """A pass that gives every value a size on every axis, by guessing if it must."""
 
     def __init__(self, flow: Flow, inference: Inference, named_sizes: Mapping[str, int]) -> None:
         super().__init__(flow, inference)
@@ -81,14 +86,17 @@ class _Estimate(Propagation):
         return (typed or hint or ValueType(TensorProto.FLOAT, None))._replace(dims=dims)
 
     def either(self, first: ValueType, second: ValueType) -> ValueType:
-        """The larger, since the other may be the placeholder in an opened If."""
+        """Return the larger type, since the other may be the placeholder in an opened If."""
         return max(first, second, key=lambda typed: math.prod(_sizes(typed)))
 
     def loop_state(self, before: ValueType, after: ValueType) -> ValueType:
         return before
 
     def iterations(self, most: int | None, unconditional: bool) -> int | None:
-        """A while loop has a huge trip count, or none."""
+        """Return the trip count, unless it is huge and the Loop may stop early.
+
+        A while loop has a huge trip count, or none.
+        """
         return most if unconditional or (most or 0) < _MOST_ITERATIONS else None
 
 
@@ -98,6 +106,7 @@ def _sizes(typed: ValueType | None) -> Shape:
 
 
 def _resolve(typed: ValueType, named_sizes: Mapping[str, int]) -> Shape | None:
+    """Return a type's shape with sizes in place of names, or None if a size is unknown."""
     if typed.dims is None or not all(isinstance(d, int) or d in named_sizes for d in typed.dims):
         return None
     return tuple(named_sizes[dim] if isinstance(dim, str) else dim or 0 for dim in typed.dims)

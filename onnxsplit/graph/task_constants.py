@@ -22,7 +22,7 @@ class TaskConstants:
         self._flow = flow
         self._behind: dict[str, list[Item[Any]]] = {}
         self.needed_by: dict[int, list[Item[Any]]] = {}
-        """The items of each task that may have some."""
+        """The items that each task needs. A task that needs none may have no entry."""
         constants = flow.constants
         for task in flow.tasks:
             if flow.functions.items or not constants.isdisjoint(flow.reads[task]):
@@ -63,6 +63,7 @@ class TaskConstants:
         return list(dict.fromkeys(items))
 
     def _computing(self, name: str) -> list[Item[Any]]:
+        """Return the nodes that compute a constant, with the weights and functions they need."""
         if name not in self._behind:
             flow = self._flow
             nodes = sorted(flow.ancestors([name]))
@@ -71,6 +72,7 @@ class TaskConstants:
         return self._behind[name]
 
     def _leftovers(self) -> list[Item[Any]]:
+        """Return the items behind the constants that the model returns, or that no task needs."""
         flow, tasks = self._flow, set(self._flow.tasks)
         spare = [
             node
@@ -87,7 +89,7 @@ class TaskConstants:
 
 
 def is_small(item: Item[Any]) -> bool:
-    """Small constants are copied freely: a plan is not charged for the copies."""
+    """Tell whether an item is small enough to copy freely, with no charge to a plan."""
     proto = dense_constant(item.proto) if isinstance(item.proto, NodeProto) else item.proto
     few = not isinstance(proto, TensorProto) or math.prod(proto.dims) < SMALL_ELEMENTS
     return few and item.size < LARGE

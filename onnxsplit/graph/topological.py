@@ -13,7 +13,7 @@ Node = TypeVar("Node", bound=Hashable)
 def topological_order(
     sources: Mapping[int, Collection[int]], priority: Callable[[int], Any]
 ) -> Iterator[int]:
-    """Yield each node after its `sources`. Of those that are ready, the least `priority` is first.
+    """Yield each node after its `sources`, taking the ready node of least `priority` first.
 
     A node's priority is asked for once the caller has taken its last source, so it may depend on
     what came before. Nodes on a cycle, and those after them, are never yielded.

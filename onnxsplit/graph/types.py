@@ -38,10 +38,10 @@ def loosened(
     keep_rank: bool,
     confirmed: Container[str],
 ) -> dict[str, ValueType]:
-    """Withdraw the sizes, or the rank, of a value that a run contradicted.
+    """Return the types without the sizes, or the rank, of a value that a run contradicted.
 
-    The mistake was made somewhere before it, and passed on to all that follows from it. So those
-    are withdrawn too, but for the earlier values that runs have `confirmed`.
+    The mistake was made somewhere before that value, and passed on to all that follows from it. So
+    the later values are loosened too, as are the earlier ones that runs have not `confirmed`.
     """
     doubted = {name}
     for task in flow.tasks:
@@ -54,7 +54,7 @@ def loosened(
 
 
 class _Certain(Propagation):
-    """Leaves out whatever is in doubt."""
+    """A pass that leaves out whatever is in doubt."""
 
     def __init__(self, flow: Flow, inference: Inference, axes: NamedAxes) -> None:
         super().__init__(flow, inference)

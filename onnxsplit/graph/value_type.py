@@ -10,7 +10,7 @@ from ..model.model import Weight, weight_type
 Dim = int | str | None
 """The size of an axis, its name, or None if nothing is known of it."""
 Dims = tuple[Dim, ...] | None
-"""Those of all axes, or None if even the rank is unknown."""
+"""The dimensions of all axes, or None if even the rank is unknown."""
 Shape = tuple[int, ...]
 
 
@@ -20,12 +20,13 @@ class ValueType(NamedTuple):
     element: int
     """The element type of a tensor; 0 for a sequence, map or optional."""
     dims: tuple[Dim, ...] | None
-    """None where the rank is unknown."""
+    """A tensor's dimensions, or None if its rank is unknown."""
     container: bytes = b""
-    """The encoded TypeProto of a value that is no tensor."""
+    """The encoded TypeProto of a value that is not a tensor."""
 
     @property
     def ranked(self) -> bool:
+        """Whether the rank is known. A container counts as ranked."""
         return self.dims is not None or bool(self.container)
 
     @property
@@ -34,7 +35,7 @@ class ValueType(NamedTuple):
 
     @property
     def sizes(self) -> list[int]:
-        """Those of its dimensions that are numbers."""
+        """The dimensions that are known numbers. The others are left out."""
         return [dim for dim in self.dims or () if isinstance(dim, int) and dim >= 0]
 
     def rank_only(self) -> "ValueType":
@@ -57,6 +58,7 @@ class ValueType(NamedTuple):
         return self._replace(dims=tuple(ours if ours == theirs else None for ours, theirs in pairs))
 
     def declare(self, name: str) -> ValueInfoProto:
+        """Return a declaration of a value that has this type."""
         if self.container:
             return ValueInfoProto(name=name, type=TypeProto.FromString(self.container))
         return helper.make_tensor_value_info(name, self.element, self.dims)
@@ -91,7 +93,7 @@ def forget_sizes(proto: TypeProto) -> None:
 
 
 def forget_shape(proto: TypeProto) -> None:
-    """Reduce a declared type to its element."""
+    """Reduce a declared type to its element type, by clearing its shape."""
     if (leaf := _innermost(proto)) is not None:
         leaf.ClearField("shape")
 
@@ -118,7 +120,7 @@ def type_text(proto: TypeProto) -> str:
 
 
 def parse_type(text: str) -> TypeProto:
-    """Undo `type_text`; what cannot be read comes back empty."""
+    """Parse a type as `type_text` spells it. Text that cannot be read gives an empty type."""
     kind, _, inner = text.removesuffix(")").partition("(")
     match kind:
         case "tensor":
@@ -143,6 +145,7 @@ def _element_number(text: str) -> int:
 
 
 def _innermost(proto: TypeProto) -> TypeProto.Tensor | TypeProto.SparseTensor | None:
+    """Return the tensor type inside any sequences, optionals and maps, if there is one."""
     match proto.WhichOneof("value"):
         case "tensor_type":
             return proto.tensor_type

@@ -1,1 +1,1 @@
-"""Learning by running a model: sample inputs, onnxruntime's types, profiles."""
+"""Learning about a model by running it: sample inputs, onnxruntime's types, and profiles."""

@@ -1,4 +1,8 @@
-"""Sizes for a model's symbolic dimensions that agree with each other."""
+"""Choosing sizes for a model's symbolic dimensions that agree with each other.
+
+A `Scale` has a size for each sort of axis, and `Sizer` turns one into the shapes of the inputs. A
+model may refuse those shapes, so `scales_to_try` offers one scale after another.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -36,10 +40,10 @@ class Scale(NamedTuple):
     image_side: int
     audio_samples: int
     unlike: Literal["", "places", "axes", "axes, falling"] = ""
-    """Make the sizes differ between the places in a shape, or between all free axes."""
+    """Whether sizes differ between the places in a shape, or between all free axes."""
     channels: int = 3
     long_axes: frozenset[tuple[str, int]] = frozenset()
-    """Axes, by input and place, that get `audio_samples`. All others then get `batch`."""
+    """The axes, by input and place, that get `audio_samples`. Other free axes then get `batch`."""
 
 
 PLANNING = Scale(1, 32, 32, 224, 16000)
@@ -59,10 +63,10 @@ _OTHERS = [
     Scale(1, 128, 128, 256, 128),
 ]
 _SINGLE = Scale(1, 1, 1, 1, 1)
-"""It broadcasts to any length that a model has built in, so it often runs, and shows little."""
+"""The last resort. A 1 broadcasts to any built-in length, so it often runs but shows little."""
 _MOST_UNLIKE = 4
 _AUDIO_LENGTHS = (4000, 512, 576, 16000)
-"""512 samples are one frame to most encoders, so they come second."""
+"""The lengths to try on an axis of audio. 512 is second, as it is one frame to most encoders."""
 _MOST_TABLES = 3
 _MOST_LONG_AXES, _WIDEST_WAVEFORM, IMAGE_STRIDE = 6, 8, 32
 
@@ -86,7 +90,7 @@ def given_shapes(
 
 
 def scales_to_try(flow: Flow, roles: Roles) -> Iterator[Scale]:
-    """A symbolic dimension is not always free, so sizes are tried until the model runs.
+    """Yield the scales to try until the model runs, since not every symbolic dimension is free.
 
     Audio needs hundreds of samples or frames, on an axis that may have any name or place.
     """
@@ -114,7 +118,11 @@ def scales_to_try(flow: Flow, roles: Roles) -> Iterator[Scale]:
 
 
 def _built_in_lengths(flow: Flow) -> list[int]:
-    """A table of positions that is added whole, as Whisper's is, dictates the number of frames."""
+    """Return the input lengths that a model's tables of positions may dictate.
+
+    A table that is added whole, as Whisper's is, dictates the number of frames. Each length is
+    offered with and without the strides of the model's 1-D convolutions.
+    """
     added = (name for node in flow.nodes if node.op_type == "Add" for name in node.input)
     shapes = (flow.weights[name].proto.dims for name in added if name in flow.weights)
     rows = list(dict.fromkeys(dims[-2] for dims in shapes if len(dims) > 1 and dims[-2] > 1))
@@ -124,12 +132,15 @@ def _built_in_lengths(flow: Flow) -> list[int]:
 
 
 def counts_rows(role: Role, axis: int, dim: Dim) -> bool:
-    """Tell whether a sample keeps an axis short. A model with one free axis has it as its batch."""
+    """Tell whether an axis seems to count rows, so that a sample keeps it short.
+
+    A model with one free axis has that as its batch, so a batch named for time does not count.
+    """
     return names.may_count_rows(axis, dim) or (axis == role.batch and not names.is_along_time(dim))
 
 
 class Sizer:
-    """Chooses the size of a step, and the shapes of a model's inputs, one dimension at a time."""
+    """The size of a step and the shapes of a model's inputs, chosen one dimension at a time."""
 
     def __init__(self, flow: Flow, roles: Roles, dims: Mapping[str, int], scale: Scale) -> None:
         self._flow, self._roles, self._scale = flow, roles, scale
@@ -151,7 +162,11 @@ class Sizer:
             self.shapes[name] = tuple(self._size(role, *each) for each in enumerate(declared))
 
     def _fix(self, name: str, size: int) -> None:
-        """A name may be shortened, as `seq` for `sequence_length`."""
+        """Record a size that the caller gave. Raise InputError unless it names one dimension.
+
+        A name may be shortened, as `seq` for `sequence_length`. `batch` also serves where no
+        dimension has that name, if some input's first axis is free.
+        """
         symbols = sorted({d for s in self._declared.values() for d in s if isinstance(d, str)})
         matches = [name] if name in symbols else [s for s in symbols if s.startswith(name)]
         batched = any(s and not isinstance(s[0], int) for s in self._declared.values())
@@ -165,7 +180,11 @@ class Sizer:
             raise InputError(f"the model has {fault} {name!r}.{suggest(name, symbols)} {known}")
 
     def _step_size(self) -> StepSize:
-        """The caller or the model may settle the new tokens, and the past or their total."""
+        """Return the rows, past tokens and new tokens of the step.
+
+        The caller or the model may settle the rows, the new tokens, and the past or the total. The
+        scale gives the rest.
+        """
         roles, scale = self._roles, self._scale
         rows = self._settled(roles.fed, "batch", scale.batch)
         new = self._settled(roles.fed, "tokens", scale.length)
@@ -179,13 +198,15 @@ class Sizer:
         return StepSize(rows, past, new)
 
     def _settled(self, among: list[Role], axis: str, otherwise: int) -> int:
+        """Return the first static or given size that some roles have on `axis`, or `otherwise`."""
         sizes = (self._asked_for(role, getattr(role, axis)) for role in among)
         return next((size for size in sizes if size is not None), otherwise)
 
     def _asked_for(self, role: Role, axis: int | None) -> int | None:
         """Return an axis's size, if it is static or the caller has named it.
 
-        Exporters give a mask or a cache the name of the new tokens' axis, too.
+        Exporters may give the past of a mask or a cache the name of the new tokens' axis. A size
+        for that name does not apply to the past.
         """
         declared = self._declared.get(role.name, ())
         if axis is None or axis >= len(declared):
@@ -201,6 +222,7 @@ class Sizer:
         return {dims[axis] for dims, axis in places if dims and axis is not None}
 
     def _size(self, role: Role, axis: int, dim: Dim) -> int:
+        """Choose the size of one axis of an input, and remember it for other axes of that name."""
         size = self._asked_for(role, axis)
         if size is None:
             size = self._by_role(role, axis)
@@ -220,7 +242,7 @@ class Sizer:
         return size
 
     def _by_role(self, role: Role, axis: int) -> int | None:
-        """In a model with caches or states, the step decides."""
+        """Return the size that the step gives an axis, if the model has caches or states."""
         step = self.step
         if not self._roles.carried:
             return None
@@ -238,6 +260,7 @@ class Sizer:
         return role.window or step.past
 
     def _sum(self, dim: Dim) -> int | None:
+        """Return the size of an axis with a name such as `past + 1`, if its terms are known."""
         terms = [term.strip() for term in str(dim).split("+")]
         if len(terms) > 1 and all(term.isdecimal() or term in self._sizes for term in terms):
             return sum(int(term) if term.isdecimal() else self._sizes[term] for term in terms)
@@ -256,6 +279,7 @@ class Sizer:
         return None
 
     def _free(self, role: Role, axis: int, dim: Dim) -> int:
+        """Return the scale's size for an axis that nothing dictates, by what it seems to be."""
         name, scale, rank = role.name, self._scale, len(self._declared[role.name])
         is_float = self._flow.declared_inputs[name].type.tensor_type.elem_type == TensorProto.FLOAT
         if scale.long_axes:

@@ -1,4 +1,4 @@
-"""Types from onnxruntime, which knows operators that onnx does not."""
+"""Asking onnxruntime for types, since it knows operators that onnx does not."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -18,7 +18,10 @@ from ..progress import note
 def ort_types(
     custom_ops: Sequence[str], model: Model, feeds: Feeds | None
 ) -> list[ValueType | None]:
-    """Return the types and ranks of a model's untyped outputs; with `feeds`, their shapes."""
+    """Return the types and ranks of a model's untyped outputs or, with `feeds`, their shapes.
+
+    The list is empty if onnxruntime cannot load or run the model.
+    """
     settings = Settings(exact=True, threads=1, custom_ops=custom_ops)
     try:
         with closing(Stage(encode_mapped(model), "a node", CPU, settings)) as stage:

@@ -1,4 +1,4 @@
-"""How long each node takes, from onnxruntime's profiler or from a saved profile."""
+"""Measuring how long each node takes with onnxruntime's profiler, and saving those times."""
 
 import json
 import math
@@ -25,7 +25,10 @@ _PREFIX = "onnxsplit_task_"
 def profile_nodes(
     model: Model, tasks: Iterable[int], trace: Callable[[InMemoryModel, Path], Path]
 ) -> list[float]:
-    """Return each node's seconds. `trace` runs a model, and writes its profile in a folder."""
+    """Return each node's median seconds, with 0 for a node that is not among the `tasks`.
+
+    `trace` runs a model, writes its profile in the given folder, and returns the file's path.
+    """
     nodes = list(model.nodes)
     for task in tasks:
         node = copy_of(nodes[task].proto)
@@ -46,6 +49,7 @@ def profile_nodes(
 
 
 def save_profile(path: Path, flow: Flow, seconds: Sequence[float], device: Device) -> None:
+    """Write the tasks' seconds to a JSON file, each under the name of the task's first output."""
     timed = {flow.writes[task][0]: seconds[task] for task in flow.tasks if flow.writes[task]}
     profile = {"format": _FORMAT, "format_version": 1, "device": device.name, "seconds": timed}
     with whole_file(path) as file:
@@ -53,6 +57,10 @@ def save_profile(path: Path, flow: Flow, seconds: Sequence[float], device: Devic
 
 
 def load_profile(path: Path, flow: Flow) -> list[float]:
+    """Return each node's seconds from a saved profile.
+
+    Raise InputError if the file is not a profile, or has no time for some task.
+    """
     try:
         profile = json.loads(path.read_bytes())
         if (profile["format"], profile["format_version"]) != (_FORMAT, 1):

@@ -1,4 +1,4 @@
-"""Inputs that a model accepts, made from its declarations and from what reads them."""
+"""Making sample inputs for a model, from its declarations and from the nodes that read them."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -59,7 +59,10 @@ def _with_rank(shape: Shape, rank: int) -> Shape:
 
 
 class _Maker:
-    """Makes ids that are in range, and masks, positions and counts that agree with the shapes."""
+    """A maker of one sample's values.
+
+    Its ids are in range, and its masks, positions and counts agree with the shapes.
+    """
 
     def __init__(
         self, flow: Flow, roles: Roles, shapes: Mapping[str, Shape], step: StepSize
@@ -68,6 +71,7 @@ class _Maker:
         self._random = np.random.default_rng(0)
 
     def value(self, name: str, declared: TypeProto) -> Any:
+        """Make an input's value, which may be a tensor, a sequence, an optional or a map."""
         match declared.WhichOneof("value"):
             case "sequence_type":
                 return [self.value(name, declared.sequence_type.elem_type) for _ in range(2)]
@@ -85,6 +89,7 @@ class _Maker:
         return self._tensor(name, tensor.elem_type, shape)
 
     def _tensor(self, name: str, element: int, shape: Shape) -> Array:
+        """Make a tensor whose elements suit an input's role, element type and readers."""
         if element not in helper.get_all_tensor_dtypes():
             raise InfeasibleError(f"the input {name!r} has no type to make a sample of.")
         dtype = helper.tensor_dtype_to_np_dtype(element)
@@ -106,6 +111,7 @@ class _Maker:
         return np.array(values, dtype, order="C")
 
     def _integers(self, role: Role, shape: Shape, dtype: np.dtype[Any]) -> Any:
+        """Make an input's integers: a sample rate, ids in range, a shape, or small numbers."""
         if names.is_a_sample_rate(role.name):
             return np.full(shape, 16000)
         if role.limit:
@@ -118,7 +124,11 @@ class _Maker:
         return self._random.integers(0, 100 if dtype.itemsize == 1 else 2, shape)
 
     def _step_for(self, count: str) -> StepSize:
-        """With no axis for tokens, a count is of the input that it is named after, or the first."""
+        """Return the step that a mask, a count or the positions should describe.
+
+        If no input has an axis for tokens, the new tokens are axis 1 of the input that `count` is
+        named after, or else of the first input with two or more axes.
+        """
         if self._roles.has_tokens:
             return self._step
         long = [name for name, shape in self._shapes.items() if len(shape) > 1]
@@ -126,7 +136,7 @@ class _Maker:
         return self._step._replace(new=self._shapes[measured][1] if measured else 1)
 
     def _known_keys(self, name: str) -> list[Any]:
-        """Return some of the keys of the encoder that an input goes to."""
+        """Return some of the keys of an operator that reads an input, such as a LabelEncoder."""
         for use in uses_of(self._flow, name):
             for listed in use.node.attribute:
                 if listed.name.startswith(_KEY_LISTS):

@@ -1,4 +1,7 @@
-"""More samples, unlike one that the model accepted: a part may be right at one shape alone."""
+"""Making more samples that differ from one that the model accepted.
+
+One sample is not enough, since a part may be right at one shape alone.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
@@ -44,7 +47,8 @@ def other_samples(flow: Flow, roles: Roles, first: Feeds) -> Iterator[Iterable[F
         lambda: [axes.resized(axes.batch or 1, grow)],
         lambda: [axes.resized(2 * (axes.batch or 1))],
     )
-    # A buffer that is reused for a tensor of another size fails only if it is the smaller.
+    # Reusing a buffer for a tensor of another size fails only if the buffer is the smaller of the
+    # two, so the sizes are also tried in falling order.
     if input_shapes(flow, roles, {}, UNLIKE[0]) != input_shapes(flow, roles, {}, UNLIKE[1]):
         yield new(lambda: generated(flow, roles, {}, [UNLIKE[0]._replace(unlike="axes, falling")]))
 

@@ -53,6 +53,7 @@ class Workload:
         custom_ops: Libraries | None = None,
         roles: Mapping[str, str] | None = None,
     ) -> "Workload":
+        """Check and parse the caller's options for a model whose inputs are `ports`."""
         if not isinstance(dims, Mapping | None):
             raise InputTypeError(f"dims maps names to sizes, as in {{'batch': 1}}, not {dims!r}.")
         if inputs is not None and dims:
@@ -73,25 +74,29 @@ class Workload:
 
     @property
     def device(self) -> Device:
-        """Where times are measured."""
+        """The device on which times are measured: the first provider, or else the CPU."""
         return self.providers[0] if self.providers else CPU
 
     def for_open_axes(self, flow: Flow) -> "Workload":
-        """Drop the sizes of the dimensions that a model no longer has, since they were fixed."""
+        """Return the workload without the `dims` that a model no longer has, as they were fixed."""
         names = axis_names(flow)
         still_open = {k: n for k, n in self.dims.items() if any(a.startswith(k) for a in names)}
         return replace(self, dims=still_open)
 
     def analyse(self, model: Model) -> Analysis:
+        """Return the analysis of a model at this workload's shapes, with its corrections."""
         return Analysis(model, self.shapes, partial(ort_types, self.custom_ops), self.corrections)
 
     def find_roles(self, flow: Flow) -> Roles:
-        """For a model that is only to be run, and not planned."""
+        """Return the roles of a model that is only to be run, and so needs no analysis."""
         inference = Inference(flow.model, partial(ort_types, self.custom_ops))
         return find_roles(flow, inference, self.corrections)
 
     def feeds(self, roles: Roles) -> Feeds | None:
-        """Return the user's inputs, with empty caches if they have none. They are read once."""
+        """Return the user's inputs, with empty caches if they have none, or None if not given.
+
+        They are read only once.
+        """
         if self.inputs is not None and not self._loaded:
             self._loaded.append(load_step(self.inputs, self.ports, roles))
         return next(iter(self._loaded), None)
@@ -111,7 +116,10 @@ class Workload:
     def first_accepted(
         self, flow: Flow, roles: Roles, run: Callable[[Feeds], Any]
     ) -> tuple[Feeds, Any]:
-        """Return inputs to take times with, and what `run` gave for them."""
+        """Return the first sample that `run` accepts, and what `run` gave for it.
+
+        The shapes that costs are estimated at are tried first. Raise RunError if all are refused.
+        """
         faults = []
         for feeds in self.samples(flow, roles, [PLANNING]):
             try:

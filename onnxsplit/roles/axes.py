@@ -1,4 +1,9 @@
-"""Which axes carry the batch, the new tokens and the past."""
+"""Finding which axes carry the batch, the new tokens and the past.
+
+An axis is known here by its size in `Sizes`, where each free axis has a prime. Axes that are always
+equal are *joined* into one group. One group is then chosen as the tokens and one as the batch, and
+an input that has no axis in such a group may have its likeliest axis joined to it.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -23,9 +28,9 @@ from .sizes import Dims, Sizes
 
 
 class Axes:
-    """Sorts the free axes into those of the batch, of the tokens and of the masks.
+    """The free axes of a model, sorted into those of the batch, of the tokens and of the masks.
 
-    Axes that the graph needs to be equal are taken as one first, and then those with one name.
+    Axes that the graph needs to be equal are joined first, and then axes that have one name.
     """
 
     def __init__(
@@ -52,8 +57,9 @@ class Axes:
         self.masks = {
             name: axis for name in self._fed if (axis := self._mask_axis(name)) is not None
         }
-        """The masks over the past, each with its axis for that."""
+        """The masks that cover the past, each with its axis for the past."""
         self.is_traced = bool(carried) or not self._share_one_name()
+        """Whether sizes are followed through the graph, because the names do not suffice."""
         self._join_axes()
         self._static_new = next((new for new in added if not sizes.is_free(new)), None)
         self._tokens = self._find_tokens()
@@ -74,7 +80,10 @@ class Axes:
         return axes[0] if axes else None
 
     def static_tokens_axis(self, name: str, last: bool) -> int | None:
-        """No such axis is ever cut, so one of the right size will do."""
+        """Return an input's axis for the tokens, in a model that fixes their number.
+
+        No such axis is ever cut, so any of the right size will do: the first, or the `last`.
+        """
         dims = self._dims(name)
         skipped = self.masks.get(name), 0 if len(dims) > 1 else None
         axes = [k for k, size in enumerate(dims) if size == self._static_new and k not in skipped]
@@ -86,7 +95,7 @@ class Axes:
         return not dims or any(size is None or self._is_derived(size) for size in lengths)
 
     def rows_with_heads(self, dims: Dims) -> tuple[int, int] | None:
-        """Return an axis that is a multiple of the batch, and the multiple."""
+        """Return an axis that must be a multiple of the batch, and the multiple, or None."""
         for axis, size in enumerate(dims):
             for met in self._sizes.met_by(size) if self._batch and self._carried else ():
                 for batch in self._sizes.joined_with(self._batch or 0):
@@ -95,7 +104,7 @@ class Axes:
         return None
 
     def demanded(self, size: int | None) -> int | None:
-        """Return the number that the graph needs a free axis to be."""
+        """Return the number that the graph needs a free axis to be, if there is just one."""
         for among in ([size], self._sizes.joined_with(size or 0)):
             met = {other for each in among for other in self._sizes.met_by(each)}
             if len(numbers := {n for n in met if not self._is_derived(n)}) == 1:
@@ -103,12 +112,16 @@ class Axes:
         return None
 
     def label(self, size: int) -> str | None:
-        """Return one name for all the axes that are joined."""
+        """Return one name for a free axis and all that are joined to it.
+
+        The name is made up if none of them has one, and is None for an unnamed axis on its own.
+        """
         joined = self._sizes.joined_with(size)
         named = (str(dim) for each in joined if (dim := self._sizes.dim_of[each]))
         return next(named, f"axis {joined[0]}" if len(joined) > 1 else None)
 
     def declared_batch_axis(self, output: Port) -> int | None:
+        """Return the axis that an output declares with the batch's name, if there is one."""
         dim = self._sizes.dim_of.get(self._batch or 0)
         return output.shape.index(dim) if dim and output.shape and dim in output.shape else None
 
@@ -119,12 +132,13 @@ class Axes:
         return [size for size in self._dims(name) if size and self._sizes.is_free(size)]
 
     def _given(self, axis: str) -> list[int]:
-        """Return the free sizes of the axes that the caller has named for something."""
+        """Return the free sizes of the axes that the caller gave as `axis`, such as "batch"."""
         places = ((self._dims(name), each.get(axis)) for name, each in self._corrections.items())
         sizes = (dims[k] for dims, k in places if k is not None and k < len(dims))
         return [size for size in sizes if size and self._sizes.is_free(size)]
 
     def _is_derived(self, size: int) -> bool:
+        """Tell whether a size is a multiple of a free size, or the sum of two free sizes."""
         free = self._sizes.dim_of
         return any(not size % each or size - each in free for each in free)
 
@@ -136,7 +150,11 @@ class Axes:
         return all(dim in axis_names(self._flow) and dim in shape for shape in others)
 
     def _mask_axis(self, name: str) -> int | None:
-        """Return the axis on which an input covers the past and the new tokens."""
+        """Return the axis on which an input covers the past and the new tokens, or None.
+
+        The caller's correction comes first, then the sizes that the input meets, then the operator
+        that reads it, and last the names.
+        """
         given, dims, readers = self._corrections.get(name, {}), self._fed[name], self._readers[name]
         if "past" in given or given.get("kind", MASK) != MASK or not dims:
             return given.get("past")
@@ -167,9 +185,11 @@ class Axes:
         return last if given or names.includes_the_past(dim) or not is_anothers else None
 
     def _reads_a_cache(self, operands: Iterable[str]) -> bool:
+        """Tell whether any operand has the length of a cache's past on axis 2 or 3."""
         return any(size in self._pasts for name in operands for size in self._dims(name)[2:4])
 
     def _named_like_a_present(self, dims: Dims) -> int | None:
+        """Return the last axis, if it has the name of the total length in a cache's output."""
         for each in self._carried.values():
             shape = port_of(self._flow.declared_outputs[each.output]).shape
             grows = each.kind in CACHES and each.kind != APPENDED_CACHE
@@ -180,6 +200,11 @@ class Axes:
         return None
 
     def _join_axes(self) -> None:
+        """Join the free axes that the graph needs to be equal, and then those with one name.
+
+        The past of a growing cache is left out, as are the masks' widths if there is such a cache.
+        Two axes of one name are not joined if some value has both.
+        """
         sizes, known_names = self._sizes, axis_names(self._flow)
         growing = {size for size, kind in self._pasts.items() if kind != FIXED_LENGTH_CACHE}
         widths = {self._fed[name][k] for name, k in self.masks.items() if k < len(self._fed[name])}
@@ -199,7 +224,11 @@ class Axes:
         return self.is_traced and self._sizes.are_apart(first, second)
 
     def _find_tokens(self) -> int | None:
-        """They are what is added to the caches; or else the ids' last axis, or one named so."""
+        """Return the free size of the new tokens, if the model has caches or states.
+
+        It is the size that the caller gave, or else what is added to the caches, or else the ids'
+        last axis, or else an axis that is named for time.
+        """
         if not self._states:
             return None
         fed = {size for name in self._fed for size in self._free(name)}
@@ -214,7 +243,11 @@ class Axes:
         return found[0] if found else None
 
     def _claim_axes_by_kind(self) -> None:
-        """Positions and masks have their tokens last, but for a mask's axis for the past."""
+        """Join to the tokens an axis of each mask or positions input that has none for them yet.
+
+        Positions have their tokens last. A mask has them just before its axis for the past. An
+        input that the caller gave as tokens is treated as positions are.
+        """
         for name, dims in self._fed.items() if self._tokens else ():
             given = self._corrections.get(name, {})
             free = [size for size in self._free(name) if not names.is_a_batch(self._name(size))]
@@ -241,7 +274,11 @@ class Axes:
         return [size for size in free if not self._sizes.are_one(size, self._tokens)]
 
     def _find_batch(self) -> tuple[int | None, bool]:
-        """It is what the caches share with other inputs; or else is named so, or comes first."""
+        """Return the free size of the batch, and whether that is only a guess.
+
+        It is the size that the caller gave, or else one that the caches or states share with other
+        inputs, or else one that is named as a batch. Failing those, an input's first axis is taken.
+        """
         fed = [size for name in self._fed for size in self._open(name)]
         held = [size for name in self._states for size in self._open(name)]
         inputs = (*self._fed, *self._carried)
@@ -256,7 +293,10 @@ class Axes:
         return next(iter(attested + first), None), bool(first) and not attested
 
     def _claim_rows(self) -> None:
-        """An input's likeliest axis is the batch too, unless the graph has the two side by side."""
+        """Join to the batch the likeliest axis of each input that has none for it yet.
+
+        An axis is not joined if some value has both it and the batch.
+        """
         for name in (*self._fed, *self._carried):
             dims, free = self._dims(name), self._open(name)
             if not self._batch or self.batch_axis(dims) is not None or self.rows_with_heads(dims):

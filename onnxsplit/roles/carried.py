@@ -1,4 +1,9 @@
-"""Which inputs are caches or states, of what kind, and which output feeds each."""
+"""Finding which inputs are caches or states, of what kind, and which output feeds each.
+
+Each input has candidate links to outputs, from the graph and from names. They are judged in turn by
+the sizes that `Sizes` traces, and the first that holds decides the kind. docs/roles.rst describes
+the kinds.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -27,18 +32,22 @@ from .uses import REARRANGE, uses_of
 
 
 class Carried(NamedTuple):
-    """An input that an output feeds."""
+    """An input that an output feeds at the next step."""
 
     kind: str
     output: str
     past: int | None = None
+    """The input's axis for the past, if it has one."""
     new: int | None = None
-    """The size that the new tokens have where they are added to it, if that is seen."""
+    """The size that the new tokens have where they are added to the input, if it is known."""
     window: int | None = None
 
 
 def candidate_links(flow: Flow, name: str, given: Mapping[str, Any]) -> list[Link]:
-    """Return the ways in which an input may be carried, the best attested first."""
+    """Return the links by which an input may be carried, those with the best evidence first.
+
+    `given` is the caller's correction for that input.
+    """
     if given.get("kind", STATE) not in (*CARRIED, FIXED) or given.get("output", "") is None:
         return []
     if given.get("kind") == FIXED and "output" not in given:
@@ -58,6 +67,10 @@ def candidate_links(flow: Flow, name: str, given: Mapping[str, Any]) -> list[Lin
 def find_carried(
     flow: Flow, sizes: Sizes, candidates: Mapping[str, Sequence[Link]], corrections: Corrections
 ) -> dict[str, Carried]:
+    """Return the inputs that outputs feed, each by the first of its candidate links that holds.
+
+    If the model only hands them all on unchanged, and the caller named none, return none.
+    """
     found: dict[str, Carried] = {}
     taken: set[str] = set()
     for name, links in candidates.items():
@@ -70,7 +83,8 @@ def find_carried(
                 taken.add(link.present)
                 break
     grown_by = {each.new for each in found.values() if each.kind != APPENDED_CACHE} - {None}
-    for name, each in found.items():  # what follows another length than the rest is the source's
+    # An appended cache that follows another length than the rest belongs to the encoder's input.
+    for name, each in found.items():
         follows = any(each.new == new or each.new in sizes.met_by(new) for new in grown_by)
         if each.kind == APPENDED_CACHE and sizes.is_free(each.new) and grown_by and not follows:
             found[name] = Carried(FIXED, each.output, each.past)
@@ -82,9 +96,10 @@ def find_carried(
 
 
 def extends_in_place(flow: Flow, role: Role) -> bool:
-    """GroupQueryAttention takes the length from its other inputs, so the buffer may be longer.
+    """Tell whether a cache can be extended in place, in a buffer that is longer than the cache.
 
-    No other node may see that buffer.
+    GroupQueryAttention allows that, since it takes the length from its other inputs. No other node
+    may see the buffer.
     """
     node = flow.producer.get(role.output or "")
     if node is None or flow.ops[node] != "GroupQueryAttention" or role.output in flow.readers:
@@ -98,12 +113,17 @@ def extends_in_place(flow: Flow, role: Role) -> bool:
 
 
 def _named(flow: Flow, name: str) -> str | None:
+    """Return the output whose name suggests that it feeds an input, if there is one."""
     outputs = flow.declared_outputs
     return names.present_of(name, outputs) or names.successor_of(name, outputs)
 
 
 def _judged(flow: Flow, sizes: Sizes, link: Link, vouched: bool, given: bool) -> Carried | None:
-    """`vouched` is whether the names or the caller agree with the link."""
+    """Return how a link carries its input, or None if the link does not hold.
+
+    `vouched` is whether the names or the caller agree with the link, and `given` whether the caller
+    corrected the input's role.
+    """
     match link.how:
         case "unchanged":
             return Carried(FIXED, link.present)
@@ -118,6 +138,7 @@ def _judged(flow: Flow, sizes: Sizes, link: Link, vouched: bool, given: bool) ->
 
 
 def _by_operator(flow: Flow, sizes: Sizes, link: Link) -> Carried | None:
+    """Judge a link through an operator that keeps a cache or a state, such as an LSTM."""
     node = flow.nodes[link.node]
     keeps = keeper(node.domain, node.op_type)
     assert keeps is not None
@@ -142,6 +163,10 @@ def _by_operator(flow: Flow, sizes: Sizes, link: Link) -> Carried | None:
 
 
 def _by_concat(flow: Flow, sizes: Sizes, link: Link, vouched: bool) -> Carried | None:
+    """Judge a link through a Concat.
+
+    Unless it is `vouched` for, the model must also use the result as attention uses a cache.
+    """
     along = attribute(flow.nodes[link.node], "axis", 0)
     before, axis = sizes.of(link.past), _axis_in_input(sizes, link, along)
     if before is None or axis is None:
@@ -171,6 +196,7 @@ def _by_concat(flow: Flow, sizes: Sizes, link: Link, vouched: bool) -> Carried |
 
 
 def _by_scatter(flow: Flow, sizes: Sizes, link: Link, vouched: bool) -> Carried | None:
+    """Judge a link through a scatter, which may write new rows into a cache of a fixed length."""
     before, rows = sizes.of(link.past) or (), sizes.of(new_operand(flow, link)) or ()
     is_sure = vouched or flow.ops[link.node] == "TensorScatter"
     if not is_sure and (
@@ -183,7 +209,10 @@ def _by_scatter(flow: Flow, sizes: Sizes, link: Link, vouched: bool) -> Carried 
 
 
 def _by_shapes(flow: Flow, sizes: Sizes, link: Link, firm: bool) -> Carried | None:
-    """Only names link the two, as across an If. Unless that is `firm`, the sizes must agree."""
+    """Judge a link that only names or the caller suggest, as across an If, by the two shapes.
+
+    Unless the link is `firm`, the shapes must fit a growing cache or a state.
+    """
     before, after = sizes.of(link.past) or (), sizes.of(link.present) or ()
     free = [k for k, size in enumerate(before) if sizes.is_free(size)]
     along_time = [k for k in free if names.is_along_time(sizes.dim_of[before[k] or 0])]
@@ -219,7 +248,7 @@ def _is_worked_on(flow: Flow, name: str) -> bool:
 
 
 def _axis_in_input(sizes: Sizes, link: Link, axis: int) -> int | None:
-    """Return the input's axis that has become one of the value that enters the link's node."""
+    """Return the axis of a link's input that becomes `axis` of the value entering its node."""
     before, entering = sizes.of(link.past), sizes.of(link.entering)
     if link.entering == link.past:
         return axis % len(before) if before else axis if axis >= 0 else None

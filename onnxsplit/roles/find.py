@@ -1,4 +1,8 @@
-"""Deciding each role, once. The caller's word comes first, then the graph, and names last."""
+"""Deciding the role of each of a model's inputs and outputs.
+
+The caller's corrections come first, then the graph, and names last. The caches and states are found
+first (`carried`), then the axes (`axes`), and then the kinds of the other inputs (`kinds`).
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -44,6 +48,7 @@ _QUANTISE_DYNAMICALLY = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "Dynami
 
 
 def find_roles(flow: Flow, inference: Inference, corrections: Corrections) -> Roles:
+    """Return the roles of a model's ports. Raise InputError if one of them is not valid."""
     inputs, outputs = input_ports(flow.model), output_ports(flow.model)
     finder = _Finder(flow, inference, inputs, corrections)
     fed = [finder.of_input(port) for port in inputs]
@@ -60,7 +65,7 @@ def find_roles(flow: Flow, inference: Inference, corrections: Corrections) -> Ro
 
 
 class _Finder:
-    """Puts together the evidence on a model's ports."""
+    """The evidence on a model's ports, from which each one's role is decided."""
 
     def __init__(
         self, flow: Flow, inference: Inference, inputs: list[Port], corrections: Corrections
@@ -83,6 +88,7 @@ class _Finder:
         return self._sizes.thresholds if self.axes.has_tokens else []
 
     def of_input(self, port: Port) -> Role:
+        """Return an input's role, with the caller's corrections applied."""
         given, dims = self._corrections.get(port.name, {}), self._sizes.of(port.name) or ()
         role = Role(port.name, batch=self.axes.batch_axis(dims), shape=port.shape)
         if carried := self._carried.get(port.name):
@@ -95,6 +101,7 @@ class _Finder:
         return self._with_shape(role) if self._carried else role
 
     def of_output(self, port: Port, feeds: Role | None) -> Role:
+        """Return an output's role. `feeds` is the role of the input that it feeds, if any."""
         if feeds:
             return Role(port.name, feeds.kind, feeds.batch, past=feeds.past)
         axes = self.axes
@@ -105,6 +112,7 @@ class _Finder:
         return Role(port.name, kind if tokens is None else TOKENS, batch, tokens)
 
     def _as_carried(self, role: Role, carried: Carried, given: Mapping[str, Any]) -> Role:
+        """Fill in the role of an input that an output feeds."""
         dims, kind = self._sizes.of(role.name) or (), given.get("kind", carried.kind)
         window = carried.window if kind == WINDOWED_CACHE else None
         role = replace(role, kind=kind, output=carried.output, past=carried.past, window=window)
@@ -120,6 +128,7 @@ class _Finder:
         return role
 
     def _as_fed(self, role: Role, port: Port, given: Mapping[str, Any]) -> Role:
+        """Fill in the role of an input that no output feeds."""
         readers, axes = self._readers[port.name], self.axes
         dims = self._sizes.of(port.name) or ()
         kind = given.get("kind") or self._kind(role, port)
@@ -140,6 +149,7 @@ class _Finder:
         return role
 
     def _kind(self, role: Role, port: Port) -> str:
+        """Decide the kind of an input that no output feeds."""
         readers, axes = self._readers[port.name], self.axes
         dims = self._sizes.of(port.name) or ()
         if port.name in axes.masks or readers.is_named_a_mask:
@@ -163,7 +173,7 @@ class _Finder:
         return FIXED if axes.has_tokens else DATA
 
     def _with_shape(self, role: Role) -> Role:
-        """Fill in the sizes that the graph demands, and give one name to axes that are one."""
+        """Fill in the sizes that the graph demands, and give one name to axes that are joined."""
         if role.shape is None or role.kind in COUNTS:
             return role
         shape = list(role.shape)
@@ -183,6 +193,7 @@ class _Finder:
 
 
 def _dynamically_quantised(flow: Flow) -> list[str]:
+    """Return the outputs whose elements depend on a dynamically quantised value."""
     nodes = [k for k, op in enumerate(flow.ops) if op in _QUANTISE_DYNAMICALLY]
     for k in flow.control_flow:
         nodes += [k for node in all_nodes([flow.nodes[k]]) if node.op_type in _QUANTISE_DYNAMICALLY]
@@ -199,9 +210,10 @@ def _dynamically_quantised(flow: Flow) -> list[str]:
 
 
 def _tolerance(flow: Flow) -> float:
-    """Where activations are rounded to whole steps, the least change can move one a step.
+    """Return how far an output may move, given the model's element types and quantisation.
 
-    Dynamic quantisation is left out: what it adds is no rounding, but the other tokens' doing.
+    Where activations are quantised, the least change can move one to the next level. Dynamic
+    quantisation is left out, since its error comes from the other tokens and not from rounding.
     """
     ops = set(flow.ops)
     elements = {weight_type(item.proto) for item in flow.weights.values()}

@@ -1,4 +1,4 @@
-"""What the operators that read an input take it for, where no output feeds it."""
+"""Evidence on the kind of an input that no output feeds, from the operators that read it."""
 
 import re
 from collections.abc import Collection
@@ -22,7 +22,7 @@ from .uses import COMPUTE_MASKS, REARRANGE, Use, compared_values, table_rows, us
 
 _PROJECT = re.compile("MatMul|Gemm|Normalization")
 _SAY_LITTLE = {"Cos", "Range", "ScatterElements", "ScatterND", "Sin", "Softmax"}
-"""Outside a decoder, these read all sorts of values."""
+"""Operators whose slots are no evidence outside a decoder, where they read all sorts of values."""
 
 
 class Readers:
@@ -37,15 +37,20 @@ class Readers:
 
     @cached_property
     def limit(self) -> int | None:
+        """The rows of the smallest table that an integer input indexes, if it indexes one."""
         return table_rows(self._flow, self._port.name) if self.is_integer else None
 
     @property
     def special(self) -> list[int]:
+        """The values that the model tests an integer input to equal."""
         return compared_values(self._flow, self._port.name) if self.is_integer else []
 
     @cached_property
     def is_named_a_mask(self) -> bool:
-        """Ids, embeddings and rotated positions are none, whatever they are called."""
+        """Whether the input is named as a mask, and its uses do not contradict that.
+
+        Ids, embeddings and rotated positions are not masks, whatever they are called.
+        """
         if self._named != MASK or self.limit:
             return False
         if not self._in_a_decoder:
@@ -58,7 +63,11 @@ class Readers:
 
     @cached_property
     def as_a_mask(self) -> Use | None:
-        """The use that shows it to be a mask. Ids and positions, too, may make one."""
+        """The use that shows the input to be a mask, if there is one.
+
+        A model may also make a mask from ids or positions, so an input that indexes a table or is
+        soon compared does not count.
+        """
         if self.limit or len(self._port.shape or ()) < 2:
             return None
         return next(
@@ -72,7 +81,10 @@ class Readers:
 
     @property
     def is_additive(self) -> bool:
-        """Tell whether it comes to the scores as it is, or else has the rank of scores."""
+        """Whether the input, as a mask, is added to the scores.
+
+        It is if it reaches them as it is or, where no use shows that, if it has the rank of scores.
+        """
         if not self.is_float:
             return False
         if use := self.as_a_mask:
@@ -82,6 +94,7 @@ class Readers:
 
     @property
     def are_positions(self) -> bool:
+        """Whether the input holds the tokens' positions, by its name or by its uses."""
         if not self.is_integer:
             return False
         rotated = any(kind == POSITIONS for kind, _ in self._slots)
@@ -89,7 +102,11 @@ class Readers:
         return self._named == POSITIONS or ((rotated or compared) and not self.limit)
 
     def count(self, presents: Collection[str]) -> str | None:
-        """Return what it counts, given that it has a number for each row at most."""
+        """Return the kind of count that the input is, or None.
+
+        The input must have at most one number for each row. `presents` are the outputs that feed
+        inputs at the next step.
+        """
         if self.is_bool:
             chosen = (name for use in self._uses if not use.slot for name in use.node.output)
             picks_a_branch = any(name in presents for name in chosen)
@@ -123,6 +140,7 @@ class Readers:
 
     @cached_property
     def _slots(self) -> list[tuple[str, Use]]:
+        """The uses whose slot implies a kind of input, each after that kind."""
         return [
             (kind, use)
             for use in self._uses

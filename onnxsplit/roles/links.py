@@ -1,4 +1,7 @@
-"""Outputs that may feed an input at the next step, found by following the input's values."""
+"""Finding the outputs that may feed an input at the next step, by following the input's values.
+
+As in a decoder's own names, the input is called the *past* and the output the *present*.
+"""
 
 import heapq
 from collections.abc import Iterator
@@ -24,13 +27,16 @@ class Link(NamedTuple):
     how: Literal["operator", "concat", "new rows", "scatter", "unchanged", "name"]
     node: int = -1
     entering: str = ""
-    """The value as which the input comes to that node."""
+    """The name under which the input's values enter that node."""
     sliced: bool = False
-    """Whether a part of what that node gives is dropped."""
+    """Whether some of that node's result is dropped on the way to the output."""
 
 
 def links_from(flow: Flow, past: str) -> Iterator[Link]:
-    """Yield candidates. Which of them are caches, the sizes must show."""
+    """Yield a link to each output that may feed an input.
+
+    These are only candidates. The sizes must show which of them are caches or states.
+    """
     pending = [(-1, past, Link(past, past, "unchanged"))]
     seen = {past}
     while pending:  # in the file's order, so that a stack of caches is known by its first layer
@@ -55,7 +61,7 @@ def new_operand(flow: Flow, link: Link) -> str:
 
 
 def is_attended_to(flow: Flow, link: Link) -> bool:
-    """Tell whether the model works on what it was given, besides handing it back."""
+    """Tell whether the model works on a link's values, besides handing them back."""
     needed = flow.ancestors([link.present]) | {link.node}
     passed_by = [link.past, link.entering, *flow.writes[link.node], link.present]
     readers = (reader for name in passed_by for reader in flow.readers.get(name, ()))
@@ -63,7 +69,10 @@ def is_attended_to(flow: Flow, link: Link) -> bool:
 
 
 def is_weighed(flow: Flow, link: Link) -> bool:
-    """Tell whether another activation is multiplied by it, as attention does by keys and values."""
+    """Tell whether an activation is multiplied by the result of a link's node.
+
+    Attention does that with its keys and values.
+    """
     uses = uses_of(flow, flow.nodes[link.node].output[0], REARRANGE | _CONVERT | {"Mul"})
     products = (use.node for use in uses if use.node.op_type == "MatMul" and use.slot)
     return any(node.input[0] not in flow.constants for node in products)
@@ -77,7 +86,7 @@ def feeds_itself(flow: Flow, link: Link) -> bool:
 
 
 def _onward(flow: Flow, reader: int, name: str, link: Link) -> Iterator[tuple[str, Link]]:
-    """Yield the outputs of a node that still hold a value's elements."""
+    """Yield each output of a node that still holds a value's elements, with its link so far."""
     node, is_first = flow.nodes[reader], link.how == "unchanged"
     if name not in node.input:
         return
@@ -100,7 +109,7 @@ def _onward(flow: Flow, reader: int, name: str, link: Link) -> Iterator[tuple[st
 
 
 def _new_rows(flow: Flow, link: Link) -> Iterator[Link]:
-    """Yield the outputs that hold just what a Concat adds, perhaps in another type."""
+    """Yield a link to each output that holds just what a Concat adds, perhaps in another type."""
     name = new_operand(flow, link)
     while name in flow.producer and flow.ops[flow.producer[name]] in _CONVERT:
         name = flow.nodes[flow.producer[name]].input[0]

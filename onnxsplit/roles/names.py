@@ -1,4 +1,7 @@
-"""What names suggest. This is the weakest evidence, and no other module reads a name for words."""
+"""What the names of ports and axes suggest about their roles.
+
+This is the weakest evidence, and no other module searches a name for words.
+"""
 
 import re
 from collections.abc import Container, Sequence
@@ -44,12 +47,16 @@ def successor_of(state: str, outputs: Container[str]) -> str | None:
 
 
 def suggested_kind(name: str) -> str | None:
+    """Return the kind of input that a name suggests, if any."""
     label = str(name).lower()
     return next((kind for kind, words in _SUGGESTED_KINDS if re.search(words, label)), None)
 
 
 def is_an_encoders(name: str) -> bool:
-    """A decoder's `encoder` inputs and caches describe the source, which does not grow."""
+    """Tell whether a name marks a decoder's input or cache as coming from the encoder.
+
+    Such a value describes the encoder's input, which does not grow.
+    """
     return bool(re.search("encoder|cross|memory", str(name).lower()))
 
 
@@ -71,10 +78,12 @@ def is_a_batch(dim: Dim) -> bool:
 
 
 def is_along_time(dim: Dim) -> bool:
+    """Tell whether an axis is named like a length in tokens, frames or samples."""
     return _says(dim, "seq|len|time|frame|token|sample|past|total|cache")
 
 
 def includes_the_past(dim: Dim) -> bool:
+    """Tell whether an axis is named like a length that counts the earlier tokens."""
     return _says(dim, "past|total")
 
 
@@ -83,7 +92,10 @@ def is_a_channel(dim: Dim) -> bool:
 
 
 def may_count_rows(axis: int, dim: Dim) -> bool:
-    """A sample keeps such an axis short, whether it is the model's batch or another."""
+    """Tell whether an axis is named as a batch, or comes first and is not named for time.
+
+    A sample keeps such an axis short, whether it is the model's batch or another.
+    """
     return is_a_batch(dim) or (axis == 0 and not is_along_time(dim))
 
 

@@ -1,7 +1,9 @@
-"""How free sizes flow through a graph.
+"""Tracing how the sizes of the inputs' free axes flow through a graph.
 
-Each free axis of each input gets a prime of its own, and shapes are inferred once. Where a prime
-turns up, that axis has gone. Where an operator needs two unlike sizes to be equal, they are one.
+An axis is *free* if the model does not fix its size. Each free axis of each input gets a prime of
+its own as its size, except that batch axes of one name share a prime. Shapes are then inferred
+once, and wherever a prime turns up, its axis has gone there. Two different sizes *meet* where an
+operator needs them to be equal. `axes` then *joins* the free axes that it takes to be one.
 """
 
 import itertools
@@ -45,13 +47,13 @@ class _Trace(NamedTuple):
 
 
 class Sizes:
-    """The sizes in a model whose free axes are all unlike. An axis is known by its size."""
+    """The shapes in a model whose free axes have primes as sizes. An axis is known by its size."""
 
     def __init__(self, flow: Flow, inference: Inference, ports: Sequence[Port]) -> None:
-        """Where two sizes meet, that of the earlier port goes on."""
+        """`ports` are the inputs. Where two free sizes meet, the earlier port's is passed on."""
         self._flow, self._inference = flow, inference
         self.dim_of: dict[int, Dim] = {}
-        """What the model calls each free axis."""
+        """The model's name for each free axis, or None, by the axis's size."""
         self._inputs: dict[str, Dims] = {}
         primes, batches = _primes(flow), dict[Dim, int]()
         for port in ports:
@@ -92,11 +94,12 @@ class Sizes:
         return sorted({int(number) for number in numbers if 2 <= number < math.inf})
 
     def are_apart(self, first: int, second: int) -> bool:
-        """Tell whether some value has both axes side by side, as attention has queries and keys."""
+        """Tell whether some value has both axes, as attention's scores have queries and keys."""
         wanted = {self._same[first], self._same[second]}
         return any(wanted <= {self._same[size] for size in each} for each in self._neighbours)
 
     def join(self, first: int, second: int) -> None:
+        """Record that two free axes are always equal."""
         self._same.union(first, second)
 
     def are_one(self, first: int | None, second: int | None) -> bool:
@@ -105,10 +108,12 @@ class Sizes:
         return both and self._same[first] == self._same[second]
 
     def joined_with(self, size: int) -> list[int]:
+        """Return a free size and all that are joined to it, in the order of the ports."""
         return [other for other in self.dim_of if self.are_one(size, other)]
 
     @cached_property
     def _neighbours(self) -> set[frozenset[int]]:
+        """The sets of free sizes that occur together in some value's shape."""
         shapes = {typed.dims or () for typed in self._traced.types.values()}
         free = (frozenset(self.dim_of.keys() & dims) for dims in shapes)
         return {each for each in free if len(each) > 1}
@@ -135,7 +140,7 @@ class _Place(NamedTuple):
 
 
 class _Tracer(Propagation):
-    """Notes the sizes that do not fit each other, makes them fit, and goes on. It guesses none."""
+    """A pass that records the sizes that meet, makes them equal, and goes on without guessing."""
 
     def __init__(self, flow: Flow, inference: Inference, free: dict[int, Dim]) -> None:
         super().__init__(flow, inference)
@@ -145,6 +150,10 @@ class _Tracer(Propagation):
         self.compared: dict[str, float] = {}
 
     def infer(self, operation: Operation) -> Types:
+        """Record the sizes that meet at a node, and infer its outputs as if they were equal.
+
+        A size that is not free wins, and otherwise the smallest does.
+        """
         types = dict(operation.types)
         for places in _lined_up(operation):
             sizes = {place.size for place in places if isinstance(place.size, int)}
@@ -166,7 +175,10 @@ class _Tracer(Propagation):
     def complete(
         self, known: Known, node: NodeProto, name: str, typed: ValueType | None
     ) -> ValueType | None:
-        """Fill what inference left open from the operator's rule, or else from the file."""
+        """Fill what inference left open from the operator's rule, or else from the file.
+
+        Also record the known operands of a comparison or a Max that gives a single number.
+        """
         if node.op_type in (*COMPARE, "Max") and _is_one_number(typed):
             values = {read: known.value(read) for read in node.input}
             self.compared |= {k: v.item() for k, v in values.items() if v is not None and v.item()}
@@ -188,7 +200,7 @@ class _Tracer(Propagation):
         return (typed or hint or ValueType(TensorProto.FLOAT, None))._replace(dims=dims)
 
     def either(self, first: ValueType, second: ValueType) -> ValueType:
-        """The larger, since one branch may have no past, or give a placeholder."""
+        """Return the larger type, since one branch may have no past, or give a placeholder."""
         return max(first, second, key=lambda typed: math.prod(typed.sizes))
 
     def loop_state(self, before: ValueType, after: ValueType) -> ValueType:
@@ -250,7 +262,10 @@ def _heads(attention: Operation) -> tuple[Dim, Dim]:
 
 
 def _primes(flow: Flow) -> Iterator[int]:
-    """Each is 4k+1, so the sum of two is no multiple of 4, unlike most of a model's own sizes."""
+    """Yield primes from 101 on that are not a size of any weight or input.
+
+    Each is 4k+1, so the sum of two is not a multiple of 4, unlike most of a model's own sizes.
+    """
     taken = {size for weight in flow.weights.values() for size in weight.proto.dims}
     for value in flow.declared_inputs.values():
         taken.update(dim.dim_value for dim in value.type.tensor_type.shape.dim)

@@ -1,4 +1,7 @@
-"""What the operators that keep a past expect in each of their slots."""
+"""Tables of what operators expect in their slots: caches, states, masks, counts and positions.
+
+A *slot* is a place in a node's list of inputs.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,14 +10,14 @@ from ..inputs.roles import LAST_INDEX, MASK, NEW_COUNT, PAST_COUNT, POSITIONS, T
 
 
 class Keeper(NamedTuple):
-    """An operator that reads a cache or a state, and gives the next."""
+    """The layout of an operator that reads a cache or a state, and outputs its next value."""
 
     pairs: Mapping[int, int]
-    """The output for each input that it carries."""
+    """For the slot of each cache or state, the index of the output that has its next value."""
     past: int | None
     """A cache's axis for the past. A state has none."""
     batch: int = 0
-    """The batch axis of what it carries."""
+    """The batch axis of the caches or states."""
     new: tuple[int, int] = (0, 1)
     """The axes of its first input for the batch and for the new tokens."""
 
@@ -41,7 +44,7 @@ WRITE_IN_PLACE = {
     *("GroupQueryAttention", "SparseAttention", "DynamicSparseAttention"),
     "DecoderMaskedMultiHeadAttention",
 }
-"""These write new tokens where a count says, so a cache may be longer than what it holds."""
+"""Operators that write new tokens where a count says, so a cache may have room to spare."""
 
 COMPARE = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 
@@ -69,9 +72,10 @@ _SLOTS = {
 
 
 def keeper(domain: str, op_type: str) -> Keeper | None:
+    """Return an operator's layout if it keeps a cache or a state, and otherwise None."""
     return _KEEPERS.get(f"{domain}.{op_type}") or _KEEPERS.get(op_type)
 
 
 def expected_in(domain: str, op_type: str, slot: int) -> str | None:
-    """Return the kind of input that an operator takes in a slot, if that says anything."""
+    """Return the kind of input that an operator takes in a slot, if the slot implies one."""
     return (_SLOTS.get(f"{domain}.{op_type}") or _SLOTS.get(op_type, {})).get(slot)

@@ -1,4 +1,4 @@
-"""Which operators an input's values reach, and in which slots."""
+"""Following an input's values to the operators that read them, and to the slots that they reach."""
 
 import math
 from collections import deque
@@ -24,7 +24,7 @@ COMPUTE_MASKS = REARRANGE | {
     *("Less", "LessOrEqual", "Log", "Max", "Min", "Mul", "Neg", "Not", "Or", "Range", "ReduceMax"),
     *("ReduceSum", "ScatterND", "Split", "Sub", "Tile", "Trilu"),
 }
-"""Those too with which models work on masks, counts and positions."""
+"""`REARRANGE`, and the operators with which models work on masks, counts and positions."""
 _FIRST_IS_THE_DATA = {"Expand", "Gather", "GatherND", "Reshape", "Slice", "Squeeze", "Tile"}
 _FIRST_IS_THE_DATA |= {"ReduceMax", "ReduceSum", "Split", "Trilu", "Unsqueeze"}
 _DIVIDE = {"BitShift", "BitwiseAnd", "Div", "Floor", "Mod"}
@@ -46,7 +46,11 @@ def uses_of(
     through: Container[str] = REARRANGE,
     ends: Callable[[NodeProto], bool] = lambda node: False,
 ) -> Iterator[Use]:
-    """Yield the nearest first."""
+    """Yield the uses of a value, the nearest first.
+
+    The value is followed through the operators in `through`, but not past a node for which `ends`
+    is true. Nodes that read only its shape are left out.
+    """
     pending: deque[tuple[str, tuple[str, ...]]] = deque([(name, ())])
     seen = {name}
     while pending:
@@ -84,9 +88,10 @@ def compared_values(flow: Flow, name: str) -> list[int]:
 
 
 def numbers_its_tokens(flow: Flow) -> bool:
-    """Tell whether the places that a Range counts are divided, or compared with a constant.
+    """Tell whether the positions that a Range counts are divided, or compared with a constant.
 
-    A causal mask and a sliding window need only the distance between two places.
+    A token's own position then matters. A causal mask and a sliding window need only the distance
+    between two positions.
     """
 
     def has_a_constant(node: NodeProto) -> bool:
@@ -106,6 +111,7 @@ def numbers_its_tokens(flow: Flow) -> bool:
 
 
 def _rows(flow: Flow, use: Use) -> int | None:
+    """Return the number of rows in the constant table that a use indexes, if it indexes one."""
     node = use.node
     if node.op_type == "EmbedLayerNormalization" and use.slot < 2:
         return next(iter(_dims(flow, node.input[2 + 2 * use.slot])), None)
@@ -118,6 +124,7 @@ def _rows(flow: Flow, use: Use) -> int | None:
 
 
 def _dims(flow: Flow, name: str) -> list[int]:
+    """Return the dims of a stored tensor, perhaps cast, dequantised or transposed; or else `[]`."""
     if name in flow.weights:
         return list(flow.weights[name].proto.dims)
     node = flow.nodes[flow.producer[name]] if name in flow.producer else NodeProto()
