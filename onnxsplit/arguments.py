@@ -1,4 +1,4 @@
-"""The arguments of public functions: checking them, and naming them as the caller does."""
+"""Checking the arguments of public functions, and naming them in messages as the caller does."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,14 +17,14 @@ _FLAGS = {
     "folder": "-o",
     "output": "-o",
 }
-"""Any other argument's flag is its own name, with dashes."""
+"""The flags that are not simply their argument's name with dashes."""
 
 _on_command_line = ContextVar("on_command_line", default=False)
 
 
 @contextmanager
 def on_command_line() -> Iterator[None]:
-    """Within this, messages name flags rather than Python's arguments."""
+    """Make messages name flags rather than Python arguments, within this context."""
     token = _on_command_line.set(True)
     try:
         yield
@@ -33,7 +33,7 @@ def on_command_line() -> Iterator[None]:
 
 
 def worded(python: str, command_line: str) -> str:
-    """Choose the wording that suits the caller."""
+    """Return the wording for a Python caller or for the command line, whichever is in use."""
     return command_line if _on_command_line.get() else python
 
 
@@ -63,6 +63,7 @@ def check_choice(what: str, value: object, choices: Sequence[str]) -> None:
 
 
 def whole_number(what: str, value: object, least: int = 1, most: int = sys.maxsize) -> int:
+    """Return an argument as an int. Raise unless it is an integer from `least` to `most`."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise InputTypeError(f"{what} must be an integer, not {value!r}.")
     if int(value) < least:
@@ -73,6 +74,7 @@ def whole_number(what: str, value: object, least: int = 1, most: int = sys.maxsi
 
 
 def listed(what: str, values: object) -> list[Any]:
+    """Return an iterable argument as a list, and None as an empty one. Text is refused."""
     if values is None:
         return []
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):

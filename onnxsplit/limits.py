@@ -3,22 +3,22 @@
 from .errors import InputError
 
 MAX_NODES = 2_000_000
-"""Nodes in a model, with a function's counted once for each call; likewise weights."""
+"""The most nodes in a model, with a function's counted once for each call; likewise weights."""
 
 MAX_NESTING = 30
-"""Subgraphs within subgraphs. protobuf itself stops at about 32."""
+"""The deepest nesting of subgraphs. protobuf itself stops at about 32."""
 
 MAX_CALL_DEPTH = 100
-"""Functions that call functions."""
+"""The deepest nesting of function calls."""
 
 MAX_SAMPLE_BYTES = 2**30
-"""All the inputs of one generated sample."""
+"""The most bytes in all the inputs of one generated sample."""
 
 MAX_THREADS = 4096
-"""Threads for one stage."""
+"""The most threads for one stage, and the most sequences in a benchmark."""
 
 MAX_MESSAGE_BYTES = 2**31 - 1
-"""One .onnx file, by protobuf's rules."""
+"""The largest .onnx file that protobuf allows."""
 
 
 def too_many_nodes() -> InputError:

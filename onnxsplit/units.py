@@ -1,4 +1,4 @@
-"""Quantities as people type and read them."""
+"""Parsing and formatting sizes, rates, times and counts as people write them."""
 
 import math
 import re
@@ -43,7 +43,7 @@ def _bytes_in(text: str) -> int:
 
 
 def parse_bandwidth(rate: str | float) -> float:
-    """Return the bytes a second in a rate. A number is already that.
+    """Return a rate in bytes per second. A number is taken to be in that unit already.
 
     >>> parse_bandwidth("1GB/s"), parse_bandwidth("10 Gbit/s"), parse_bandwidth("800Mbps")
     (1000000000.0, 1250000000.0, 100000000.0)
@@ -72,6 +72,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def _scaled(amount: float, units: list[str]) -> str:
+    """Format an amount in the most fitting of `units`, which rise by factors of 1000."""
     power = 0
     while amount >= 999.5 and power < len(units) - 1:
         amount, power = amount / 1000, power + 1
@@ -94,6 +95,6 @@ def first_few(items: Sequence[str], most: int, separator: str = ", ") -> str:
 
 
 def round_up_size(count: float) -> str:
-    """Spell a size, for typing back in, that is no smaller than `count`."""
+    """Spell a size, rounded up to three digits, in a form that can be typed as an argument."""
     step = 10 ** max(len(str(math.ceil(count))) - 3, 0)
     return format_size(math.ceil(count / step) * step).replace(" ", "")

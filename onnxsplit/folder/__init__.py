@@ -1,1 +1,1 @@
-"""The manifest, and files that appear whole or not at all."""
+"""The parts folder on disk: its manifest, its checksums, and writing it whole or not at all."""

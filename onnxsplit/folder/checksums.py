@@ -20,7 +20,7 @@ _CHUNK = 1 << 20
 
 
 def checksums_of(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    """Read those of the files that are there."""
+    """Return the checksum of each named file in a folder, skipping any that is missing."""
     paths = {name: folder / name for name in names if (folder / name).is_file()}
     found = {}
     with phase("checksum", sum(path.stat().st_size for path in paths.values())) as advance:
@@ -35,7 +35,7 @@ def checksums_of(folder: Path, names: Iterable[str]) -> dict[str, str]:
 
 
 def damage(folder: Path, manifest: Manifest, found: Mapping[str, str]) -> str | None:
-    """Say which file of a folder is missing or is not as it was recorded, if any."""
+    """Say which file of a folder is missing or has changed, given the checksums `found`."""
     missing = (name for name in manifest.editable if not (folder / name).is_file())
     return changed_file(manifest, manifest.files, found) or next(
         (f"{name!r} is missing" for name in missing), None
@@ -54,7 +54,10 @@ def changed_file(manifest: Manifest, names: Iterable[str], found: Mapping[str, s
 def record(
     folder: Path, manifest: Manifest, found: dict[str, str], divisions: Mapping[str, Proof]
 ) -> None:
-    """Add what a manifest has left open for verification, unless it is read-only or has changed."""
+    """Add checksums and proofs to a folder's manifest, if its checksums are still empty.
+
+    Nothing is written if the file is a link, cannot be replaced, or no longer equals `manifest`.
+    """
     path = folder / NAME
     with suppress(OSError, InputError):
         if (

@@ -1,4 +1,4 @@
-"""The Hugging Face cache, where a snapshot's files are links to blobs."""
+"""Finding the way around a Hugging Face cache, where a snapshot's files are links to blobs."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ _MARKS_SHARED_BLOBS = ".huggingface-shared-blobs"
 
 
 def snapshot_of(folder: Path) -> Path | None:
-    """Return the `CACHE/REPO/snapshots/HASH` that a folder is or lies in. Give its real path."""
+    """Return the `CACHE/REPO/snapshots/HASH` that a folder, given by its real path, is or is in."""
     places = (place for place in (folder, *folder.parents) if place.parent.name == "snapshots")
     return next((place for place in places if (place.parent.parent / "blobs").is_dir()), None)
 

@@ -1,4 +1,7 @@
-"""`manifest.json`: what a parts folder holds and how its parts are wired. See docs/manifest.rst."""
+"""Reading and writing `manifest.json`, which lists a folder's parts and how they are wired.
+
+docs/manifest.rst describes the format.
+"""
 
 import json
 import os
@@ -30,6 +33,7 @@ class PartInput(Port):
     from_part: int | None = None
     """The earlier part that emits it; None for an input of the model."""
     shape_only: bool = False
+    """Whether the part reads only its shape."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,9 @@ class PartEntry:
     inputs: list[PartInput]
     outputs: list[Port]
     nodes: str
+    """The indices of its nodes in the rewritten model, as ranges such as `0-2,7`."""
     weights: str
-    """Like `nodes`, their indices in the rewritten model, as ranges."""
+    """The indices of its weights, likewise."""
     device: str | None = None
     lean: bool = False
     """Whether it was planned under a cap on memory, which its session must keep to."""
@@ -55,11 +60,12 @@ class PartEntry:
     """Whether another tool has changed it, so that what was proven of it no longer holds."""
 
     def settings(self, common: Settings) -> Settings:
+        """Return the `common` session settings with this part's `lean` and `prepack`."""
         return replace(common, lean=self.lean, prepack=self.prepack)
 
     @property
     def beside(self) -> list[str]:
-        """Its other files, by their paths from the folder of the .onnx file."""
+        """Its files other than the .onnx file, by their paths relative to that file's folder."""
         home = PurePosixPath(self.files[0]).parent
         return [posixpath.relpath(name, home) for name in self.files[1:]]
 
@@ -77,7 +83,7 @@ class CacheEntry:
     empty_shape: list[int | None] | None
     """Its shape before the first step, with None for the batch; None if that is unknown."""
     in_place: bool = False
-    """Whether one buffer may be bound as both."""
+    """Whether one buffer may be bound as both the input and the output."""
 
 
 @dataclass(frozen=True)
@@ -111,19 +117,19 @@ class Manifest:
     outputs: list[Port]
     caches: list[CacheEntry] = field(default_factory=list)
     roles: Roles | None = None
-    """None in a folder that predates them."""
+    """The roles of the model's inputs and outputs; None in a folder that predates roles."""
     divisions: dict[str, Proof] = field(default_factory=dict)
-    """What verification found of ways to divide a run. A trial at first use decides the rest."""
+    """The proofs from verification, by division. Any other division is tried at first use."""
     accelerator_share: float | None = None
-    """Of the FLOPs, that in the parts which are not `cpu_only`, if the split was for one."""
+    """In a split for an accelerator, the share of the FLOPs in parts that are not `cpu_only`."""
     rewrites: list[RewriteEntry] = field(default_factory=list)
     parts: list[PartEntry]
     extra_files: list[str] = field(default_factory=list)
-    """Whatever else onnxsplit wrote in the folder."""
+    """The files that onnxsplit wrote in the folder, besides the parts' and the manifest."""
     editable: list[str] = field(default_factory=list)
-    """Those of the extra files that people may tune, and which so have no checksum."""
+    """The extra files that people may tune, and which therefore have no checksum."""
     checksums: dict[str, str] | None = None
-    """By file. Empty until the files have been read; None in a folder that predates them."""
+    """The checksum of each file. Empty until the files are read; None in an older folder."""
 
     @property
     def placed_parts(self) -> list[int]:
@@ -140,6 +146,7 @@ class Manifest:
 
     @property
     def files(self) -> list[str]:
+        """All the files that onnxsplit wrote in the folder, with the manifest last."""
         return [*self.part_files, *self.extra_files, NAME]
 
     @property
@@ -158,7 +165,11 @@ def encoded(content: dict[str, Any]) -> bytes:
 
 
 def open_folder(location: FolderPath) -> tuple[Path, Manifest]:
-    """Return a parts folder and its manifest, given the path of either."""
+    """Return a parts folder and its manifest, given the path of either.
+
+    Raise InputError if the manifest is missing, damaged or too new. A part whose files no longer
+    have the recorded size is marked as `edited`.
+    """
     if not isinstance(location, str | os.PathLike):
         raise InputTypeError(f"a parts folder is a path, not {type(location).__name__}.")
     folder = Path(location).parent if Path(location).name == NAME else Path(location)
@@ -196,13 +207,16 @@ def open_folder(location: FolderPath) -> tuple[Path, Manifest]:
 
 
 def _has_grown_or_shrunk(folder: Path, part: PartEntry) -> bool:
-    """Notice a converted part without reading it. One with a file missing is left to its reader."""
+    """Tell whether a part's size has changed, which shows a conversion without reading the part.
+
+    A part with a missing file does not count. Whatever reads it will report that.
+    """
     paths = [folder / name for name in part.files]
     return all(map(os.path.isfile, paths)) and sum(map(os.path.getsize, paths)) != part.size
 
 
 def is_parts_folder(folder: Path) -> bool:
-    """Other programs, too, write a file of that name."""
+    """Tell whether a folder has a valid manifest of ours. Other programs use that file name too."""
     try:
         open_folder(folder)
     except (InputError, OSError):
@@ -217,11 +231,12 @@ def part_names(count: int) -> list[str]:
 
 
 def real_path(path: Path) -> Path:
-    """Follow links. Unlike `Path.resolve`, this does not raise if they form a loop."""
+    """Resolve a path's links. Unlike `Path.resolve`, this does not raise if they form a loop."""
     return Path(os.path.realpath(path))
 
 
 def part_path(folder: Path, entry: PartEntry) -> Path:
+    """Return the path of a part's .onnx file. Raise InputError if any of its files is missing."""
     for name in entry.files:
         if not (folder / name).is_file():
             raise InputError(f"{name!r} is missing from {str(folder)!r}. Copy the whole folder.")
@@ -240,6 +255,7 @@ def to_ranges(indices: list[int]) -> str:
 
 
 def from_ranges(text: str) -> list[range]:
+    """Read `0-2,7` as a list of ranges. Raise ValueError if the text is not of that form."""
     ends = [span.partition("-") for span in text.split(",") if span]
     ranges = [range(int(first), int(last or first) + 1) for first, _, last in ends]
     if any(span.stop > sys.maxsize for span in ranges):
@@ -275,6 +291,7 @@ def _parse(expected: Any, value: Any, where: str) -> Any:
 
 
 def _check_files(folder: Path, manifest: Manifest) -> None:
+    """Raise ValueError if a file that the manifest lists would lie outside the folder."""
     root = real_path(folder)
     # In a model hub's cache, the manifest and the parts are all links to blobs.
     roots = root, real_path(folder / NAME).parent, *blob_stores(root)
@@ -287,6 +304,7 @@ def _check_files(folder: Path, manifest: Manifest) -> None:
 
 
 def _check_wiring(manifest: Manifest) -> None:
+    """Raise ValueError unless the parts are well formed and every value has a source."""
     emitted: dict[int | None, set[str]] = {None: {port.name for port in manifest.inputs}}
     if not manifest.parts:
         raise ValueError("it lists no parts")
@@ -306,7 +324,7 @@ def _check_wiring(manifest: Manifest) -> None:
 
 
 def source_of(folder: Path, manifest: Manifest) -> Path | None:
-    """Find the model where it was, or else below the folder's parent, if they moved together."""
+    """Find the source model where it was, or below the folder's parent if both have moved."""
     source = Path(manifest.source or "")
     tails = (Path(*source.parts[start:]) for start in range(1, len(source.parts)))
     moved = (folder.absolute().parent / tail for tail in tails)

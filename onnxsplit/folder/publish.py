@@ -1,4 +1,10 @@
-"""Making an output appear whole or not at all, and replacing only what onnxsplit wrote."""
+"""Making an output appear whole or not at all, and replacing only what onnxsplit wrote.
+
+New files are written into `new` in a hidden, locked *work folder* on the same file system, and then
+renamed into place. The files that they replace go to `old`. Where that takes several renames, a
+*journal* lists them first, so that they can be undone after a failure, or by the next process if
+this one is killed. A single file is just written under a hidden name and renamed.
+"""
 
 import ctypes
 import json
@@ -23,12 +29,16 @@ _IN_A_SPLIT = re.compile(r"part-\d+\.onnx(\.data)?|manifest\.json", re.IGNORECAS
 
 
 class Destination:
-    """A folder that is about to be written. Making one changes nothing on disk."""
+    """A folder that is about to be written. Making a Destination changes nothing on disk."""
 
     def __init__(
         self, folder: Path, named_by: str, force: bool, protected: Iterable[Path] = ()
     ) -> None:
-        """`named_by` is the argument that gave the folder, for messages."""
+        """Raise InputError if the folder cannot take the output.
+
+        `named_by` is the argument that gave the folder, for messages. `force` allows an earlier
+        output to be replaced, unless it includes a `protected` file, which is being read.
+        """
         self.shown, self.folder = repr(str(folder)), real_path(folder)
         self._option, self._force = option(named_by), force
         self._protected = set(map(real_path, protected))
@@ -45,7 +55,10 @@ class Destination:
 
     @contextmanager
     def staged(self, names: Collection[str], size: int) -> Iterator[Path]:
-        """Yield an empty folder for the files `names`, which replace the earlier ones."""
+        """Yield an empty folder to write the files `names` in, and publish them at the end.
+
+        They replace any earlier output. `size` is the disk space that they need.
+        """
         with _work_folder(self._work, self.shown) as work:
             self._arriving(names, self._leaving())  # refuses a file in the way, before the work
             _check_space(work, size, self.shown, self._option)
@@ -54,7 +67,7 @@ class Destination:
             count(PUBLISHED)
 
     def _replaceable(self) -> list[str]:
-        """Return the files of the earlier output, if they may be replaced."""
+        """Return the files of the earlier output. Raise InputError if they may not be replaced."""
         if not os.path.lexists(self.folder / NAME):
             return []
         if not self._force:
@@ -78,7 +91,7 @@ class Destination:
         return [name for name in owned if os.path.isfile(self.folder / name)]
 
     def _leaving(self) -> list[Path]:
-        """Return the earlier output's files. A subfolder that holds no others goes as a whole."""
+        """Return the earlier output's paths to move out. A subfolder of only those moves whole."""
         owned = self._replaceable()
         ours = {self.folder / prefix for name in owned for prefix in _prefixes(name)}
 
@@ -88,7 +101,10 @@ class Destination:
         return list(dict.fromkeys(next(filter(is_all_ours, _prefixes(name))) for name in owned))
 
     def _arriving(self, names: Collection[str], leaving: Collection[Path]) -> list[Path]:
-        """Return the new files. A subfolder that will not be there comes as a whole."""
+        """Return the new paths to move in. A subfolder that will not be there moves whole.
+
+        Raise InputError if a file that is not leaving is in the way.
+        """
         arriving = []
         for name in names:
             prefixes = _prefixes(name)
@@ -102,6 +118,7 @@ class Destination:
         return list(dict.fromkeys(arriving))
 
     def _commit(self, work: Path, names: Collection[str]) -> None:
+        """Move the new files into the folder, by one rename or exchange if that is possible."""
         folder, new = self.folder, work / "new"
         if not folder.exists():
             new.rename(folder)
@@ -119,6 +136,7 @@ class Destination:
 
 
 def is_a_name_of_ours(name: str) -> bool:
+    """Tell whether a split may use a file name for a part, a part's data or the manifest."""
     return bool(_IN_A_SPLIT.fullmatch(name))
 
 
@@ -145,7 +163,7 @@ def staged_files(folder: Path, names: Sequence[str], size: int, named_by: str) -
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
-    """Yield a new file, which takes the place of `path`, or of what that links to, at the end."""
+    """Yield a new file, which at the end replaces `path`, or the file that `path` links to."""
     target = real_path(path)
     new = target.with_name(f"{_work_name(target)}-{uuid.uuid4().hex[:8]}")
     try:
@@ -162,7 +180,10 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def check_writable(path: Path, parts_folder: Path | None = None) -> None:
-    """Refuse, before the work, a file that could not be written, or that a split will write."""
+    """Raise InputError if a file cannot be written, or if a split to `parts_folder` needs it.
+
+    This is for calling before the work, so that a failure comes early.
+    """
     target, shown = real_path(path), repr(str(path))
     if parts_folder:
         folder = real_path(parts_folder)
@@ -184,7 +205,10 @@ def check_result_file(
     protected: Callable[[], Iterable[Path | None]],
     parts_folder: Path | None = None,
 ) -> None:
-    """Refuse a file for a report or for outputs, unless it is new or an earlier one of its kind."""
+    """Raise InputError unless a report or a file of outputs may be written at `path`.
+
+    The file must be new or an earlier one of its kind, and not among the `protected` files.
+    """
     if path is None:
         return
     check_writable(path, parts_folder)
@@ -210,7 +234,10 @@ def _move_all(work: Path, moves: Sequence[tuple[Path, Path]]) -> None:
 
 @contextmanager
 def _work_folder(work: Path, shown: str) -> Iterator[Path]:
-    """Hold a private folder. What a killed run left in it is undone first."""
+    """Create and lock a work folder, and remove it at the end.
+
+    Any unfinished moves that a killed process left in it are undone first.
+    """
     created = [folder for folder in work.parents if not folder.exists()]
     work.mkdir(parents=True, exist_ok=True)
     with (work / "lock").open("w") as lock:
@@ -270,6 +297,6 @@ def _clear(work: Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one step, where the system can."""
+    """Swap two folders atomically if the system can, and tell whether it did."""
     swap = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     return bool(swap and not swap(_AT_CWD, bytes(first), _AT_CWD, bytes(second), _RENAME_EXCHANGE))

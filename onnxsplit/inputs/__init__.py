@@ -1,1 +1,1 @@
-"""What a model's inputs and outputs are, and the values that follow from that. It needs no onnx."""
+"""The roles of a model's inputs and outputs, and the feeds that follow from them, without onnx."""

@@ -1,4 +1,4 @@
-"""The caller's word on roles, such as `{"valid": "mask", "h": "state:output=hn,batch=1"}`."""
+"""Parsing the roles that a caller gives, as in `{"valid": "mask", "h": "state:output=hn"}`."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,10 @@ _NUMBERS = (*AXES, "window", "additive")
 
 
 def parse_roles(roles: Mapping[str, str] | None, inputs: Sequence[Port]) -> Corrections:
-    """A `*` in an input's name stands for any text, and for the same in its output's name."""
+    """Parse the caller's `roles`, which map input names to text such as `mask:batch=0`.
+
+    A `*` in an input's name stands for any text, and for the same text in its output's name.
+    """
     example = "roles maps inputs to roles, as in {'valid': 'mask'}"
     found = {}
     for name, text, starred in _expanded({} if roles is None else roles, inputs, example):
@@ -28,7 +31,10 @@ def parse_roles(roles: Mapping[str, str] | None, inputs: Sequence[Port]) -> Corr
 def parse_states(
     states: Mapping[str, str], inputs: Sequence[Port], outputs: Sequence[Port]
 ) -> Corrections:
-    """Each state names only its output. The graph shows what kind of state it is."""
+    """Parse the caller's `states`, which map input names to the outputs that feed them.
+
+    Only the output is corrected, since the graph shows what kind of state each is.
+    """
     example, known = "states maps each input's name to an output's", [p.name for p in outputs]
     found = {}
     for name, made, starred in _expanded(states, inputs, example):
@@ -40,7 +46,7 @@ def parse_states(
 
 
 def given_in(roles: Roles | None) -> Corrections:
-    """Return the corrections that some roles were found with."""
+    """Return the roles that the caller gave, as corrections with which to find roles again."""
     fields = ("kind", "output", *_NUMBERS)
     given = [role for role in roles.inputs if role.given] if roles else []
     return {role.name: {name: getattr(role, name) for name in fields} for role in given}
@@ -63,12 +69,13 @@ def _expanded(
 
 
 def _fields(name: str, text: str) -> dict[str, Any]:
+    """Parse one role, such as `mask:batch=0,past=1`, into the fields that it sets."""
     kind, _, rest = (each.strip() for each in text.partition(":"))
     if kind not in KINDS:
         near = suggest(kind, KINDS) or f" Choose one of {', '.join(KINDS)}."
         raise InputError(f"{kind!r}, given for {name!r}, is no role.{near}")
     fields: dict[str, Any] = {"kind": kind}
-    # An output's name may hold a comma, so only one before the next key divides.
+    # An output's name may hold a comma, so a comma divides only before a key.
     for setting in filter(None, re.split(r",\s*(?=\w+\s*=)", rest)):
         key, _, value = (each.strip() for each in setting.partition("="))
         if key == "output" and value:

@@ -1,4 +1,4 @@
-"""The caches and states with which a sequence starts."""
+"""Making the caches and states with which a sequence starts."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +15,8 @@ from .roles import FIXED, FIXED_LENGTH_CACHE, HAS_PAST, Role, Roles
 def initial_shape(role: Role, roles: Roles) -> list[int | str | None] | None:
     """Return a carried input's shape before the first step, for one row. Some sizes may be open.
 
-    Cross-attention caches have none, unless the model makes them itself in its first step.
+    Return None if the shape is unknown. So it is for a cross-attention cache, unless the model
+    makes that itself in its first step.
     """
     if role.shape is None or (role.kind == FIXED and not roles.of_kind(HAS_PAST)):
         return None
@@ -56,13 +57,14 @@ def initial_values(roles: Roles, ports: Sequence[Port], feeds: Mapping[str, Any]
 
 
 def load_step(source: FeedSource, ports: Sequence[Port], roles: Roles) -> Values:
-    """Read a user's feeds. If they hold no cache and no state, they are those of a first step."""
+    """Load a user's feeds for one step. If they hold no cache or state, add a first step's."""
     starting = [role.name for role in roles.carried if initial_shape(role, roles) is not None]
     feeds = load_feeds(source, ports, starting)
     return feeds | initial_values(roles, ports, feeds)
 
 
 def _named_sizes(roles: Roles, feeds: Mapping[str, Any]) -> dict[str | None, int]:
+    """Return the size that the feeds give to each named dimension."""
     return {
         dim: size
         for role in roles.inputs

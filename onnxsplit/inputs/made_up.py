@@ -1,4 +1,4 @@
-"""Seeded feeds for trials, made from the roles and from feeds that the model is meant to accept."""
+"""Making seeded feeds for trials, from the roles and from feeds that the model should accept."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -25,26 +25,27 @@ from .roles import (
 
 
 class MadeUpText:
-    """One run of random tokens, of which any stretch can be had as a plain step."""
+    """A seeded text of random tokens, any stretch of which can be fed as a plain step."""
 
     def __init__(
         self, roles: Roles, example: Mapping[str, Any], rows: int | None = None, seed: int = 0
     ) -> None:
-        """`example` holds arrays. What is neither carried nor per token is taken from it.
+        """`example` is a set of feeds, as arrays, and `rows` defaults to its number of rows.
 
-        Any special tokens that it has are put in the text too.
+        Inputs that are neither carried nor per token are based on the example. Any special tokens
+        that it has are put in the text too.
         """
         self._special = roles.special_in(example)
         self.roles, self.rows = roles, rows or roles.rows_in(example)
         self._example = take_rows(roles, example, list(range(self.rows))) if rows else example
         sizes = (r.shape[r.tokens] for r in roles.fed if r.shape and r.tokens is not None)
         self.fixed_length = next((size for size in sizes if isinstance(size, int)), None)
-        """The tokens that each step must have, if the model is static."""
+        """The number of tokens that each step must have, if the model fixes that."""
         self._seed = seed
         self._unlike_from: int | None = None
 
     def step(self, start: int, stop: int) -> Values:
-        """Return the feeds for some tokens, without the caches and states."""
+        """Return the feeds for the tokens from `start` to `stop`, without caches and states."""
         size, feeds = StepSize(self.rows, start, stop - start), {}
         for role in self.roles.inputs:
             value = self._example.get(role.name)
@@ -64,13 +65,16 @@ class MadeUpText:
         return feeds
 
     def has_room(self, start: int, stop: int) -> bool:
-        """Tell whether the caches of a fixed length can take a step."""
+        """Tell whether the caches of a fixed length can take a step from `start` to `stop`."""
         in_place = (role.capacity for role in self.roles.of_kind(FIXED_LENGTH_CACHE))
         limits = [(stop, room) for room in in_place] + [(start, self.roles.shifted_capacity)]
         return all(room is None or tokens <= room for tokens, room in limits)
 
     def empty_caches(self) -> Values:
-        """Return those whose shapes only the example shows. The others start as in any sequence."""
+        """Return initial zeros for the caches and states whose shapes only the example shows.
+
+        The others are left out, and start as in any sequence.
+        """
         caches = {}
         for role in self.roles.of_kind(*CARRIED):
             shape = initial_shape(role, self.roles)
@@ -83,7 +87,7 @@ class MadeUpText:
         return caches
 
     def unlike_from(self, place: int) -> "MadeUpText":
-        """Return a text that has other tokens from some place on."""
+        """Return a text with the same tokens before `place`, and other tokens from there on."""
         other = MadeUpText(self.roles, self._example, seed=self._seed)
         other._unlike_from, other._special = place, self._special
         return other
@@ -93,6 +97,7 @@ class MadeUpText:
         return role.kind in CARRIED or made_by_the_model
 
     def _token(self, role: Role, example: NDArray[Any], place: int) -> NDArray[Any]:
+        """Return an input's value for the token at `place`, whichever step it falls in."""
         shape = [1 if axis == role.tokens else size for axis, size in enumerate(example.shape)]
         is_other = self._unlike_from is not None and place >= self._unlike_from
         random = np.random.default_rng([self._seed, place, self.roles.inputs.index(role)])
@@ -123,7 +128,10 @@ def take_rows(roles: Roles, feeds: Mapping[str, Any], rows: list[int]) -> Values
 
 
 def varied(role: Role, value: NDArray[Any], random: np.random.Generator) -> NDArray[Any]:
-    """Return data like some, in which no two rows are alike. What steers the model stays."""
+    """Return a feed like `value`, with noise added or integers redrawn so that its rows differ.
+
+    Values that steer the model are kept: masks, special values, lengths and integer settings.
+    """
     if role.kind == MASK or not value.size:
         return value
     if is_float(value):
@@ -140,17 +148,19 @@ def varied(role: Role, value: NDArray[Any], random: np.random.Generator) -> NDAr
 
 
 def may_be_lengths(role: Role, value: Any) -> bool:
-    """Tell whether a feed is a whole number for each row, that indexes no table."""
+    """Tell whether a feed may hold lengths: one integer for each row, indexing no table."""
     is_whole = isinstance(value, np.ndarray) and value.dtype.kind in "iu" and not role.limit
     return is_whole and role.size_in({role.name: value}, role.batch) == value.size
 
 
 def _limit(role: Role, example: NDArray[Any]) -> int:
+    """Return the exclusive upper bound for the integers that are drawn for an input."""
     most = 1 if example.dtype == bool else np.iinfo(example.dtype).max
     return int(min(role.limit or max(int(example.max(initial=0)), 1) + 1, int(most) + 1))
 
 
 def _is_uniform(value: Any) -> bool:
+    """Tell whether a value is an array of several floats that are all equal, or none finite."""
     if not (isinstance(value, np.ndarray) and is_float(value) and value.size > 1):
         return False
     return bool((value == value.flat[0]).all() or not np.isfinite(value).any())

@@ -1,5 +1,6 @@
-"""The masks, counts and positions of a plain step: one with no padding, in which tokens look back.
+"""Making and recognising the masks, counts and positions of a plain step.
 
+A *plain* step has no padding, and its mask is causal: each token sees itself and all before it.
 Samples and trials are made of plain steps, so only a plain step is known to be divisible.
 """
 
@@ -27,7 +28,7 @@ from .roles import (
 )
 
 _HIDDEN = -1e4
-"""What an additive mask hides a token with, unless the caller's has a lower number."""
+"""The value with which an additive mask hides a token, unless the caller's has a lower one."""
 
 
 def follows_from_size(role: Role) -> bool:
@@ -37,7 +38,7 @@ def follows_from_size(role: Role) -> bool:
 
 
 def plain_value(role: Role, roles: Roles, shape: Sequence[int], step: StepSize) -> NDArray[Any]:
-    """Return a mask, a count or the positions, in any type and the given shape."""
+    """Return a plain step's mask, count or positions, in `shape`. The caller must cast it."""
     if role.kind == MASK:
         shown = _shown(role, roles, shape, step)
         return np.where(shown, 0, _HIDDEN) if role.additive else shown
@@ -55,7 +56,7 @@ def plain_value(role: Role, roles: Roles, shape: Sequence[int], step: StepSize) 
 
 
 def plain_like(role: Role, roles: Roles, like: NDArray[Any], step: StepSize) -> NDArray[Any]:
-    """Return what `like`, an input of another step, would be in this one."""
+    """Return an input's value in a plain step, modelled on `like`, its value in another step."""
     shape = list(like.shape)
     if role.tokens is not None:
         shape[role.tokens] = step.new
@@ -68,12 +69,12 @@ def plain_like(role: Role, roles: Roles, like: NDArray[Any], step: StepSize) -> 
 
 
 def hidden_in(mask: Role, like: NDArray[Any]) -> Any:
-    """Return what a mask hides a token with."""
+    """Return the value with which a mask such as `like` hides a token."""
     return like.min(initial=_HIDDEN) if mask.additive else 0
 
 
 def mask_width(mask: Role, roles: Roles, step: StepSize, usual: int = 0) -> int:
-    """`usual` is the width that it has in another step."""
+    """Return the size of a mask's past axis in a step. `usual` is its size in another step."""
     if mask.capacity is not None:
         return mask.capacity
     if roles.shifted_capacity is not None:
@@ -82,7 +83,7 @@ def mask_width(mask: Role, roles: Roles, step: StepSize, usual: int = 0) -> int:
 
 
 def first_not_plain(roles: Roles, feeds: Mapping[str, Any], step: StepSize) -> Role | None:
-    """Return the first mask or count that is not what the step's size makes it."""
+    """Return the role of the first mask or count that is not fed as in a plain step, if any."""
     for role in roles.fed:
         if follows_from_size(role) and feeds.get(role.name) is not None:
             value = as_array(feeds[role.name])
@@ -93,13 +94,14 @@ def first_not_plain(roles: Roles, feeds: Mapping[str, Any], step: StepSize) -> R
 
 
 def why_not_plain(role: Role) -> str:
+    """Say, for a message, what is wrong with the input that `first_not_plain` returned."""
     if role.kind == MASK:
         return f"{role.name!r} has padding, or is no causal mask over the sequence's tokens"
     return f"{role.name!r} does not count the sequence's tokens"
 
 
 def spans_of(roles: Roles, feeds: Mapping[str, Any], step: StepSize) -> list[tuple[int, int]]:
-    """Return where a step starts and stops: by its tokens, and by any positions that it is fed."""
+    """Return a step's start and stop by its count of tokens, and by each feed of positions."""
     fed = (feeds.get(role.name) for role in roles.of_kind(POSITIONS))
     places = (as_array(value) for value in fed if value is not None)
     by_positions = [(int(each.min()), int(each.max()) + 1) for each in places if each.size]
@@ -109,7 +111,11 @@ def spans_of(roles: Roles, feeds: Mapping[str, Any], step: StepSize) -> list[tup
 def defined_part(
     roles: Roles, feeds: Mapping[str, Any], outputs: Mapping[str, Any], most: int | None = None
 ) -> dict[str, Any]:
-    """Cut from the windowed caches the rows that onnxruntime may leave unwritten."""
+    """Return the outputs, with each windowed cache cut to the tokens that are surely written.
+
+    onnxruntime may leave the rest unwritten, so it cannot be compared. No more tokens are kept than
+    `most`, which defaults to the window.
+    """
     cut = dict(outputs)
     for role in roles.of_kind(WINDOWED_CACHE):
         if role.output in cut:
@@ -130,6 +136,7 @@ def _fewest_tokens(roles: Roles, feeds: Mapping[str, Any]) -> int:
 
 
 def _shown(mask: Role, roles: Roles, shape: Sequence[int], step: StepSize) -> NDArray[np.bool_]:
+    """Return a boolean mask that is true for the tokens which a plain step may see."""
     if mask.past is None:
         return np.ones(shape, bool)
     unused = (roles.shifted_capacity or step.past) - step.past
@@ -139,7 +146,7 @@ def _shown(mask: Role, roles: Roles, shape: Sequence[int], step: StepSize) -> ND
 
 
 def _places(shape: Sequence[int], axis: int) -> NDArray[Any]:
-    """Count along one axis, in an array that broadcasts to a shape."""
+    """Return the indices along one axis, in an array that broadcasts to `shape`."""
     if not shape:
         return np.array(0)
     return np.arange(shape[axis]).reshape([-1 if k == axis else 1 for k in range(len(shape))])

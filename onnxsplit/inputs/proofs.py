@@ -1,4 +1,4 @@
-"""What a trial showed of one way to divide a run."""
+"""The record of what a trial showed of a division, such as micro-batches, chunks or a rewind."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -11,23 +11,24 @@ LEFT, RIGHT = "left", "right"
 
 @dataclass(frozen=True)
 class Proof:
-    """The outputs that came out as they do undivided, and why the others did not.
+    """The outputs that a division left unchanged in a trial, and why the others differed.
 
-    An output that is in neither list proved nothing: it was all NaN or empty, or rounding flipped
-    some of its labels.
+    An output in neither `joins` nor `faults` proved nothing: it was all NaN or empty, or rounding
+    flipped some of its labels.
     """
 
     held: bool
-    """For some outputs at least."""
+    """Whether the division held, for some outputs at least."""
     fault: str = ""
-    """Why it held for none."""
+    """Why it held for no output, if so."""
     joins: dict[str, int | None] = field(default_factory=dict)
-    """The axis along which each output's portions join. With None, the last is the whole."""
+    """The axis along which each proven output's portions join; None if the last is the whole."""
     faults: dict[str, str] = field(default_factory=dict)
+    """The cause for each output that the trial refuted."""
     need_two_rows: list[str] = field(default_factory=list)
     """The outputs that have another shape in a micro-batch of one row."""
     side: str = ""
-    """Where the shorter rows of joined steps are padded."""
+    """The side, `LEFT` or `RIGHT`, on which the shorter rows of joined steps are padded."""
 
     def refuting(self, outputs: Iterable[str], fault: str) -> "Proof":
         """Return a proof that no longer holds for some outputs."""
@@ -36,11 +37,15 @@ class Proof:
         return replace(self, held=bool(joins), joins=joins, faults=faults)
 
     def fault_for(self, outputs: Iterable[str]) -> str | None:
+        """Say why the division fails as a whole or for one of the outputs, or return None."""
         faults = (f"{name!r} {self.faults[name]}" for name in outputs if name in self.faults)
         return self.fault or next(faults, None)
 
     def unproven(self, outputs: Iterable[str]) -> str | None:
-        """Say why the outputs cannot be had in portions, be it that nothing is known."""
+        """Say why the outputs cannot be had in portions, or return None if all are proven.
+
+        Unlike `fault_for`, this also objects to an output of which the trial proved nothing.
+        """
         unknown = (name for name in outputs if name not in self.joins)
         idle = (
             f"{name!r} was all NaN or empty in the trial, or rounding flipped some of its labels, "

@@ -23,7 +23,7 @@ AXES = ("batch", "tokens", "past")
 
 
 class StepSize(NamedTuple):
-    """The rows of a step, the tokens before it, and its own."""
+    """The size of a step: its rows, the number of tokens before it, and the number of new ones."""
 
     rows: int
     past: int
@@ -111,17 +111,17 @@ class Roles:
 
     @cached_property
     def by_name(self) -> dict[str, Role]:
-        """The inputs'."""
+        """The roles of the inputs, by name."""
         return {role.name: role for role in self.inputs}
 
     @cached_property
     def carried(self) -> list[Role]:
-        """The inputs that an output of the step before feeds."""
+        """The inputs that are fed from an output of the previous step."""
         return [role for role in self.inputs if role.output is not None]
 
     @cached_property
     def fed(self) -> list[Role]:
-        """The other inputs."""
+        """The inputs that no output feeds, and which the caller gives."""
         return [role for role in self.inputs if role.output is None]
 
     @cached_property
@@ -137,7 +137,7 @@ class Roles:
         return [role for role in self.inputs if role.kind in kinds]
 
     def rows_in(self, feeds: Mapping[str, Any]) -> int:
-        """An input of one row may be broadcast, so the largest counts."""
+        """Return the number of rows in some feeds: the largest, as one row may be broadcast."""
         for among in (self.fed, self.carried):
             sizes = ((role.size_in(feeds, role.batch), role.per_row) for role in among)
             if rows := [size // per_row for size, per_row in sizes if size is not None]:
@@ -145,16 +145,16 @@ class Roles:
         return 1
 
     def tokens_in(self, feeds: Mapping[str, Any]) -> int | None:
-        """Return the number of new tokens. An input of one may be broadcast."""
+        """Return the number of new tokens in some feeds: the largest, as one may be broadcast."""
         return _largest(role.size_in(feeds, role.tokens) for role in self.fed)
 
     def threshold_in(self, start: int, stop: int) -> int | None:
-        """Return a threshold that a step of some tokens reaches, and a portion of it may not."""
+        """Return a threshold that the step from `start` to `stop` reaches and a portion may not."""
         reached = (n for n in self.thresholds if start - 1 <= n <= stop or n <= stop - start)
         return next(reached, None)
 
     def special_in(self, feeds: Mapping[str, Any]) -> tuple[tuple[str, int], ...]:
-        """Return the special values that some feeds hold, each after its input's name."""
+        """Return the special values that some feeds hold, as pairs of input name and value."""
         fed = (role for role in self.fed if role.special and feeds.get(role.name) is not None)
         return tuple(
             (role.name, value)
@@ -164,7 +164,7 @@ class Roles:
         )
 
     def check(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
-        """Raise ValueError unless these are roles of those ports."""
+        """Raise ValueError unless these are valid roles for the given inputs and outputs."""
         for roles, ports in (self.inputs, inputs), (self.outputs, outputs):
             if [role.name for role in roles] != [port.name for port in ports]:
                 raise ValueError("the roles are not those of its inputs and outputs")
@@ -178,6 +178,7 @@ def _largest(sizes: Iterable[int | None]) -> int | None:
 
 
 def _fault(role: Role, outputs: set[str]) -> str | None:
+    """Say what is inconsistent in an input's role, if anything."""
     axes = [axis for name in AXES if (axis := getattr(role, name)) is not None]
     if role.kind not in KINDS:
         return f"has the unknown role {role.kind!r}"

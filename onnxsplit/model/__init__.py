@@ -1,1 +1,1 @@
-"""ONNX files without their weights: wire scan, external data, payloads."""
+"""Reading and writing ONNX files without loading their weights."""

@@ -1,4 +1,4 @@
-"""The tokenizer, configs and licences that go along with a model's parts."""
+"""Finding a model's companions: the tokenizer, config and licence files that its parts take."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -25,6 +25,7 @@ _OF_WORDS = (
     "tokens.*",
     "tekken*",
 )
+"""The files that belong with one vocabulary."""
 _VOCABULARIES = ("tokenizer.json", "vocab.*", *_OF_A_TOKENIZER)
 _WELL_KNOWN = (
     *("config.*", "*_config.json", "config_sentence*", "modules.json", "normalizer.json"),
@@ -39,9 +40,9 @@ _WELL_KNOWN = (
         *_OF_WORDS,
     ),
 )
-"""A caller who names only a file gets just these, since the folder may be a project of theirs."""
+"""The only companions taken when the folder may be a project of the caller's own."""
 _SUBFOLDERS = ("[0-9]_*", "[0-9][0-9]_*", "tokenizer*", "*processor*", "*extractor*", "*templates")
-"""sentence-transformers numbers its modules, as in `1_Pooling`."""
+"""The subfolders with companions. sentence-transformers numbers its modules, as in `1_Pooling`."""
 _OF_ANY_SIZE = (
     *_OF_A_TOKENIZER,
     "*tokeniz*",
@@ -52,17 +53,18 @@ _OF_ANY_SIZE = (
     "*lexi*",
 )
 _LARGEST_OTHER = 20_000_000
-"""A larger file is a data set, rather than a config."""
+"""The size limit for files not in `_OF_ANY_SIZE`. A larger one is a data set, not a config."""
 _MOST_LISTED = 5
 
 
 def find_companions(
     root: Path, home: Path, only_well_known: bool = False
 ) -> tuple[dict[str, Path], list[str]]:
-    """Return the companions by their paths beside the parts, and why any others are left out.
+    """Return the companions by their paths beside the parts, and notes on what is left out.
 
-    They lie in the model's `home` or above it, up to `root`. The nearer wins, and a model with a
-    vocabulary of its own takes nothing of another's.
+    They are looked for in `home`, the model's folder, and above it up to `root`. Of two files with
+    one name, the one nearer to the model wins. A folder with a vocabulary of its own, unless it is
+    named `onnx`, takes no tokenizer files from above.
     """
     places = [place for place in (*reversed(home.parents), home) if place.is_relative_to(root)]
     found: dict[str, Path] = {}
@@ -88,7 +90,7 @@ def find_companions(
 
 
 def own_files(place: Path) -> list[Path]:
-    """Return what is in a folder, but for hidden files and those that onnxsplit wrote there."""
+    """List a folder's files and subfolders, except hidden ones and those that onnxsplit wrote."""
     written: set[Path] = set()
     with suppress(InputError, OSError):
         written = {place / name for name in open_folder(place)[1].files}
@@ -101,7 +103,10 @@ def own_files(place: Path) -> list[Path]:
 
 
 def leads_astray(path: Path, folder: Path) -> str | None:
-    """In a hub's cache, a snapshot's files are links into `blobs`, in a folder above it."""
+    """Say why a path is not a file within a folder once links are followed, or return None.
+
+    A link may also lead into the `blobs` of any folder above, as a snapshot's do in a hub's cache.
+    """
     root, target = real_path(folder), real_path(path)
     if not any(map(target.is_relative_to, [root, *(above / "blobs" for above in root.parents)])):
         return "it leads outside the folder"
@@ -113,9 +118,10 @@ def is_a_model(path: Path) -> bool:
 
 
 def _candidates(place: Path, places: Sequence[Path]) -> Iterator[tuple[str, Path]]:
+    """Yield the possible companions in one folder, each after its path beside the parts."""
     for path in own_files(place):
         if not path.is_dir():
-            name = path.name.replace("\\", "/")  # as a zip from Windows may unpack
+            name = path.name.replace("\\", "/")  # a zip from Windows may unpack to such names
             yield from [(name, path)] if _matches(PurePosixPath(name).name, _COMPANIONS) else []
         elif _matches(path.name, _SUBFOLDERS) and (
             _holds_no_model(path, places) or _matches(path.name, ["tokenizer*"])

@@ -1,4 +1,4 @@
-"""The files of compiled code that EPContext nodes name. Each goes wherever its node does."""
+"""Finding the files of compiled code that EPContext nodes name. Each goes with its node's part."""
 
 import os
 from collections import Counter
@@ -20,20 +20,27 @@ from .walk import all_nodes, attribute, every_node
 
 
 def context_nodes(model: Model) -> list[NodeProto]:
+    """Return a model's EPContext nodes, including those in subgraphs and functions."""
     if all(each.domain != "com.microsoft" for each in model.header.opset_import):
         return []
     return [node for node in every_node(model) if _is_a_context(node)]
 
 
 def context_names(nodes: Iterable[NodeProto]) -> list[str]:
-    """Return the files' paths, from the model's folder. By default a node embeds its code."""
+    """Return the paths, from the model's folder, of the files of code that some nodes name.
+
+    A node that embeds its code, as is the default, names no file.
+    """
     apart = (node for node in nodes if _is_a_context(node) and not attribute(node, "embed_mode", 1))
     texts = filter(None, (attribute(node, "ep_cache_context") for node in apart))
     return list(dict.fromkeys(PurePosixPath(os.fsdecode(text)).as_posix() for text in texts))
 
 
 def with_context_files(model: Model) -> Model:
-    """Find those of the files that are there. The nodes that name one share its size."""
+    """Return the model with `context_files` set to those of its files of code that can be found.
+
+    Each file's size is divided among the items that name it, and added to their sizes in place.
+    """
     files = {}
     for name in context_names(context_nodes(model)):
         with suppress(InputError):  # only writing the parts needs them
@@ -51,7 +58,7 @@ def with_context_files(model: Model) -> Model:
 
 
 def check_context_files(model: Model) -> None:
-    """Raise InputError unless each file can be copied to the parts."""
+    """Raise InputError unless each file of compiled code can be copied to the parts."""
     for name in context_names(context_nodes(model)):
         _context_file(model, name)
 
@@ -72,7 +79,7 @@ def _context_file(model: Model, name: str) -> FileRange:
 
 
 def borrows_its_code(nodes: Iterable[NodeProto]) -> bool:
-    """Tell whether some nodes have their code in a main node's context, and none is that node."""
+    """Tell whether some nodes include EPContext nodes, but no main one that holds their code."""
     are_main = [attribute(node, "main_context", 1) for node in nodes if _is_a_context(node)]
     return bool(are_main) and not any(are_main)
 

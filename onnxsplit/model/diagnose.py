@@ -8,6 +8,7 @@ _EXPORT = "Export the model to ONNX first, with torch.onnx.export or optimum-cli
 
 
 def not_a_model(path: Path, fault: str) -> InputError:
+    """Return an error that says what a file is, by its first bytes, or else gives `fault`."""
     with path.open("rb") as file:
         start = file.read(256)
     return InputError(f"{str(path)!r} {_verdict(start, fault)}")

@@ -52,7 +52,7 @@ def _tensors_in(proto: object) -> Iterator[TensorProto]:
 
 
 def same_tensor(ours: Weight, our_store: Store, theirs: Weight, store: Store) -> bool:
-    """Compare two tensors' types, shapes and elements, whatever their names and remarks."""
+    """Tell whether two tensors have the same type, shape and elements, whatever their names."""
     if isinstance(ours, SparseTensorProto) and isinstance(theirs, SparseTensorProto):
         halves = (ours.values, theirs.values), (ours.indices, theirs.indices)
         return ours.dims == theirs.dims and all(
@@ -70,7 +70,7 @@ def same_tensor(ours: Weight, our_store: Store, theirs: Weight, store: Store) ->
 def same_attribute(
     ours: AttributeProto, our_store: Store, theirs: AttributeProto, store: Store
 ) -> bool:
-    """Compare the values of two attributes that hold no graph."""
+    """Tell whether two attributes, neither of which holds a graph, have the same value."""
     our_tensors, tensors = _held_tensors(ours), _held_tensors(theirs)
     if our_tensors or tensors:
         pairs = zip(our_tensors, tensors, strict=True)
@@ -88,6 +88,7 @@ def _held_tensors(attribute: AttributeProto) -> list[Weight]:
 
 
 def _bare(attribute: AttributeProto, store: Store) -> bytes:
+    """Encode an attribute with all of its elements, and without its name and doc string."""
     bare = copy_of(loaded(attribute, store))
     bare.name = bare.doc_string = ""
     return bare.SerializeToString()

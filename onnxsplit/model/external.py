@@ -13,7 +13,7 @@ from .tensors import byte_size
 
 
 class DataFiles:
-    """The data files of one model."""
+    """The external data files of one model, which are found as its tensors name them."""
 
     def __init__(self, model_path: Path) -> None:
         self._model_name = str(model_path)
@@ -24,13 +24,16 @@ class DataFiles:
 
     @property
     def paths(self) -> tuple[Path, ...]:
+        """The real paths of the files that `locate` has found so far."""
         return tuple(path for path, _ in self._found.values())
 
     @property
     def locations(self) -> tuple[str, ...]:
+        """The names that the model gives those files."""
         return tuple(self._found)
 
     def locate(self, tensor: TensorProto) -> FileRange:
+        """Return the range of a file that holds a tensor's external data, or raise InputError."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
         if location not in self._found:
@@ -56,9 +59,11 @@ class DataFiles:
         return FileRange(path, offset, needed)
 
     def whole(self, location: str) -> FileRange:
+        """Return all of a file that the model names, or raise InputError."""
         return FileRange.of(self._resolve(location))
 
     def _resolve(self, location: str) -> Path:
+        """Return a file's real path. Raise InputError if it is missing or out of bounds."""
         if not isinstance(location, str) or not location or "\0" in location:
             raise InputError(
                 f"{self._model_name!r} is damaged: it names {location!r} as a data file. "

@@ -1,4 +1,8 @@
-"""A model's folder, as an exporter or a hub delivers it: which file is the model, and the rest."""
+"""Finding the model and its companions in a folder, as an exporter or a hub delivers it.
+
+A *repository* is a folder that its configs or tokenizer show to be a model's. It may hold several
+variants of the model, in subfolders.
+"""
 
 import json
 from contextlib import suppress
@@ -24,18 +28,19 @@ _MOST_LISTED = 12
 
 @dataclass(frozen=True)
 class ModelFolder:
-    """A model, and what belongs to it in its folder."""
+    """A model's file, and the files in its folder that belong with it."""
 
     model: Path
     companions: dict[str, Path]
     """The tokenizer and the configs, by their paths beside the parts."""
     notes: tuple[str, ...]
-    """Why a companion was left out."""
+    """Messages that say which files were left out, and why."""
     genai_config: GenaiConfig | None = None
     is_implied: bool = False
-    """Whether the caller named only the file. Nothing in the folder then stands in the way."""
+    """Whether the caller named only the file. A troublesome companion is then just left out."""
 
     def without(self, name: str, cause: str | None) -> "ModelFolder":
+        """Return a copy that lacks one companion, with a note of the `cause` if there is one."""
         kept = {each: path for each, path in self.companions.items() if each != name}
         config = None if name == GENAI_CONFIG else self.genai_config
         note = (f"{name!r} is not copied to the parts: {cause}.",) if cause else ()
@@ -43,6 +48,10 @@ class ModelFolder:
 
 
 def open_model_folder(folder: Path) -> ModelFolder:
+    """Find a folder's model and companions. Raise InputError unless it has just one model.
+
+    If there is a genai_config.json, the model is the file that it names.
+    """
     files = own_files(folder)
     if is_parts_folder(folder) and not _models_in(folder):
         raise InputError(
@@ -60,7 +69,7 @@ def open_model_folder(folder: Path) -> ModelFolder:
 
 
 def folder_around(model: Path) -> ModelFolder | None:
-    """Return the repository that a file is one model of, if it is in one."""
+    """Return a model's file with the companions of its repository, or None if it is in none."""
     home = real_path(model.parent)
     snapshot = snapshot_of(home)
     if not (root := snapshot or _repository_of(home)):
@@ -77,21 +86,31 @@ def folder_around(model: Path) -> ModelFolder | None:
 
 
 def model_name(folder: Path) -> str:
-    """A hub's snapshot is named by a hash, in `models--OWNER--NAME/snapshots`."""
+    """Return the name of a model's folder or, for a hub's snapshot, that of its repository.
+
+    A snapshot itself is named by a hash, in `models--OWNER--NAME/snapshots`.
+    """
     folder = real_path(folder)
     is_a_snapshot = folder.parent.name == "snapshots"
     return folder.parent.parent.name.rpartition("--")[2] if is_a_snapshot else folder.name
 
 
 def _repository_of(home: Path) -> Path | None:
-    """Variants lie a level or two below the configs, which exporters also copy into `onnx`."""
+    """Return the repository that a folder is or lies in, if there is one.
+
+    Variants lie a level or two below the configs. Exporters also copy the configs into `onnx`, so a
+    folder of that name gives way to its parent.
+    """
     nearest = next(filter(_is_a_repository, [home, *home.parents][:3]), None)
     is_inner = nearest and nearest.name.lower() == "onnx" and _is_a_repository(nearest.parent)
     return nearest.parent if nearest and is_inner else nearest
 
 
 def _is_a_repository(place: Path) -> bool:
-    """Any project may have a `config.json`, and its other files are none of our business."""
+    """Tell whether a folder's files show that it is a model's.
+
+    Any project may have a `config.json`, so that counts only if it describes a model.
+    """
     names = {path.name for path in own_files(place)}
     if names & _MARK_A_REPOSITORY:
         return True
@@ -103,7 +122,10 @@ def _is_a_repository(place: Path) -> bool:
 
 
 def _models_in(folder: Path) -> list[Path]:
-    """Subfolders count only if there is none at the top, and those that hold parts come last."""
+    """Return the .onnx files at the top of a folder or, if there are none, in its subfolders.
+
+    Files in a parts folder count only if there are no others.
+    """
     models: list[Path] = []
     places = [folder]
     while places:
@@ -134,6 +156,7 @@ def _several(folder: Path, names: list[str]) -> InputError:
 
 
 def _read_genai_config(path: Path) -> GenaiConfig:
+    """Read a genai_config.json. Raise InputError unless it names a single file as the decoder."""
     try:
         config: GenaiConfig = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -149,6 +172,7 @@ def _read_genai_config(path: Path) -> GenaiConfig:
 
 
 def _named_model(home: Path, config: GenaiConfig) -> Path:
+    """Return the model that a genai config names. Raise InputError if it names several."""
     sections = (section for section in config["model"].values() if isinstance(section, dict))
     names = sorted({str(section["filename"]) for section in sections if section.get("filename")})
     if len(names) > 1:  # such as an encoder, or a vision model: genai cannot chain those decoders

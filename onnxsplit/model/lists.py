@@ -1,4 +1,4 @@
-"""List attributes, whose elements may have been left in the file."""
+"""Reading list attributes, whose elements the scanner may have left in the file."""
 
 from onnx import AttributeProto
 
@@ -6,6 +6,7 @@ from .store import Store, has_markers
 
 
 def list_has_marker(attribute: AttributeProto) -> bool:
+    """Tell whether an attribute is only the stub of a long list, whose elements are a payload."""
     listed = attribute.ints or attribute.floats or attribute.strings
     return bool(listed) and has_markers(attribute.SerializeToString())
 

@@ -25,7 +25,7 @@ class Item(Generic[M]):
     proto: M
     encoded: bytes
     size: int
-    """The bytes that it takes with its payloads."""
+    """Its size in bytes, including its payloads."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,15 +41,15 @@ class Model:
     path: Path | None = None
     data_files: tuple[Path, ...] = ()
     data_locations: tuple[str, ...] = ()
-    """Its data files as it names them, from its folder."""
+    """The paths that the model gives for its data files, relative to its folder."""
     folder: ModelFolder | None = None
-    """If its companions are to go along."""
+    """Its folder, if the companions there are to be copied to the parts."""
     context_files: Mapping[str, FileRange] = field(default_factory=dict)
-    """What its EPContext nodes name, by their paths from its folder."""
+    """The files that its EPContext nodes name, by their paths relative to its folder."""
 
     @property
     def files(self) -> list[Path]:
-        """All that it was read from."""
+        """All the files that it was read from, and its companions."""
         companions = self.folder.companions.values() if self.folder else ()
         contexts = (each.path for each in self.context_files.values())
         return [self.path, *self.data_files, *contexts, *companions] if self.path else []
@@ -60,15 +60,17 @@ class Model:
 
     @property
     def size(self) -> int:
+        """The bytes of its nodes, weights and functions, including their payloads."""
         return sum(item.size for item in (*self.nodes, *self.weights, *self.functions))
 
     def opset(self, domain: str = "") -> int:
+        """Return the version at which a domain is imported, or 0 if it is not."""
         imports = self.header.opset_import
         return max((i.version for i in imports if standard(i.domain) == domain), default=0)
 
 
 def standard(domain: str) -> str:
-    """The default domain has two spellings; return the short one."""
+    """Return a domain's name, with the default domain spelled as "" rather than `ai.onnx`."""
     return "" if domain == "ai.onnx" else domain
 
 
@@ -85,6 +87,7 @@ def function_id(function: FunctionProto) -> FunctionId:
 
 
 def called_id(node: NodeProto) -> FunctionId:
+    """Return the id of the function that a node would call, if the model defined it."""
     return node.domain, node.op_type, node.overload
 
 

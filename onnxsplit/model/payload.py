@@ -1,4 +1,4 @@
-"""Bytes that stay where they are until someone needs them."""
+"""Payloads: bytes that stay where they are, usually in a file, until they are read or written."""
 
 import errno
 import os
@@ -19,7 +19,7 @@ _CANNOT_COPY_IN_KERNEL = {errno.EXDEV, errno.EINVAL, errno.ENOSYS, errno.EOPNOTS
 
 
 class Payload(ABC):
-    """A run of bytes of known size that can be read in bounded memory."""
+    """A sequence of bytes of known size that can be read in bounded memory."""
 
     size: int
 
@@ -28,6 +28,7 @@ class Payload(ABC):
         """Return the bytes from `start` to `stop`, both within the payload."""
 
     def span(self, start: int, stop: int) -> "Payload":
+        """Return the bytes from `start` to `stop` as a payload, without reading them."""
         return Strided(self, self.size, start, stop - start, stop - start)
 
     def chunks(self) -> Iterator[bytes]:
@@ -38,6 +39,7 @@ class Payload(ABC):
         return self.read(0, self.size)
 
     def write_to(self, file: BinaryIO, advance: Advance) -> None:
+        """Write all the bytes to a file, and report each amount written to `advance`."""
         for chunk in self.chunks():
             advance(file.write(chunk))
 
@@ -45,7 +47,10 @@ class Payload(ABC):
         return self.size == other.size and self.first_difference(other) is None
 
     def first_difference(self, other: "Payload") -> int | None:
-        """Return the offset at which two payloads part ways, or None if they are equal."""
+        """Return the offset at which two payloads first differ, or None if they are equal.
+
+        If their sizes differ, the smaller size is returned and no bytes are compared.
+        """
         if self.size != other.size:
             return min(self.size, other.size)
         for index, (ours, theirs) in enumerate(zip(self.chunks(), other.chunks(), strict=True)):
@@ -71,7 +76,7 @@ class InMemory(Payload):
 
 @dataclass(frozen=True)
 class FileRange(Payload):
-    """A stretch of a file."""
+    """A range of bytes in a file."""
 
     path: Path
     offset: int
@@ -79,6 +84,7 @@ class FileRange(Payload):
 
     @classmethod
     def of(cls, path: Path) -> "FileRange":
+        """Return the range that covers a whole file."""
         return cls(path, 0, path.stat().st_size)
 
     def read(self, start: int, stop: int) -> bytes:
@@ -97,7 +103,7 @@ class FileRange(Payload):
         Payload.write_to(self.span(copied, self.size), file, advance)
 
     def _copy_in_kernel(self, file: BinaryIO, advance: Advance) -> int:
-        """Copy as `cp` does, as far as the file systems allow, and return how far that was."""
+        """Copy with `copy_file_range` as far as the file systems allow. Return the bytes copied."""
         file.flush()
         copied = 0
         with open(self.path, "rb", buffering=0) as source:
@@ -119,7 +125,7 @@ class FileRange(Payload):
 
 @dataclass(frozen=True)
 class Strided(Payload):
-    """`width` bytes at `skip` from each row of `stride` bytes: a slice along an inner axis."""
+    """A slice along an inner axis: `width` bytes at `skip` in each row of `stride` bytes."""
 
     source: Payload
     stride: int
@@ -145,7 +151,7 @@ class Strided(Payload):
 
 
 class Joined(Payload):
-    """Bytes and payloads, one after another."""
+    """The concatenation of some bytes and payloads."""
 
     def __init__(self, *fragments: "bytes | Payload") -> None:
         self._fragments: list[Payload] = []

@@ -40,6 +40,7 @@ class _Scanned:
         self.items: dict[Kind, list[bytes]] = {kind: [] for kind in Kind}
 
     def model(self) -> Model:
+        """Parse the fragments, and return the model that they make."""
         # One parse for all the nodes: a message apiece costs far more time and memory.
         fields = wire.CHILDREN[Kind.GRAPH].items()
         graph = GraphProto.FromString(
@@ -65,6 +66,7 @@ class _Scanned:
 
 
 def read_model(source: ModelSource) -> Model:
+    """Read a model from a ModelProto, a file or a folder. Only a folder gives it companions."""
     if not isinstance(source, ModelProto | str | os.PathLike):
         raise InputTypeError(f"a model is a ModelProto or a path, not {type(source).__name__}.")
     with phase("read"):
@@ -77,7 +79,10 @@ def read_model(source: ModelSource) -> Model:
 
 
 def read_to_split(source: ModelSource, bare: bool) -> Model:
-    """Unless it is to be `bare`, a file in a model's repository has the companions there."""
+    """Read a model with the companions that its parts are to get, or with none if `bare`.
+
+    A file that lies in a model's repository gets that repository's companions.
+    """
     model = read_model(source)
     if bare:
         return replace(model, folder=None)
@@ -87,6 +92,7 @@ def read_to_split(source: ModelSource, bare: bool) -> Model:
 
 
 def read_file(path: Path) -> Model:
+    """Read one .onnx file and locate its external data. Raise InputError if either fails."""
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
@@ -101,7 +107,7 @@ def read_file(path: Path) -> Model:
     except WireError as error:
         raise not_a_model(path, str(error)) from error
     except DecodeError as error:
-        if re.search("Depth|nesting", str(error)):  # as its C and its Python parser say
+        if re.search("Depth|nesting", str(error)):  # the words of its C and Python parsers
             raise too_deep() from error
         raise not_a_model(path, "protobuf cannot parse it") from error
     if fault := _missing_from(model.header):
@@ -110,6 +116,7 @@ def read_file(path: Path) -> Model:
 
 
 def _scan(source: FileRange, files: DataFiles) -> Model:
+    """Scan a model's file into its header and its items, leaving the payloads in place."""
     found = _Scanned()
     scanner = Scanner(source, found.store, files)
     reader, kinds = scanner.reader, wire.CHILDREN[Kind.GRAPH]
@@ -131,7 +138,7 @@ def _scan(source: FileRange, files: DataFiles) -> Model:
 
 
 def _from_proto(proto: ModelProto) -> Model:
-    """Encode item by item, since the whole may be past protobuf's limit of 2 GiB."""
+    """Scan a ModelProto item by item, since the whole may be past protobuf's limit of 2 GiB."""
     if fault := _missing_from(proto):
         raise InputError(f"the ModelProto is not a model: {fault}. Load one with onnx.load.")
     found = _Scanned()
@@ -149,7 +156,7 @@ def _from_proto(proto: ModelProto) -> Model:
 
 
 def make_item(proto: Copied, store: Store) -> Item[Copied]:
-    """Wrap a new or edited message just as if it had been read from a file."""
+    """Make an item of a new or edited message, just as if it had been read from a file."""
     encoded = _scan_message(proto, store)
     return Item(type(proto).FromString(encoded), encoded, store.full_size(encoded))
 
@@ -169,6 +176,7 @@ def _fields_of(message: Message, but: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _missing_from(header: ModelProto) -> str | None:
+    """Say which essential of a model a header lacks, if any."""
     if not header.HasField("graph"):
         return "it has no graph"
     if not header.opset_import:

@@ -1,4 +1,10 @@
-"""Reading a message's structure while leaving its large payloads where they lie."""
+"""Reading a message's structure while leaving its large payloads where they lie.
+
+The scanner walks the wire format and encodes each message anew. A tensor's large data, embedded or
+external, is put in the store and replaced by a marker. Small external data is embedded. A long list
+attribute becomes a *stub*, which keeps only the first element, and a marker for the whole
+attribute.
+"""
 
 import itertools
 from functools import cache
@@ -16,7 +22,7 @@ from .tensors import LARGE, data_field
 from .wire import Field, Kind, WireError
 
 LONG_LIST = 1 << 14
-"""From this many bytes on, an attribute that lists numbers or strings is a payload."""
+"""The size in bytes from which an attribute that lists numbers or strings is a payload."""
 
 _TENSOR_DATA = {
     *(wire.delimited(number) for number in (4, 5, 6, 7, 9, 10, 11)),
@@ -39,9 +45,10 @@ _CONTINUES = bytes(byte >> 7 for byte in range(256))
 
 
 class Scanner:
-    """Reads the messages of one source, and leaves a marker for each payload."""
+    """A reader of the messages in one source, which leaves a marker for each payload."""
 
     def __init__(self, source: Payload, store: Store, files: DataFiles | None) -> None:
+        """Payloads go into `store`. Without `files`, references to external data are kept."""
         self.reader = wire.Reader(source)
         self._source, self._store, self._files = source, store, files
         self._counts = dict.fromkeys(Kind, 0)
@@ -78,7 +85,10 @@ class Scanner:
         return b"".join(fragments)
 
     def _list_attribute(self, start: int, stop: int, first: Field) -> bytes:
-        """Each element is a field of its own, so protobuf walks these far faster than we can."""
+        """Return a list attribute whole if it is short, or else as a stub and a marker.
+
+        Each element is a field of its own, so protobuf walks them far faster than Python can.
+        """
         encoded = self.reader.take(start, stop)
         if len(encoded) < LONG_LIST:
             return encoded
@@ -91,6 +101,7 @@ class Scanner:
         return stub + self._store.add(Content(self._source.span(start, stop), 0, len(stub)))
 
     def _tensor(self, start: int, stop: int) -> bytes:
+        """Return a tensor with a marker for its data if that is large, or else with the data."""
         other: list[Field] = []
         stretches: list[list[int]] = []  # stretches of neighbouring data fields
         count, place, last = 0, 0, (0, 0, 0, 0)
@@ -122,7 +133,7 @@ class Scanner:
         return b"".join(fragments)
 
     def _check_packing(self, found: Field) -> None:
-        """Refuse the packed numbers that protobuf would refuse."""
+        """Raise WireError for a field of packed numbers that protobuf would refuse."""
         tag, first, body, end = found
         broken = (end - body) % _PACKED_WIDTHS.get(tag, 1) != 0
         if tag in _PACKED_VARINTS:
@@ -137,7 +148,7 @@ class Scanner:
 
 @cache
 def _attribute_without_strings() -> Any:
-    """Make a variant of AttributeProto that skips `strings`, which is ten times as fast."""
+    """Make a variant of AttributeProto that skips `strings`, and so parses ten times as fast."""
     file = descriptor_pb2.FileDescriptorProto(
         name="onnxsplit.proto",
         package="onnxsplit",

@@ -28,24 +28,26 @@ class Content(NamedTuple):
     payload: Payload
     tag: int = 0
     stub_size: int = 0
-    """Bytes beside the marker that the payload repeats, and so replaces."""
+    """The size of the stub beside the marker. The payload repeats the stub, and so replaces it."""
 
     def fields(self) -> Payload:
+        """Return the content as whole encoded fields, with their tags and lengths."""
         if not self.tag:
             return self.payload
         return Joined(wire.head(self.tag, self.payload.size), self.payload)
 
 
 class Store(dict[bytes, Content]):
-    """Contents by marker. Markers are never reused, so each is a stable id."""
+    """The content that each marker stands for. Markers are never reused, so each is a stable id."""
 
     def add(self, content: Content) -> bytes:
+        """Keep some content, and return a new marker for it."""
         marker = _PREFIX + next(_serials).to_bytes(8, "little")
         self[marker] = content
         return marker
 
     def content_of(self, message: Message) -> Content | None:
-        """Return what was taken from a tensor or a list attribute, if anything was."""
+        """Return the content of the marker in a tensor or a list attribute, if it has one."""
         found = markers(message.SerializeToString())
         return self[found[0]] if found else None
 

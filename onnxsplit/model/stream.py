@@ -9,10 +9,11 @@ from ..progress import phase
 from .payload import Payload
 
 WRITERS = 2
-"""A second stream keeps the disk busy while the first waits; more would make it seek."""
+"""The files written at once. A second stream keeps the disk busy; more would make it seek."""
 
 
 def write_files(folder: Path, files: Mapping[str, Payload]) -> None:
+    """Write each payload to the file of its name in a folder. The first failure stops the rest."""
     stop = threading.Event()
 
     def report(amount: int) -> None:

@@ -1,4 +1,4 @@
-"""The sizes and bytes of tensors, whether or not they hold their own data."""
+"""Getting the sizes and bytes of tensors, whether they hold their data or a marker for it."""
 
 import math
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from .store import Content, Store
 from .stream import WRITERS
 
 LARGE = 1024
-"""From this many bytes on, a tensor's data is a payload, and may be stored outside the model."""
+"""The size in bytes from which a tensor's data is a payload, and may be stored externally."""
 
 _NARROW_TYPES = {"INT2": 2, "INT4": 4, "FLOAT4": 4, "FLOAT6": 6}
 _SAME_AS_RAW = (wire.RAW_DATA, wire.FLOAT_DATA, wire.DOUBLE_DATA)
@@ -44,6 +44,7 @@ def raw_bytes(tensor: TensorProto, store: Store) -> Payload:
 
 
 def to_array(tensor: TensorProto, store: Store) -> NDArray[np.generic]:
+    """Load a tensor as an array, reading its payload if it has one."""
     content = store.content_of(tensor)
     return numpy_helper.to_array(_filled(tensor, content) if content else tensor)
 

@@ -1,4 +1,4 @@
-"""Looking into nodes: their attributes, their subgraphs and what those capture."""
+"""Looking into nodes: their attributes, their subgraphs, and the values that subgraphs capture."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -12,7 +12,10 @@ from .store import Store
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    """Return the value of an attribute that is known to be short."""
+    """Return the value of a node's attribute, or `default` if it is absent or is a reference.
+
+    The attribute must be known to be short, since a long list is only a stub.
+    """
     for candidate in node.attribute:
         if candidate.name == name and not candidate.ref_attr_name:
             return helper.get_attribute_value(candidate)
@@ -20,6 +23,7 @@ def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    """Yield the graphs in a node's own attributes, but not those nested within them."""
     for candidate in node.attribute:
         if candidate.HasField("g"):
             yield candidate.g
@@ -51,6 +55,7 @@ def all_tensors(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
 
 
 def defined_names(graph: GraphProto) -> set[str]:
+    """Return the names of a graph's own inputs, weights and node outputs."""
     names = {value.name for value in graph.input}
     names.update(map(weight_name, graph.initializer), map(weight_name, graph.sparse_initializer))
     names.update(name for node in graph.node for name in node.output)
@@ -72,10 +77,10 @@ def names_read(node: NodeProto) -> tuple[str, ...]:
 def rename(
     node: NodeProto, names: Mapping[str, str], fresh: Callable[[str], str] | None = None
 ) -> None:
-    """Rename the values that a node reads and writes, scope by scope.
+    """Rename, in place, the values that a node and its subgraphs read and write.
 
-    What its subgraphs define gets a `fresh` name or, without that, changes only if it would hide
-    one of the new names.
+    A value that a subgraph defines gets a name from `fresh`. Without `fresh`, it is renamed only if
+    it would hide one of the new names.
     """
     node.input[:] = [names.get(name, name) for name in node.input]
     node.output[:] = [names.get(name, name) for name in node.output]

@@ -1,4 +1,4 @@
-"""The protobuf wire format, and the places in it where ONNX nests its messages."""
+"""Reading and writing protobuf's wire format, and the fields in which ONNX nests its messages."""
 
 from collections.abc import Iterable, Iterator
 from enum import Enum
@@ -59,6 +59,7 @@ CHILDREN: dict[Kind, dict[int, Kind]] = {
     Kind.SPARSE: dict.fromkeys([delimited(1), delimited(2)], Kind.TENSOR),
     Kind.TENSOR: {},
 }
+"""For each kind of message, the kinds that it can hold, by the tags of their fields."""
 
 
 def varint(value: int) -> bytes:
@@ -77,15 +78,17 @@ def head(tag: int, length: int) -> bytes:
 
 
 def field(tag: int, body: bytes) -> bytes:
+    """Encode a length-delimited field."""
     return head(tag, len(body)) + body
 
 
 def repeated(tag: int, bodies: Iterable[bytes]) -> bytes:
+    """Encode a length-delimited field for each of the bodies."""
     return b"".join([fragment for body in bodies for fragment in (head(tag, len(body)), body)])
 
 
 class Reader:
-    """Walks the fields of a message through a small window, skipping their bodies."""
+    """A reader that walks a message's fields through a small window, and skips their bodies."""
 
     def __init__(self, source: Payload) -> None:
         self.source = source
@@ -93,11 +96,13 @@ class Reader:
         self._window = b""
 
     def take(self, start: int, stop: int) -> bytes:
+        """Return the bytes between two offsets, from the window if it has them."""
         if self._base <= start and stop <= self._base + len(self._window):
             return self._window[start - self._base : stop - self._base]
         return self.source.read(start, stop)
 
     def fields(self, start: int, stop: int) -> Iterator[Field]:
+        """Yield the fields between two offsets. Raise WireError if they are not well formed."""
         size = self.source.size
         while start < stop:
             base, window = self._base, self._window

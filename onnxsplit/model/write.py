@@ -26,7 +26,7 @@ from .wire import Kind
 
 ExternalData = Literal["auto", "always", "never"]
 Place = Callable[[Payload], tuple[str, int] | None]
-"""Gives the file and offset at which a tensor's data is to be found, or None to embed it."""
+"""A function that gives the file and offset for a tensor's data, or None to embed the data."""
 Fragments = list[bytes | Payload]
 
 _NEAR_THE_LIMIT = MAX_MESSAGE_BYTES - (64 << 20)
@@ -47,7 +47,11 @@ class EncodedModel:
 
 
 def encode_files(model: Model, name: str, external_data: ExternalData) -> EncodedModel:
-    """Lay a model out as the file `name`, `name.data` if it gets that, and its contexts."""
+    """Lay a model out as the file `name`, any external data in `name.data`, and its contexts.
+
+    With "auto", the data is external if the source's was, or if the model is near protobuf's limit.
+    Raise InfeasibleError if the .onnx file would exceed that limit.
+    """
     data: Fragments = []
     end = 0
 
@@ -73,7 +77,10 @@ def encode_files(model: Model, name: str, external_data: ExternalData) -> Encode
 
 
 def encode_mapped(model: Model) -> InMemoryModel:
-    """Encode a model whose weights point into the files that hold them now, under one folder."""
+    """Encode a model for a session, with its weights as external data in their present files.
+
+    A weight that is not one range of a file is embedded.
+    """
     if model.path is None:
         return InMemoryModel(_encode(model, None).whole(), None)
     files = [model.path.resolve(), *model.data_files]
@@ -88,9 +95,11 @@ def encode_mapped(model: Model) -> InMemoryModel:
 
 
 def with_weights_in_files(model: Model, scratch: Path) -> Model:
-    """Write out the weights that no file holds in one stretch, such as slices by column.
+    """Return a model whose weights that are not one range of a file are written to `scratch`.
 
-    `encode_mapped` would otherwise have to load them, as it does if they cannot share a folder.
+    `encode_mapped` would otherwise have to load those, such as slices by column. Only raw data is
+    written. The model is returned as it is if it has no file, or is on another drive than
+    `scratch`.
     """
     if not model.path or model.path.resolve().drive != scratch.resolve().drive:
         return model
@@ -109,7 +118,7 @@ def with_weights_in_files(model: Model, scratch: Path) -> Model:
 
 
 def to_proto(model: Model) -> ModelProto:
-    """Load a model whole, item by item, since the total may be past protobuf's limit."""
+    """Load a model with all its payloads, item by item, as it may be past protobuf's limit."""
     proto = copy_of(model.header)
     for item in (*model.nodes, *model.weights):
         kind = wire.kind_of(item.proto)
@@ -122,13 +131,13 @@ def to_proto(model: Model) -> ModelProto:
 
 
 def node_proto(item: Item[NodeProto], store: Store) -> NodeProto:
-    """Load one node whole."""
+    """Load one node with all its payloads."""
     fragments = _field(wire.NODE, Kind.NODE, item.encoded, store)
     return GraphProto.FromString(Joined(*fragments).whole()).node[0]
 
 
 def _encode(model: Model, place: Place | None) -> Payload:
-    """Return a model's bytes. With `place`, they point at the weights rather than hold them."""
+    """Return a model's bytes. With `place`, its large tensors refer to external data."""
     header = copy_of(model.header)
     header.ClearField("graph")
     in_the_graph: dict[int, Fragments] = defaultdict(list)
@@ -176,7 +185,7 @@ def _field(
     fragments: Fragments = []
     for inner, start, body, end in wire.Reader(InMemory(encoded)).fields(0, len(encoded)):
         if inner == MARKER and (content := store.get(encoded[start:end])):
-            if kind is Kind.ATTRIBUTE:  # the content is the whole attribute, and this a stub
+            if kind is Kind.ATTRIBUTE:  # the content is the whole attribute, stub included
                 fragments = [content.payload]
                 break
             fragments.append(outside or content.fields())

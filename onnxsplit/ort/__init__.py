@@ -1,1 +1,1 @@
-"""Devices, sessions, feeds and ports: all that touches onnxruntime."""
+"""The calls of onnxruntime, and the devices, sessions, feeds and ports that they work with."""

@@ -17,10 +17,14 @@ _NO_ADAPTERS_SHAPE = [0, 7, 0]
 
 
 class AdapterReader:
-    """Runs a model whose outputs are its overridable weights. That copies nothing."""
+    """A session that reads out the weights of active adapters, without copying them.
+
+    Its model has no nodes, and returns its overridable weights. One that no adapter overrides keeps
+    a default of the unlikely shape `_NO_ADAPTERS_SHAPE`.
+    """
 
     def __init__(self, inputs: Sequence[Port], device: Device) -> None:
-        """`device` is one that the run options are meant for, since they may name its arena."""
+        """`device` must be one that the run options are meant for, as they may name its arena."""
         from onnx import TensorProto, helper  # slow to import, and needed only with run options
 
         weights = [port for port in inputs if port.is_a_weight] or [Port("none", "", None)]
@@ -38,8 +42,11 @@ class AdapterReader:
         self._session = open_session(encoded, device, Settings(threads=1))
 
     def weights(self, options: Any) -> Values:
-        """Return the adapters' own memory, which lasts as long as they do."""
-        if options.terminate:  # which the first stage will report
+        """Return the weights of the adapters that some RunOptions activate, by input name.
+
+        The arrays are the adapters' own memory, and last only as long as the adapters do.
+        """
+        if options.terminate:  # the first stage will report this
             return {}
         try:
             values = self._session.run_with_ort_values(self._names, {}, options)

@@ -1,4 +1,4 @@
-"""Key-value caches that a stage extends in place, in buffers that are longer than they are."""
+"""Buffers with room to spare, in which a stage extends key-value caches in place."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ _SHORTEST = 64  # tokens
 
 
 class Buffer(NamedTuple):
-    """A cache in the first `length` places of a tensor, whose first axis is the batch."""
+    """A cache in the first `length` places along `axis` of a tensor, whose axis 0 is the batch."""
 
     tensor: Any
     axis: int
@@ -15,6 +15,7 @@ class Buffer(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the cache, without the spare room."""
         dims = self.tensor.shape()
         return (*dims[: self.axis], self.length, *dims[self.axis + 1 :])
 
@@ -23,24 +24,25 @@ class Buffer(NamedTuple):
 
 
 class Extension(NamedTuple):
-    """Asks for a cache's output to be written into its input's buffer."""
+    """An instruction to write a cache's output, `present`, into its input's buffer."""
 
     present: str
     axis: int
     length: int
-    """After this run."""
+    """The cache's length after this run."""
     room: int
-    """After the whole step, of which this may be a chunk."""
+    """The cache's length after the whole step, of which this run may be one chunk."""
     rows: range | None = None
-    """Those of the buffer that the run is for, if not all."""
+    """The rows of the buffer that this run is for, or None for all."""
 
 
 def capacity_for(tokens: int) -> int:
-    """Buffers grow by doubling."""
+    """Return the capacity of a buffer for some tokens: a power of two, so that buffers double."""
     return power_of_two(max(tokens, _SHORTEST))
 
 
 def power_of_two(least: int) -> int:
+    """Return the smallest power of two that is at least `least`."""
     return 1 << (least - 1).bit_length()
 
 

@@ -1,4 +1,4 @@
-"""Devices: reading their names, and telling whether they are there."""
+"""Parsing the names of devices, and checking that the devices are available."""
 
 import contextlib
 import ctypes
@@ -43,25 +43,34 @@ class Device:
 
     @property
     def memory(self) -> str:
-        """Where its tensors live, as IOBinding names it."""
+        """The memory in which its tensors live, as IOBinding names it."""
         return _MEMORIES.get(self.provider, "cpu")
 
     @property
     def index(self) -> int:
+        """The number of its GPU if it uses CUDA's memory, and otherwise 0."""
         return int(self.options.get("device_id", 0)) if self.memory == "cuda" else 0
 
     @property
     def lock(self) -> AbstractContextManager[object]:
+        """The lock to hold while using the device. It does nothing except on WebGPU."""
         return _WEBGPU_LOCK if self.memory == "webgpu" else contextlib.nullcontext()
 
     @property
     def runs_one_at_a_time(self) -> bool:
-        """DirectML allows one thread in a session. On CUDA, binding queues a copy on one stream,
-        and another thread's run may take that one."""
+        """Whether the runs of one session must not overlap.
+
+        DirectML allows only one thread in a session. On CUDA, binding an input queues a copy on a
+        stream, and another thread's run may take that stream.
+        """
         return self.memory == "cuda" or self.provider == DIRECTML_PROVIDER
 
     def plain_cuda(self, **options: str) -> "Device | None":
-        """Return the same GPU without the caller's options or TensorRT, for our own tiny models."""
+        """Return the same GPU as a CUDA device with just `options`, or None if it is not on CUDA.
+
+        This is for onnxsplit's own tiny models, which need neither TensorRT nor the caller's
+        options.
+        """
         if self.memory != "cuda":
             return None
         return Device(self.name, CUDA_PROVIDER, {"device_id": str(self.index), **options})
@@ -77,7 +86,7 @@ def parse_device(spec: DeviceSpec) -> Device:
         raise InputTypeError(f"a device is a name or a (provider, options) pair, not {spec!r}.")
     name, colon, rest = (word.strip() for word in text.partition(":"))
     provider = _SHORT_NAMES.get(name.lower(), name)
-    # A value may hold colons, as in AUTO:GPU or C:\cache, so one parts them only before a key.
+    # A value may hold colons, as in AUTO:GPU or C:\cache, so a colon divides only before a key.
     before_a_setting = r":(?=\s*[\w.]+\s*=)" + (
         r"|:(?=\s*\d+$)" if provider == CUDA_PROVIDER else ""
     )
@@ -100,7 +109,10 @@ def parse_device(spec: DeviceSpec) -> Device:
 
 
 def require(device: Device) -> None:
-    """Raise, saying what to install, unless the device's software and hardware are there."""
+    """Raise DeviceError, saying what to install, unless a device's software and hardware exist.
+
+    For a CUDA device, this also loads the CUDA libraries.
+    """
     if device.provider == WEBGPU_PROVIDER and webgpu_devices():
         return
     if device.provider not in import_ort().get_available_providers():
@@ -123,7 +135,7 @@ def require(device: Device) -> None:
 
 @cache
 def count_gpus() -> int:
-    """Ask the NVIDIA driver, which numbers GPUs as onnxruntime does."""
+    """Return the number of GPUs from the NVIDIA driver, which numbers them as onnxruntime does."""
     found = ctypes.c_int(0)
     with contextlib.suppress(OSError):
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
@@ -133,6 +145,7 @@ def count_gpus() -> int:
 
 
 def install_advice(device: Device) -> str:
+    """Say what to install so that a device becomes available."""
     if device.provider == WEBGPU_PROVIDER:
         return (
             "It needs `pip install onnxruntime-ep-webgpu` and a Vulkan, Metal or Direct3D driver."
@@ -155,7 +168,7 @@ def _installed(distribution: str) -> bool:
 
 @cache
 def _prepare_cuda() -> None:
-    """Find the CUDA libraries that pip installed; it prints what it misses."""
+    """Load the CUDA libraries that pip installed, hiding onnxruntime's notes on missing ones."""
     # At each session with a device_id, the process's own logger would warn of a missing plugin.
     import_ort().set_default_logger_severity(_ERRORS_ONLY)
     with contextlib.redirect_stdout(io.StringIO()):
@@ -164,6 +177,7 @@ def _prepare_cuda() -> None:
 
 @cache
 def webgpu_devices() -> list[Any]:
+    """Return onnxruntime's WebGPU devices, first registering the plugin if it is installed."""
     ort = import_ort()
 
     def registered() -> list[Any]:

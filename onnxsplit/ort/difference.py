@@ -1,4 +1,10 @@
-"""The one measure of how far two outputs are apart, for verification and for trials."""
+"""Measuring how far two outputs are apart, for verification and for trials.
+
+A float's error is a fraction of its *scale*: the expected element's magnitude, or the output's
+*typical range* if that is larger. The typical range comes from a histogram of the magnitudes,
+without outliers such as masked logits. Elements that are not floats, such as indices, are *labels*,
+and each is either equal or *flipped*.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -7,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 FINE_ROUNDING = 1e-4
-"""How far float32 moves when it is summed in another order."""
+"""The relative error that float32 may show when it is summed in another order."""
 
 _TYPICAL_RANGE = 4  # times the typical magnitude
 _BLOCK = 1 << 18
-"""Elements that are compared at a time, so that a large output needs no large scratch."""
+"""The elements that are compared at a time, so that a large output needs little extra memory."""
 
 # Magnitudes are counted by the first bits of a float64, which make eight bins to an octave.
 _SHIFT, _BINS, _FINITE_BINS = 49, 1 << 14, 2047 * 8 - 1
@@ -23,14 +29,16 @@ _OUTLIERS_FROM, _GAP_BELOW_OUTLIERS, _SPREAD_OF_OUTLIERS = 1e3, 100, 4
 
 
 class Difference(NamedTuple):
-    """How an output differs. Its labels are all elements that are no floats, such as indices."""
+    """How an output differs from the expected one."""
 
     error: float = 0.0
-    """The largest among floats, as a fraction of the element's scale."""
+    """The largest error among the floats, as a fraction of the element's scale."""
     flipped: int = 0
+    """The number of labels that differ."""
     labels: int = 0
+    """The number of labels in all."""
     fits: bool = True
-    """Whether it has the same shape and type."""
+    """Whether the two have the same shape and type."""
 
     def exceeds(self, tolerance: float) -> bool:
         """Tell whether the two cannot be taken for equal."""
@@ -51,10 +59,12 @@ class Difference(NamedTuple):
 
     @property
     def amount(self) -> str:
+        """The error as a phrase to append to a message; empty if it is zero or infinite."""
         return f" by {self.error:.2g} of its range" if 0 < self.error < np.inf else ""
 
 
 def difference(expected: Any, actual: Any) -> Difference:
+    """Measure how an output, which may be a tensor, sequence or map, differs from the expected."""
     wanted, got = list(arrays_in(expected)), list(arrays_in(actual))
     if [(a.dtype, a.shape) for a in wanted] != [(a.dtype, a.shape) for a in got]:
         return Difference(np.inf, fits=False)
@@ -72,12 +82,16 @@ def is_float(array: NDArray[Any]) -> bool:
 
 
 def says_something(outputs: Mapping[str, Any]) -> bool:
-    """Outputs that are all NaN or empty would match any chain that gives the same."""
+    """Tell whether some outputs have any element that is not NaN.
+
+    Outputs that are all NaN or empty prove nothing, since a faulty chain could give the same.
+    """
     arrays = (array for value in outputs.values() for array in arrays_in(value))
     return any((block == block).any() for array in arrays for block in _blocks(array))
 
 
 def arrays_in(value: Any) -> Iterator[NDArray[Any]]:
+    """Yield the arrays in a tensor, sequence, map or optional. A map gives its keys and values."""
     if isinstance(value, dict):
         yield from (np.array(list(value)), np.array(list(value.values())))
     elif isinstance(value, list):
@@ -96,7 +110,10 @@ def _blocks(array: NDArray[Any]) -> list[NDArray[Any]]:
 
 
 def _float_error(wanted: NDArray[Any], got: NDArray[Any]) -> float:
-    """An element's scale is its own magnitude, but no less than its output's typical range."""
+    """Return the largest error of any element, as a fraction of that element's scale.
+
+    It is infinite if the arrays disagree on a NaN or an infinity.
+    """
     pairs = zip(_blocks(wanted), _blocks(got), strict=True)
     unequal = [(theirs, ours) for theirs, ours in pairs if theirs.tobytes() != ours.tobytes()]
     if not unequal:
@@ -114,8 +131,11 @@ def _float_error(wanted: NDArray[Any], got: NDArray[Any]) -> float:
 
 
 def _typical_range(array: NDArray[Any]) -> float:
-    """A sum that cancels to nearly zero is rounded as coarsely as its neighbours, so it is judged
-    by them: by the ordinary ones, not by masked logits or by a few coordinates among scores."""
+    """Return the range of an array's ordinary magnitudes, which is each element's least scale.
+
+    A sum that cancels to nearly zero is rounded as coarsely as its neighbours, so it is judged by
+    their size. Outliers, such as masked logits or a few coordinates among scores, are left out.
+    """
     counted = np.zeros(2 * _BINS, np.int64)
     for block in _blocks(array):
         numbers = (np.abs(block) if block.dtype.kind == "c" else block).astype(np.float64)
@@ -137,7 +157,7 @@ def _typical_range(array: NDArray[Any]) -> float:
 def _first_outlier(
     sizes: NDArray[Any], counts: NDArray[Any], is_negative: NDArray[Any], has_zeros: bool
 ) -> int:
-    """Return the first of some rising magnitudes that is not ordinary, or else their number."""
+    """Return the index of the first outlier among rising magnitudes, or their number if none is."""
     below = np.concatenate([[1 if has_zeros else np.inf], sizes])[:-1]
     for first in np.flatnonzero((sizes >= _MASKS_FROM) & (sizes / _GAP_BELOW_MASKS > below)):
         size, above = sizes[first], counts[first:]

@@ -1,4 +1,4 @@
-"""Inputs that a user supplies: reading them, and checking them against what a model declares."""
+"""Reading the inputs that a user supplies, and checking them against what a model declares."""
 
 import os
 import re
@@ -41,6 +41,7 @@ def load_feeds(
 
 
 def check_names(names: Collection[str], ports: Sequence[Port], origin: str = "the feeds") -> None:
+    """Raise InputError if a name is not an input, or if a required input is not named."""
     known = {port.name for port in ports}
     for name in names:
         if name not in known:
@@ -57,6 +58,10 @@ def _listed(ports: Sequence[Port]) -> str:
 
 
 def _read(path: Path, ports: Sequence[Port], caches: Collection[str]) -> Feeds:
+    """Read feeds from an .npz, an .npy or a test_data_set folder.
+
+    A single unnamed array is taken for the one required input that is not among the `caches`.
+    """
     required = [port for port in ports if not port.optional]
     try:
         if path.is_dir():
@@ -87,6 +92,7 @@ def _read(path: Path, ports: Sequence[Port], caches: Collection[str]) -> Feeds:
 
 
 def _read_test_data(folder: Path, required: Sequence[Port], ports: Sequence[Port]) -> Feeds:
+    """Read a folder's `input_N.pb` files, and match them to inputs by name or else by number."""
     import onnx  # slow to import, and needed only for this format
     from google.protobuf.message import DecodeError
 
@@ -119,6 +125,7 @@ def _read_test_data(folder: Path, required: Sequence[Port], ports: Sequence[Port
 
 
 def _conform(value: Any, port: Port, origin: str) -> Any:
+    """Return a tensor's feed in its port's type. Raise InputError if its values or shape misfit."""
     element = element_of(port.type)
     if element is None:
         return value
@@ -142,7 +149,10 @@ def _conform(value: Any, port: Port, origin: str) -> Any:
 
 
 def _converted(array: NDArray[Any], element: str) -> NDArray[Any] | None:
-    """Floats may be rounded; anything else must keep its value."""
+    """Convert an array to an element type, or return None if that would change its values.
+
+    Rounding to a float type is allowed, but overflow is not.
+    """
     wanted = numpy_type(element)
     if (element == "string") != (array.dtype.kind in "USO"):
         return None

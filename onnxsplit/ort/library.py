@@ -1,4 +1,4 @@
-"""The onnxruntime package: importing it, and reading its errors."""
+"""Importing onnxruntime, and shortening its error messages."""
 
 import os
 import re
@@ -21,7 +21,7 @@ def import_ort() -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         module = import_module("onnxruntime")
-        module.InferenceSession  # noqa: B018 - removing one of two overlapping builds guts it
+        module.InferenceSession  # noqa: B018 - missing if an overlapping build was removed
     except (ImportError, AttributeError) as error:
         raise DeviceError(
             f"onnxruntime is missing or damaged ({error}). Run `pip install --force-reinstall "

@@ -36,11 +36,12 @@ class Port:
 
 
 def element_of(type_text: str) -> str | None:
-    """Return `float` for `tensor(float)`, and None for what is no tensor."""
+    """Return `float` for `tensor(float)`, and None for a type that is not a tensor."""
     return type_text[len("tensor(") : -1] if type_text.startswith("tensor(") else None
 
 
 def is_host_only(type_text: str) -> bool:
+    """Tell whether a type is a string tensor or a container, which cannot be on a device."""
     return element_of(type_text) in (None, "string")
 
 
@@ -56,6 +57,7 @@ def numpy_lacks(type_text: str) -> bool:
 
 
 def numpy_type(element: str) -> np.dtype[Any]:
+    """Return the dtype of an element type. For one that numpy lacks, this imports onnx."""
     if is_native(element):
         return np.dtype(_NUMPY_NAMES.get(element, element))
     from onnx import (  # slow to import, and needed only for the types that numpy lacks

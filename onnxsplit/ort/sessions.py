@@ -1,4 +1,4 @@
-"""The one place that creates onnxruntime sessions."""
+"""Creating onnxruntime sessions. Only an export's standalone runner creates any elsewhere."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -32,18 +32,18 @@ class Settings:
     """How a session is to be set up, on any device."""
 
     exact: bool = False
-    """Run the nodes as written, in little memory: no fusions, prepacking, arena or TF32."""
+    """Whether to run nodes as written, in little memory: no fusions, prepacking, arena or TF32."""
     tf32: bool = True
-    """Let CUDA round products to 10 bits, unless the device's options say otherwise."""
+    """Whether CUDA may round products to 10 bits, unless the device's options say otherwise."""
     prepack: bool = True
-    """Let kernels copy their weights into a faster layout, which loads them into memory."""
+    """Whether CPU kernels may copy weights into a faster layout, which loads them into memory."""
     lean: bool = False
-    """On the CPU, keep to the estimated memory: no memory patterns, no new layouts of weights."""
+    """Whether to keep to the estimated memory on the CPU: no memory patterns or new layouts."""
     threads: int | None = None
     custom_ops: Sequence[str] = ()
     profile_prefix: str | None = None
     customise: Callable[[Any], object] | None = None
-    """The caller's function of the SessionOptions, which has the last word."""
+    """The caller's function that edits the SessionOptions, after all other settings."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class InMemoryModel:
 
 
 def library_paths(libraries: Libraries | None) -> tuple[str, ...]:
-    """Check that each custom operator library is there and loads."""
+    """Return the absolute paths of operator libraries. Raise InputError if one does not load."""
     listed = [libraries] if isinstance(libraries, str | os.PathLike) else libraries or ()
     paths = tuple(os.path.abspath(path) for path in listed)
     for path in paths:
@@ -70,7 +70,7 @@ def library_paths(libraries: Libraries | None) -> tuple[str, ...]:
 
 
 def open_session(model: Path | InMemoryModel, device: Device, settings: Settings) -> Session:
-    """Open a session on the device that was asked for, or raise. It never falls back to CPU."""
+    """Open a session on a device, or raise. The session never silently falls back to the CPU."""
     require(device)
     options = _session_options(settings, device)
     providers: list[Any] | None = None
@@ -133,7 +133,7 @@ def _session_options(settings: Settings, device: Device) -> Any:
     if settings.exact:
         options.graph_optimization_level = import_ort().GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-    elif settings.lean and device.is_cpu:  # the arena stays: malloc would waste more than it does
+    elif settings.lean and device.is_cpu:  # the arena stays, since malloc would waste more
         options.graph_optimization_level = import_ort().GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         options.enable_mem_pattern = False
     if device.provider == DIRECTML_PROVIDER:

@@ -1,4 +1,9 @@
-"""Making one cache of patches of others, on the host or on the device that holds them."""
+"""Making one cache out of patches of others, on the host or on the device that holds them.
+
+A *patch* is a region of a cache: some rows and some tokens. A *stack* is a tensor into which
+patches are copied, such as the caches of several sequences in a row each. On the host numpy does
+the copying. On a device, tiny models of Gather and Concat do.
+"""
 
 import math
 import mmap
@@ -37,40 +42,45 @@ class Patch(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """Asks for a tensor of `rows` by `width` tokens. What no patch covers holds finite numbers."""
+    """A description of a tensor to make from patches, with `rows` rows of `width` tokens.
+
+    What no patch covers will hold finite numbers.
+    """
 
     port: str
-    """An input or output of the stage, whose type and place in memory it is to have."""
+    """An input or output of the stage, whose type and place in memory the tensor is to have."""
     batch: int
     past: int | None
-    """Without an axis for the past, the tokens of a patch and the width mean nothing."""
+    """The axis for the past. If it is None, the patches' tokens and the width are ignored."""
     rows: int
     width: int
     patches: Sequence[Patch]
-    """In order, and covering all rows, unless this is a buffer."""
+    """The regions to copy. Unless this is a buffer, they are in order and cover all rows."""
     is_buffer: bool = False
     into: Any = None
-    """A buffer of that size to write the patches into, in place of a new one."""
+    """An existing buffer of this size to write the patches into, instead of a new one."""
     stays: bool = True
     """Whether it is to be in the stage's memory, rather than on the host."""
     element: str = ""
-    """The stage fills it in."""
+    """The element type, which the stage fills in from `port`."""
 
     @property
     def shape(self) -> list[int]:
         return self.resized(shape_of(self.patches[0].value), self.rows, self.width)
 
     def with_values(self, change: Callable[[Any], Any]) -> "Stack":
+        """Return a copy in which `change` is applied to each patch's value, and to `into`."""
         patches = [patch._replace(value=change(patch.value)) for patch in self.patches]
         return self._replace(patches=patches, into=None if self.into is None else change(self.into))
 
     def resized(self, shape: Sequence[int], rows: int, tokens: int) -> list[int]:
+        """Return a shape with new sizes on the axes for the batch and the past."""
         sizes = {self.batch: rows, self.past: tokens}
         return [sizes.get(axis, size) for axis, size in enumerate(shape)]
 
 
 def stack_on_the_host(stack: Stack) -> Any:
-    """Return an array, or an OrtValue for a buffer."""
+    """Make a stack with numpy. Return an array, or an OrtValue if the stack is a buffer."""
     if stack.into is not None:
         target = stack.into.numpy()
     else:
@@ -91,13 +101,13 @@ def stack_on_the_host(stack: Stack) -> Any:
 
 
 def _own_pages(shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
-    """Return zeros that take memory only where they are written, and give all of it back."""
+    """Return zeros that take memory only where they are written, and release it all when freed."""
     pages = mmap.mmap(-1, max(math.prod(shape), 1) * dtype.itemsize, access=mmap.ACCESS_COPY)
     return np.frombuffer(pages, dtype, math.prod(shape)).reshape(shape)
 
 
 def place_of(tensor: Any, rows: range, device: Device) -> tuple[Any, ...]:
-    """Return the arguments with which IOBinding binds some of a tensor's first axis, uncopied."""
+    """Return the arguments with which IOBinding binds some rows of a tensor, without a copy."""
     count, *rest = tensor.shape()
     address = tensor.data_ptr() + rows.start * (tensor.tensor_size_in_bytes() // count)
     memory = ("cpu", 0) if tensor.device_name() == "cpu" else (device.memory, device.index)
@@ -105,16 +115,21 @@ def place_of(tensor: Any, rows: range, device: Device) -> tuple[Any, ...]:
 
 
 class DeviceStacker:
-    """Python cannot copy within a device, so tiny models do. Their arenas can be given back."""
+    """A maker of stacks on a device.
+
+    Python cannot copy within a device, so tiny models do. Each has its own session, whose arena can
+    be given back.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device.plain_cuda(arena_extend_strategy="kSameAsRequested") or device
         self._gone: set[str] = set()
-        """The models of which an output has been dropped since memory was last given back."""
+        """The tiny models that have had an output dropped since memory was last given back."""
         self._sessions: dict[str, Session] = {}
         self._tiny_feeds: dict[str, dict[str, Any]] = {}
 
     def stack(self, stack: Stack) -> Any:
+        """Make a stack on the device, and return it as an OrtValue."""
         if not stack.is_buffer:
             return self._joined(stack, [self._cut(stack, patch) for patch in stack.patches])
         target = stack.into
@@ -127,7 +142,10 @@ class DeviceStacker:
         return target
 
     def give_back(self) -> None:
-        """Free the memory of the stacks that are gone. onnxruntime does so only after a run."""
+        """Free the memory of the stacks that have been dropped, on CUDA.
+
+        onnxruntime shrinks an arena only after a run, so each model concerned runs on tiny feeds.
+        """
         while self._gone and self._device.memory == "cuda":
             graph, options = self._gone.pop(), import_ort().RunOptions()
             arena = f"gpu:{self._device.index}"
@@ -135,7 +153,7 @@ class DeviceStacker:
             self._run(graph, self._tiny_feeds[graph], options=options)
 
     def _cut(self, stack: Stack, patch: Patch, repeats: int = 1, into: Any = None) -> Any:
-        """Return a patch as wide as the stack. Its first and last tokens fill the rest."""
+        """Return a patch as wide as the stack, padded with its own first and last tokens."""
         feeds = {"x": patch.value, "rows": np.array([*patch.rows] * repeats, np.int64)}
         if stack.past is None:
             return self._apply(_ROWS, stack, feeds, into)
@@ -150,6 +168,7 @@ class DeviceStacker:
         return self._apply(_CUT, stack, feeds, into)
 
     def _joined(self, stack: Stack, values: Sequence[Any]) -> Any:
+        """Concatenate values along the batch axis, two at a time."""
         if len(values) == 1:
             return values[0]
         halves = values[: len(values) // 2], values[len(values) // 2 :]
@@ -157,6 +176,7 @@ class DeviceStacker:
         return self._apply(_JOIN, stack, {"a": first, "b": second})
 
     def _apply(self, template: str, stack: Stack, feeds: dict[str, Any], into: Any = None) -> Any:
+        """Run the tiny model that a template gives for a stack, opening it at first use."""
         graph = template.format(type=stack.element, batch=stack.batch, past=stack.past)
         if graph not in self._sessions:
             self._sessions[graph] = self._open(graph)
@@ -184,7 +204,7 @@ class DeviceStacker:
 
 
 def _tiny_feeds(stack: Stack, names: Iterable[str]) -> dict[str, Any]:
-    """Return feeds for the least that one of the tiny models can do."""
+    """Return the smallest feeds on which one of the tiny models can run."""
     one = as_ort_value(np.zeros([1] * len(stack.shape), numpy_type(stack.element)), stack.element)
     numbers = {"rows": [0], "start": 0, "stop": 1, "low": 0, "high": 0}
     return {name: one if name in _DATA else np.array(numbers[name], np.int64) for name in names}

@@ -1,4 +1,4 @@
-"""A part running on a device."""
+"""Running a part on a device, as one stage of a pipeline."""
 
 import copy
 import threading
@@ -20,7 +20,7 @@ from .values import Values, from_ml_dtypes, shape_of, to_host
 
 
 class Blank(NamedTuple):
-    """Stands for a tensor of which only the shape is read."""
+    """A stand-in for a tensor of which only the shape is read."""
 
     shape: tuple[int, ...]
 
@@ -31,11 +31,11 @@ class Call(NamedTuple):
     stay: Collection[str] = ()
     """The outputs that remain in the stage's memory."""
     extend: Mapping[str, Extension] = {}
-    """The caches to extend in place, by their inputs."""
+    """The caches to extend in place, by the names of their inputs."""
     options: Any = None
     """onnxruntime's RunOptions."""
     has_adapter: bool = False
-    """Whether those activate one. Its weights are among the inputs, as far as the part has them."""
+    """Whether the options activate an adapter. The part's share of its weights is in the inputs."""
 
 
 PLAIN = Call()
@@ -48,21 +48,22 @@ class AnyStage(Protocol):
     """Whether it heeds a call's `extend`."""
 
     def run(self, inputs: Mapping[str, Any], call: Call = PLAIN) -> Values:
-        """Return all outputs."""
+        """Run the part, and return all of its outputs by name."""
 
     def stack(self, stacks: Sequence[Stack]) -> list[Any]:
-        """Make caches of patches of others. Then, also with none to make, free what it can."""
+        """Make each of the stacks. Then free unused memory, even if there were none to make."""
 
     def fetch(self, value: Any) -> Any:
         """Return an output as `InferenceSession.run` would."""
 
     def empty_array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        """Return room on the host for an output."""
+        """Return an uninitialised array on the host, to hold an output."""
 
     def ask(self, method: str) -> Any:
         """Call a method of the session that takes no argument."""
 
-    def shares_memory(self, other: "AnyStage") -> bool: ...
+    def shares_memory(self, other: "AnyStage") -> bool:
+        """Tell whether an output may stay in this stage's memory for `other` to read."""
 
     def close(self) -> None: ...
 
@@ -78,6 +79,7 @@ class Stage:
         settings: Settings,
         shape_only: Collection[str] = (),
     ) -> None:
+        """`label` names the part in messages. Of the `shape_only` inputs, it reads no data."""
         self.device, self.threads, self._shape_only = (
             device,
             None if settings.customise else settings.threads,
@@ -149,7 +151,10 @@ class Stage:
         return made
 
     def run_to_host(self, inputs: Mapping[str, Any]) -> Values:
-        """Return copies of all outputs. The outputs themselves would keep the session's arena."""
+        """Run, and return copies of all outputs on the host.
+
+        The outputs themselves would keep the session's arena alive.
+        """
         outputs = self.run(inputs)
         return {name: copy.copy(self.fetch(outputs.pop(name))) for name in list(outputs)}
 
@@ -162,14 +167,20 @@ class Stage:
             return to_host(value)
 
     def empty_array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        """Use the session's arena where it is offered: fresh memory is slow to touch."""
+        """Return an uninitialised array, from the session's arena where that is possible.
+
+        Fresh memory is slow to touch.
+        """
         in_arena = getattr(self._session, "create_ortvalue_from_shape_and_type", None)
         if in_arena and self.device.is_cpu and dtype == np.float32:
             return in_arena(shape, dtype, "cpu").numpy()
         return np.empty(shape, dtype)
 
     def upload(self, value: Any) -> Any:
-        """Put a tensor where a stage before this one, on a GPU like it, would have left it."""
+        """Copy an array of numbers to a CUDA stage's GPU, where a previous stage would leave it.
+
+        Any other value, or any value on another device, is returned as it is.
+        """
         movable = isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size
         if self.device.memory != "cuda" or not movable:
             return value
@@ -186,6 +197,7 @@ class Stage:
             self._session = self._stacker = None
 
     def _stack(self, stack: Stack) -> Any:
+        """Make one stack, on the host or on the device, and wrap it if it is a buffer."""
         stack = stack.with_values(lambda each: each.tensor if isinstance(each, Buffer) else each)
         stack = stack._replace(element=element_of(self._types[stack.port]) or "")
         is_on_the_host = stack.port in self._on_the_host or not (stack.stays or stack.is_buffer)
@@ -197,7 +209,10 @@ class Stage:
     def _buffers(
         self, inputs: Mapping[str, Any], extend: Mapping[str, Extension]
     ) -> dict[str, Buffer]:
-        """Return a buffer for each cache to extend, with its new length."""
+        """Return a buffer for each cache to extend, with its new length.
+
+        A cache that is not yet in a buffer with enough room is copied into a new one.
+        """
         buffers = {}
         for name in extend.keys() & inputs.keys():
             held, (_, axis, length, room, _) = inputs[name], extend[name]
@@ -210,7 +225,11 @@ class Stage:
         return buffers
 
     def _run_unbound(self, names: list[str], feeds: Values, call: Call) -> list[Any]:
-        """Without a binding, onnxruntime would add an adapter's weights, other parts' too."""
+        """Run without IOBinding, for a part that reads or makes strings or containers.
+
+        Such a run would add all of an adapter's weights, other parts' too, so it gets a copy of the
+        options that has no adapter.
+        """
         options = run_options_with(plain_fields(call.options)) if call.has_adapter else call.options
         # A sequence may hold the very arrays that were fed, which will be dropped.
         return list(copy.deepcopy(self._session.run(names, feeds, options)))
@@ -218,6 +237,7 @@ class Stage:
     def _run_bound(
         self, names: list[str], feeds: Values, call: Call, buffers: Mapping[str, Buffer]
     ) -> list[Any]:
+        """Run with IOBinding, so that outputs can stay on the device and caches grow in place."""
         binding = self._session.io_binding()  # a reused one would overwrite its last outputs
         for name, value in feeds.items():
             if isinstance(value, np.ndarray):  # bind_cpu_input refuses overridable weights
@@ -244,6 +264,10 @@ class Stage:
         return [buffers[pasts[name]] if name in pasts else value for name, value in made]
 
     def _feed(self, name: str, value: Any) -> Any:
+        """Return an input's value in a form that the session accepts.
+
+        If only its shape is read and its data is elsewhere, a new tensor of that shape stands in.
+        """
         element = element_of(self._types[name])
         if element is None:
             return value
@@ -258,12 +282,13 @@ class Stage:
         return value if is_native(element) else from_ml_dtypes(value, element)
 
     def _holds(self, value: Any) -> bool:
-        """Tell whether a value is here already, so that feeding it copies nothing."""
+        """Tell whether a value is surely in this stage's memory, so feeding it copies nothing."""
         if isinstance(value, import_ort().OrtValue) and value.device_name() != "cpu":
             return self.device.memory == "webgpu" and value.device_name().lower() != "cuda"
         return self.device.memory == "cpu" and not isinstance(value, Blank)
 
     def _allocate(self, name: str, shape: tuple[int, ...], element: str) -> Any:
+        """Return a tensor of arbitrary contents, for an input of which only the shape is read."""
         dtype, device = numpy_type(element), self.device
         if not is_native(element):
             return from_ml_dtypes(np.zeros(shape, dtype), element)
@@ -276,7 +301,10 @@ class Stage:
 
 
 def _ports_on_the_host(session: Session) -> set[str]:
-    """Return those of nodes that fell back to the CPU, as GroupQueryAttention does in float32."""
+    """Return the names of the inputs and outputs that a CUDA session keeps in host memory.
+
+    They belong to nodes that fell back to the CPU, as GroupQueryAttention does in float32.
+    """
     ports = [*session.get_inputs(), *session.get_outputs()]
     places = [*session.get_input_memory_infos(), *session.get_output_memory_infos()]
     return {port.name for port, place in zip(ports, places, strict=True) if place.name == "Cpu"}

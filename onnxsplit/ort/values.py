@@ -1,4 +1,4 @@
-"""Values as callers and onnxruntime hold them: copies, shapes, and the types that numpy lacks."""
+"""Copying and converting values between numpy and onnxruntime, even in types that numpy lacks."""
 
 import copy
 import ctypes
@@ -15,7 +15,10 @@ Values = dict[str, Any]
 
 
 def owned(feeds: Mapping[str, Any], ports: Sequence[Port]) -> Values:
-    """Return copies that the caller cannot change, whatever holds the values."""
+    """Return copies of some feeds, so that the caller cannot change them later.
+
+    An OrtValue that is not a tensor is kept as it is.
+    """
     elements = {port.name: element_of(port.type) for port in ports if port.name in feeds}
     copies = {}
     for name, value in feeds.items():
@@ -34,11 +37,12 @@ def owned(feeds: Mapping[str, Any], ports: Sequence[Port]) -> Values:
 
 
 def to_host(value: Any) -> Any:
+    """Return a tensor OrtValue as an array, which may share its memory if that is on the host."""
     return value.numpy() if is_native(element_of(value.data_type()) or "") else _to_ml_dtypes(value)
 
 
 def as_array(value: Any) -> Any:
-    """Return a feed as an array, without copying one that is."""
+    """Return a feed as an array, without copying one that already is an array."""
     return to_host(value) if isinstance(value, import_ort().OrtValue) else np.asarray(value)
 
 
@@ -53,12 +57,13 @@ def as_ort_value(value: Any, element: str) -> Any:
 
 
 def shape_of(value: Any) -> tuple[int, ...]:
+    """Return the shape of an array, an OrtValue, a nested list, or anything else with a `shape`."""
     shape = value.shape if hasattr(value, "shape") else np.shape(value)
     return tuple(shape() if callable(shape) else shape)
 
 
 def _to_ml_dtypes(value: Any) -> Any:
-    """Convert bfloat16, float8 and the like, which onnxruntime's own `numpy` refuses."""
+    """Copy to an array an OrtValue of bfloat16, float8 or the like, which its `numpy` refuses."""
     from onnx import TensorProto, numpy_helper
 
     if value.device_name() != "cpu":  # the host cannot read a device's address
@@ -71,6 +76,7 @@ def _to_ml_dtypes(value: Any) -> Any:
 
 
 def from_ml_dtypes(array: Any, element: str) -> Any:
+    """Copy an array of a type that numpy lacks, such as bfloat16, to an OrtValue on the host."""
     from onnx import numpy_helper
 
     tensor = numpy_helper.from_array(array.astype(numpy_type(element), casting="no"))
