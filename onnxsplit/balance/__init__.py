@@ -1,1 +1,1 @@
-"""The balancer, which sees numbers only."""
+"""The algorithms that divide work into even parts. They see only numbers, and never a model."""

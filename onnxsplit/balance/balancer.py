@@ -1,6 +1,11 @@
 """The balancer: divide a row of segments into spans so that the heaviest is as light as can be.
 
-It sees numbers only: loads that spans can share, unequal devices, and limits on other loads.
+A *segment* is the tasks between two neighbouring positions where a cut may fall. Spans may share
+loads, devices may differ in speed, and a `Limit` may cap a load other than the balanced one.
+
+A bisection finds the least load of the heaviest part. It tests a load by working out, part by part,
+where the parts can end. Dynamic programming then finds the cuts with the least penalty among the
+plans that are about as light.
 """
 
 from bisect import bisect_left
@@ -16,7 +21,7 @@ from numpy.typing import NDArray
 from .load import Floats, Load, Span
 
 SLACK = 1.02
-"""A plan may be this much heavier than the best, if less crosses its cuts."""
+"""The factor by which a plan may be heavier than the lightest, if its cuts have a lower penalty."""
 
 _ROUNDING = 1e-12
 
@@ -38,7 +43,7 @@ class Limit:
         return self.load.between(start, stop) <= self.caps[part]
 
     def allows_alone(self, part: int) -> Reachable:
-        """Tell, for each segment, whether a part may hold just that."""
+        """Tell, for each segment, whether a part may hold that segment alone."""
         allowed = self.load.alone <= self.caps[part]
         allowed[[start for start, stop in self.forbidden if stop == start + 1]] = False
         return allowed
@@ -78,7 +83,7 @@ def best_cuts(
 
 
 def least_max_load(load: Load, speeds: Sequence[float], limits: Sequence[Limit]) -> float | None:
-    """Bisect for the least load, over its speed, that the heaviest part can have, if any fits."""
+    """Return the least load over speed that the heaviest part can have, or None if no plan fits."""
 
     def within(max_load: float) -> float | None:
         cuts = any_plan([*limits, _at_most(load, speeds, max_load)])
@@ -94,6 +99,7 @@ def least_max_load(load: Load, speeds: Sequence[float], limits: Sequence[Limit])
 
 
 def max_load_of(load: Load, speeds: Sequence[float], cuts: Sequence[int]) -> float:
+    """Return the greatest load over speed among the parts that the cuts give."""
     spans = zip(pairwise(cuts), speeds, strict=True)
     return max(load.between(*span) / speed for span, speed in spans)
 
@@ -110,7 +116,10 @@ def any_plan(limits: Sequence[Limit]) -> list[int] | None:
 
 
 def fewest_parts(limits: Sequence[Limit]) -> int | None:
-    """Return the least number of parts, from the first caps on, that holds every segment."""
+    """Return the least number of parts that holds every segment, or None if no number does.
+
+    The parts take the caps in order, so there are never more parts than caps.
+    """
     for parts, reachable in enumerate(_reach(limits)):
         if reachable[-1]:
             return parts
@@ -120,7 +129,7 @@ def fewest_parts(limits: Sequence[Limit]) -> int | None:
 
 
 def _reach(limits: Sequence[Limit]) -> Iterator[Reachable]:
-    """Yield, for no part, one part and so on, the places at which those parts can end.
+    """Yield, for zero parts, one part and so on, the positions at which that many parts can end.
 
     Taking the longest span each time would be wrong: it may leave a small device a large segment.
     """
@@ -155,6 +164,7 @@ def first_start(limits: Sequence[Limit], part: int, stop: int) -> int:
 
 
 def _noise(load: Load) -> float:
+    """Return the allowance for rounding errors in the load of a span."""
     return _ROUNDING * load.ceiling
 
 
@@ -163,7 +173,10 @@ def _at_most(load: Load, speeds: Sequence[float], max_load: float) -> Limit:
 
 
 def _levelled(load: Load, speeds: Sequence[float]) -> Load | None:
-    """If some segments outweigh an even part, return a load in which each counts as one."""
+    """Return a load in which each segment that outweighs an even part counts as one even part.
+
+    Return None if there is nothing to level, the speeds differ, or there are under three parts.
+    """
     descending = np.sort(load.alone)[::-1][: len(speeds)]
     left = load.alone.sum() - np.cumsum(descending) + descending
     even = left / (len(speeds) - np.arange(len(descending)))
@@ -176,7 +189,10 @@ def _levelled(load: Load, speeds: Sequence[float]) -> Load | None:
 def _least_penalty(
     load: Load, speeds: Sequence[float], limits: Sequence[Limit], penalties: Sequence[int]
 ) -> list[int]:
-    """Find the cheapest cuts by dynamic programming; between equals, the most even ones."""
+    """Return the cuts with the least total penalty, by dynamic programming.
+
+    Of equal plans, the most even one wins. Some plan must respect the limits.
+    """
     windows = _windows(limits)
     ideals = (load.totals[-1] * np.cumsum(speeds) / sum(speeds)).tolist()
     prices = {0: (0, 0.0)}
@@ -206,7 +222,7 @@ def _least_penalty(
 
 
 def _windows(limits: Sequence[Limit]) -> list[list[int]]:
-    """Return, for each cut, places that include all those of the plans that fit."""
+    """Return, for each cut and both ends, a superset of the positions that fitting plans use."""
     reachable = list(_reach(limits))
     windows = [[len(limits[0].load)]]
     for part in reversed(range(len(reachable) - 1)):

@@ -1,4 +1,7 @@
-"""Moving nodes to later levels, where that lets fewer bytes cross."""
+"""Moving nodes to later levels, where that lets fewer bytes cross the cuts between levels.
+
+The levels come from `islands`, which puts each node as early as it can be.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -20,7 +23,10 @@ class Tensor(NamedTuple):
 
 
 def with_fewer_crossings(levels: Levels, tensors: Sequence[Tensor]) -> list[int]:
-    """For each level in turn, a minimum cut chooses the nodes that move up to it."""
+    """Return each node's level, after the moves to later levels that let fewer bytes cross.
+
+    For each level in turn, a minimum cut chooses which nodes of the two levels before move to it.
+    """
     level_of, members = list(levels.of_node), defaultdict(set)
     touching: dict[int, list[Tensor]] = defaultdict(list)
     for node, level in enumerate(level_of):
@@ -31,7 +37,7 @@ def with_fewer_crossings(levels: Levels, tensors: Sequence[Tensor]) -> list[int]
     for target in sorted(members)[1:]:
         nearby = members[target - 1] | members[target - 2]
         movable = {node for node in nearby if levels.sides[node] in (None, target % 2)}
-        for node in sorted(movable, reverse=True):  # nothing may pass what reads it
+        for node in sorted(movable, reverse=True):  # a node cannot move past its readers
             read_by = (r for each in touching[node] if each.producer == node for r in each.readers)
             if any(level_of[reader] < target and reader not in movable for reader in read_by):
                 movable.remove(node)
@@ -46,7 +52,11 @@ def with_fewer_crossings(levels: Levels, tensors: Sequence[Tensor]) -> list[int]
 def _worth_moving(
     movable: set[int], tensors: Sequence[Tensor], level_of: Sequence[int], target: int
 ) -> set[int]:
-    """A tensor crosses each cut up to its last reader. Ties go to the accelerator."""
+    """Return the `movable` nodes that should move to the level `target`, by a minimum cut.
+
+    A tensor counts once for each cut between its producer and its last reader. Where the bytes are
+    equal, nodes go to the accelerator.
+    """
     graph: nx.DiGraph[Hashable] = nx.DiGraph()
     graph.add_nodes_from([_MOVES, _STAYS])
     scale = len(movable) + 1
@@ -58,7 +68,7 @@ def _worth_moving(
         last = max(level_of[reader] for reader in readers)
         if producer in movable:
             gains[producer] += scale * size * (target - level_of[producer])
-            graph.add_edges_from((producer, reader) for reader in moving)  # of endless capacity
+            graph.add_edges_from((producer, reader) for reader in moving)  # of infinite capacity
         if moving and last < target:
             gains["read later", index] = -scale * size * (target - last)
             graph.add_edges_from((reader, ("read later", index)) for reader in moving)

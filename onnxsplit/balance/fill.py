@@ -8,7 +8,7 @@ from .balancer import Limit, Reachable, first_start, last_stop
 from .load import Load
 
 _AS_FULL = 0.999
-"""A part may give up this little of its load, to end at a better place."""
+"""The fraction of its fullest load that a part must keep, if it ends early for less penalty."""
 
 
 def fullest_cuts(load: Load, limits: Sequence[Limit], penalties: Sequence[int]) -> list[int] | None:
@@ -30,7 +30,7 @@ def fullest_cuts(load: Load, limits: Sequence[Limit], penalties: Sequence[int]) 
 
 
 def _starts_that_finish(limits: Sequence[Limit]) -> list[Reachable]:
-    """Return, for each part and for the end, the starts from which the rest can be held."""
+    """Return, for each part and for the end, the starts from which the remaining segments fit."""
     size = len(limits[0].load)
     starts = [np.arange(size + 1) == size]
     for part in reversed(range(len(limits[0].caps))):

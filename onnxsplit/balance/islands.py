@@ -1,6 +1,8 @@
 """Sorting a graph into levels that alternate between the CPU and an accelerator.
 
-No node has a lower level than what it reads. An island is one of the accelerator's levels.
+Even *levels* are the CPU's and odd ones the accelerator's, and no node has a lower level than the
+nodes that it reads. An *island* is one of the accelerator's levels. To save levels, a light island
+is *given back*: the nodes that fit in no other island may then run on the CPU.
 """
 
 from collections import defaultdict
@@ -15,15 +17,15 @@ Side = int | None
 """Where a node must run, or None if either will do."""
 
 GIVEN_BACK = 0.01
-"""The share of the cost that islands may hold together, and still go to the CPU unasked."""
+"""The share of the total cost that may be given back even if the levels are within their limit."""
 _GIVEN_BACK_AT_AN_END = 0.0025
-"""The same for the first or the last level, whose going saves one part and not two."""
+"""The same share for the first or the last level, whose removal saves one part and not two."""
 _LIGHT = 0.001
 """The share of the cost in the lightest nodes, which may run on either side."""
 
 
 class Levels(NamedTuple):
-    """Each node's level, which is the CPU's if it is even, and the side that it is to stay on."""
+    """The level of each node, and the side that it must stay on. Even levels are the CPU's."""
 
     of_node: list[int]
     sides: list[Side]
@@ -31,17 +33,19 @@ class Levels(NamedTuple):
 
 @dataclass(frozen=True)
 class Islands:
-    """A graph whose nodes are numbered in an order in which they can run."""
+    """A graph to sort into levels, whose nodes are numbered in a topological order."""
 
     needs: Sequence[Sequence[int]]
+    """For each node, the nodes that it reads."""
     costs: Sequence[float]
     unsupported: Sequence[bool]
 
     def levels(self, most: int | None) -> Levels:
-        """Return the most cost on the accelerator in the fewest levels, and in `most` at most.
+        """Return the fewest levels that keep nearly all of the supported cost on the accelerator.
 
-        Each node is as early as it can be. The ends of the graph are tried on both sides, since an
-        island there saves only one level.
+        With `most`, more cost goes to the CPU until there are that many levels at most. Each node
+        is as early as it can be. The ends of the graph are tried on both sides, since giving back
+        an island there saves only one level.
         """
         ends = product([CPU, ACCELERATOR], repeat=2)
         tried = (self._between(first, last, most) for first, last in ends)
@@ -50,12 +54,16 @@ class Islands:
         return min(fitting, key=self._rank, default=on_the_cpu)
 
     def _rank(self, levels: Levels) -> tuple[float, int, float]:
+        """Rank levels by the cost lost to the CPU, if it reaches the allowance, then by number."""
         pairs = zip(self.costs, levels.of_node, self._sides, strict=True)
         lost = sum(cost for cost, at, side in pairs if side == ACCELERATOR and at % 2 == CPU)
         return lost if lost >= self._allowance else 0, len(set(levels.of_node)), lost
 
     def _between(self, first: int, last: int, most: int | None) -> Levels:
-        """Give back the lightest islands, as far as the allowance goes or `most` asks."""
+        """Return the levels of a graph that may start on the side `first` and end on `last`.
+
+        The lightest islands are given back, as far as the allowance goes or `most` requires.
+        """
         sides, lost = list(self._sides), 0.0
         while True:
             earliest = self._earliest(sides, first)
@@ -70,7 +78,7 @@ class Islands:
             may_go = sorted(islands.keys() - {first, top} - heavy_ends, key=weights.__getitem__)
             if not (going := list(self._to_give_back(may_go, weights, lost, surplus))):
                 return levels
-            # An island that goes may leave its neighbours other nodes, so only some go at once.
+            # Giving back an island changes what its neighbours hold, so only some go at once.
             for level in going[: len(going) // 4 + 1]:
                 lost += weights[level]
                 for node in islands[level]:
@@ -79,6 +87,7 @@ class Islands:
     def _to_give_back(
         self, lightest_first: Sequence[int], weights: dict[int, float], lost: float, surplus: int
     ) -> Iterator[int]:
+        """Yield islands for as long as the allowance lasts, or a `surplus` of levels remains."""
         for level in lightest_first:
             lost += weights[level]
             if lost >= self._allowance and surplus <= 0:
@@ -89,7 +98,7 @@ class Islands:
     def _held_by_each_island(
         self, sides: Sequence[Side], earliest: Sequence[int], latest: Sequence[int]
     ) -> dict[int, list[int]]:
-        """Return the nodes that have no other island to go to."""
+        """Return, by the level of each island, its nodes that have no other island to go to."""
         islands = defaultdict(list)
         for node, side in enumerate(sides):
             if side == ACCELERATOR and earliest[node] == latest[node]:
@@ -97,14 +106,17 @@ class Islands:
         return islands
 
     def _settled(self, sides: Sequence[Side], first: int, latest: Sequence[int]) -> Levels:
-        """A node that was given back returns to the accelerator, if another island has room."""
+        """Put each node in the earliest level that its side allows.
+
+        A node that was given back returns to the accelerator, if it can join another island.
+        """
         levels, settled = list[int](), list(sides)
         for node, needed in enumerate(self.needs):
             level = max((levels[each] for each in needed), default=first)
             if self._sides[node] == ACCELERATOR and _on_side(level, ACCELERATOR) <= latest[node]:
                 settled[node] = ACCELERATOR
             levels.append(_on_side(level, settled[node]))
-        # A level that nothing must be in, as the first may be, is no part.
+        # Leading levels that no node has to be in are merged into the next, to save parts.
         needed_levels = [at for at, side in zip(levels, settled, strict=True) if side is not None]
         lowest = min(needed_levels, default=ACCELERATOR)
         return Levels([max(level, lowest) for level in levels], settled)
@@ -126,6 +138,7 @@ class Islands:
 
     @cached_property
     def _allowance(self) -> float:
+        """The cost that may be given back just to save levels, less that of the lightest nodes."""
         return GIVEN_BACK * sum(self.costs) - self._light_cost
 
     @cached_property
@@ -138,6 +151,7 @@ class Islands:
 
     @cached_property
     def _sides(self) -> list[Side]:
+        """Each node's side before any island is given back. Very light nodes may have none."""
         sides: list[Side] = [CPU if lacking else ACCELERATOR for lacking in self.unsupported]
         room = _LIGHT * sum(self.costs)
         for node in sorted(range(len(sides)), key=self.costs.__getitem__):
@@ -147,5 +161,5 @@ class Islands:
 
 
 def _on_side(level: int, side: Side) -> int:
-    """Return the first level from this one on that is on a side."""
+    """Return the first level, from `level` on, that belongs to `side`."""
     return level if side in (None, level % 2) else level + 1

@@ -1,7 +1,7 @@
 """Balancing where a stage also pays for what it receives and sends.
 
 A longer span may then be the lighter one, and a tensor that skips a stage costs that stage nothing.
-So every span is priced, in a table, and dynamic programming finds the best row of them.
+So the load of every span is put in a table, and dynamic programming finds the best chain of spans.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,27 +15,30 @@ from .balancer import Limit, any_plan, last_stop
 from .load import Floats, Load, Positions
 
 MOST_POSITIONS = 800
-"""Up to this many places for a cut, all are tried, and the result is exact."""
+"""The number of segments up to which every position is tried, so that the result is exact."""
 
 _ROUNDING = 1 + 1e-9
 
 
 @dataclass(frozen=True)
 class Transfers:
-    """Tensors, each of which a span moves if it starts and stops within two ranges."""
+    """Tensors that spans receive, or that they send.
+
+    A span transfers a tensor if its start lies in one range of positions and its stop in another.
+    """
 
     sizes: Floats
     ranges: Positions
-    """Four rows: the first start, the start after the last, and likewise the stops."""
+    """The half-open ranges, in four rows: the two ends of the starts, then those of the stops."""
 
     @classmethod
     def of(cls, rows: ArrayLike) -> "Transfers":
-        """Each row has a size, then the four ends of its ranges."""
+        """Build transfers from rows that each have a size, and then the four ends of its ranges."""
         table = np.array(rows, np.float64).reshape(-1, 5)
         return cls(table[:, 0], table[:, 1:].T.astype(np.int64))
 
     def merged(self, positions: Positions) -> "Transfers":
-        """Count in the segments between some positions."""
+        """Return the same transfers, with ranges counted in the segments between `positions`."""
         return Transfers(self.sizes, positions.searchsorted(self.ranges))
 
     def table(self, positions: Positions) -> Floats:
@@ -67,6 +70,7 @@ class Links:
             yield received * before + sent * after
 
     def paid(self, cuts: Sequence[int]) -> list[float]:
+        """Return what each part pays for its links, with these cuts."""
         return [float(table[k, k + 1]) for k, table in enumerate(self.tables(np.array(cuts)))]
 
 
@@ -79,7 +83,8 @@ def best_cuts_with_links(
 ) -> list[int] | None:
     """Return the cuts `[0, ..., len(load)]` with the fastest slowest stage, or None if none fit.
 
-    A long row is solved on a sample of its places, and again on all those near the first answer.
+    A long row of segments is solved on a sample of its positions, and then again on all the
+    positions near the first answer.
     """
     fitting = any_plan([*limits, Limit(load, [np.inf] * len(speeds))])
     if fitting is None:
@@ -94,7 +99,10 @@ def best_cuts_with_links(
 
 
 def _narrowest_of_each_stretch(load: Load, penalties: Sequence[int]) -> list[int]:
-    """A stretch is short both in load and in segments."""
+    """Sample the positions, taking the one with the least penalty from each stretch of the row.
+
+    Each stretch is short both in load and in segments.
+    """
     progress = np.array(load.totals) / (load.totals[-1] or 1) + np.linspace(0, 1, len(load) + 1)
     edges = np.unique(progress.searchsorted(np.linspace(0, 2, MOST_POSITIONS))).tolist()
     return [min(range(*stretch), key=penalties.__getitem__) for stretch in pairwise(edges)]
@@ -103,7 +111,10 @@ def _narrowest_of_each_stretch(load: Load, penalties: Sequence[int]) -> list[int
 def _best_among(
     places: Positions, load: Load, speeds: Sequence[float], limits: Sequence[Limit], links: Links
 ) -> list[int]:
-    """Of the plans with the fastest slowest stage, the one with the least squares wins."""
+    """Return the cuts among `places` with the fastest slowest stage.
+
+    Of equal plans, the one with the least sum of squared stage loads wins.
+    """
     totals = np.array(load.totals)[places]
     work = totals[None, :] - totals[:, None]
     last_stops: dict[tuple[float, ...], Positions] = {}

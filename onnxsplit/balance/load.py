@@ -16,19 +16,21 @@ Span = tuple[int, int]
 
 @dataclass(frozen=True)
 class Load:
-    """The sum of the tasks' amounts, less what is paid twice, plus the highest of their peaks.
+    """The load of every span of a row of tasks.
 
-    A span is never heavier than a span that contains it. The balancer relies on that.
+    A span's load is the sum of its tasks' amounts, less the refunds for shared amounts that were
+    counted twice, plus the highest of its tasks' peaks. A span is never heavier than a span that
+    contains it. The balancer relies on that.
     """
 
     amounts: Floats
     earlier: Positions
     later: Positions
     refunds: Floats
-    """Given back to a span that holds both `earlier` and `later`. Sorted by `later`."""
+    """Amounts taken off a span that holds both `earlier` and `later`, sorted by `later`."""
     peaks: Floats | None = None
     shared: Sequence[tuple[float, Sequence[int]]] = ()
-    """What the refunds were made from. A merged load no longer has it."""
+    """The shared amounts and their tasks, which the refunds came from. A merged load has none."""
 
     @classmethod
     def of(
@@ -37,7 +39,10 @@ class Load:
         shared: Iterable[tuple[float, Sequence[int]]] = (),
         peaks: ArrayLike | None = None,
     ) -> "Load":
-        """Each `shared` amount is charged once to any span that holds one of its tasks."""
+        """Build a load from each task's own amount, and from amounts that tasks share.
+
+        Each `shared` amount is charged once to any span that holds one of its tasks.
+        """
         own, shared = np.array(amounts, np.float64), list(shared)
         pairs = []
         for amount, tasks in shared:
@@ -52,11 +57,12 @@ class Load:
 
     @cached_property
     def totals(self) -> list[float]:
+        """The sum of the amounts before each position, without refunds or peaks."""
         return [0.0, *np.cumsum(self.amounts).tolist()]
 
     @cached_property
     def ceiling(self) -> float:
-        """No span is heavier, even before its refunds."""
+        """A load that no span exceeds, even before its refunds."""
         return self.totals[-1] + (0.0 if self.peaks is None else float(self.peaks.max()))
 
     def between(self, start: int, stop: int) -> float:
@@ -78,7 +84,10 @@ class Load:
         return load if self.peaks is None else load + self.peaks
 
     def merged(self, positions: Positions) -> "Load":
-        """Make one task of those between neighbouring `positions`, which include both ends."""
+        """Return the load of the segments between `positions`, which include both ends.
+
+        Each segment counts as one task of the result.
+        """
         earlier, later = (
             positions.searchsorted(s, "right") - 1 for s in (self.earlier, self.later)
         )
@@ -100,9 +109,9 @@ class Load:
 def span_totals(
     tasks: int, starts: ArrayLike, stops: ArrayLike, amounts: Sequence[float] | None = None
 ) -> Floats:
-    """Sum, at each position among some `tasks`, the amounts of the half-open spans that hold it.
+    """Return, for each position from 0 to `tasks`, the total amount of the spans that hold it.
 
-    With no `amounts`, count the spans.
+    The spans are half-open. With no `amounts`, count the spans.
     """
     opened, closed = (
         np.bincount(np.asarray(edges, np.int64), amounts, tasks + 1) for edges in (starts, stops)

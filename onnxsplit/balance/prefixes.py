@@ -1,6 +1,8 @@
-"""The prefixes of a graph: sets of units that can run first. Each is a place for a cut.
+"""Listing the prefixes of a graph, each of which is a place for a cut.
 
-Tarnawski et al. (NeurIPS 2020) call them ideals. Here a set of units is the bits of an integer.
+A *unit* is some tasks that move together. A *prefix* is a set of units that can run first, since it
+holds all that its units read. Tarnawski et al. (NeurIPS 2020) call them ideals. A unit is *ready*
+if it is outside a prefix that holds all that it reads. A set of units is the bits of an integer.
 """
 
 from bisect import bisect_right, insort
@@ -23,13 +25,14 @@ class _Prefix(NamedTuple):
     weight: float
     ready: int
     last: int
+    """The units that no other unit of the prefix reads."""
 
 
 @dataclass(frozen=True)
 class Precedence:
-    """Which units each unit reads. They are numbered in an order in which they can run.
+    """The units that each unit reads. Units are numbered in a topological order.
 
-    All need the first.
+    Every other unit depends on the first.
     """
 
     needs: Sequence[int]
@@ -51,13 +54,14 @@ class Precedence:
         most: int,
         enough: int,
     ) -> tuple[list[int], bool]:
-        """Return the prefixes within a range of weights, those nearest to `start` first.
+        """Return the prefixes within a range of weights, and whether the list is complete.
 
-        The second result tells whether they are all. One leads to any other, a unit at a time, by
-        way of prefixes that lie less than one unit outside the range. So the search never leaves
-        the stretch between two articulation points unless the range does.
+        Those nearest to `start` come first. The search adds or removes a unit at a time. Any prefix
+        in the range leads to any other by way of prefixes that lie less than one unit outside it.
+        So the search stays between two articulation points if the range does.
 
-        It gives up at `most`, or at `enough` once so many units are ready that there may be more.
+        It gives up after `most` prefixes. It gives up after only `enough` once so many units are
+        ready that their subsets outnumber `most`.
         """
         found = [self._described(start, weights)]
         seen = {start}
@@ -72,7 +76,10 @@ class Precedence:
         return _within(found, lightest, heaviest), True
 
     def filled(self, weights: Sequence[float], rooms: Sequence[float]) -> list[int]:
-        """Return the prefix after each room, if each takes the heaviest ready unit that fits."""
+        """Fill one stage after another, and return the prefix at which each ends.
+
+        A stage keeps taking the heaviest ready unit that fits in what is left of its room.
+        """
         ready, prefix, prefixes = [(weights[0], 0)], 0, []
         for room in rooms:
             while fitting := bisect_right(ready, (room, len(weights))):
@@ -84,6 +91,7 @@ class Precedence:
         return prefixes
 
     def members(self, prefixes: Sequence[int]) -> Members:
+        """Unpack prefixes into a table that tells which units each one holds."""
         width = len(self.needs) // 8 + 1
         packed = b"".join(prefix.to_bytes(width, "little") for prefix in prefixes)
         rows = np.frombuffer(packed, np.uint8).reshape(len(prefixes), width)
@@ -99,6 +107,10 @@ class Precedence:
     def _neighbours(
         self, prefix: _Prefix, weights: Sequence[float], low: float, high: float, seen: set[int]
     ) -> Iterator[_Prefix]:
+        """Yield the prefixes not yet `seen` that have one unit more or one fewer.
+
+        A prefix above the weight `high` does not grow, and one below `low` does not shrink.
+        """
         units, weight, ready, last = prefix
         for unit in _units_in(ready if weight <= high else 0):
             if (more := units | 1 << unit) not in seen:
@@ -119,7 +131,7 @@ class Precedence:
 
 
 def contains(smaller: Members, larger: Members) -> Members:
-    """Tell, for each prefix of `smaller` and each of `larger`, whether it lies within that."""
+    """Tell, for each prefix of `smaller`, which prefixes of `larger` contain it."""
     doubtful = smaller.any(0) & ~larger.all(0)
     inside, outside = smaller[:, doubtful], ~larger[:, doubtful]
     return np.asarray(inside.astype(np.float32) @ outside.T.astype(np.float32) == 0)

@@ -1,4 +1,9 @@
-"""Balancing over prefixes: a stage runs from one prefix to a larger one, whatever the order."""
+"""Balancing over prefixes, which finds cuts without fixing an order of the tasks first.
+
+A stage holds the units that are in one prefix, its *stop*, but not in a smaller one, its *start*.
+A *table* has a row for each start and a column for each stop. Given the prefixes to try for each
+cut, dynamic programming over those tables finds the best chain of stages.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +21,7 @@ _ROWS_AT_ONCE = 256
 
 @dataclass(frozen=True)
 class Shared:
-    """Amounts that a stage pays once if it holds any of some units: tied weights, or tensors."""
+    """Amounts that a stage pays once if it holds any of their units: tied weights, or tensors."""
 
     amounts: Floats
     units: Sequence[Sequence[int]]
@@ -41,7 +46,11 @@ class Shared:
         return np.asarray(self.counts(prefixes) < self._lengths)
 
     def table(self, starts: Members, stops: Members, charged: Members | bool = True) -> Floats:
-        """A stage holds one of the units if its stop holds more of them than its start."""
+        """Return the table of what each stage pays.
+
+        A stage holds one of an amount's units if its stop holds more of them than its start.
+        `charged` tells, for each start and amount, whether the amount counts at all.
+        """
         amount = np.repeat(np.arange(len(self.units)), self._lengths)
         count = np.arange(len(amount)) - (np.cumsum(self._lengths) - self._lengths)[amount]
         before = np.where(charged, self.counts(starts), -1)[:, amount] == count
@@ -50,14 +59,17 @@ class Shared:
 
 @dataclass(frozen=True)
 class UnitLoad:
-    """What a set of units weighs."""
+    """The load of any set of units: their own amounts, and the amounts that they share."""
 
     own: Floats
     shared: Shared
 
     @cached_property
     def least(self) -> Floats:
-        """Weights that add up, and never to more than this load: each unit's fair share."""
+        """Each unit's own amount, plus an equal share of each amount that it shares.
+
+        The sum of these over a set of units never exceeds the load of that set.
+        """
         least = self.own.copy()
         for amount, units in zip(self.shared.amounts, self.shared.units, strict=True):
             least[list(units)] += amount / len(units)
@@ -76,6 +88,7 @@ class Tensors:
     readers: Shared
 
     def crossing(self, prefixes: Members) -> Members:
+        """Tell, for each prefix and tensor, whether the tensor crosses the cut after the prefix."""
         return prefixes[:, self.producers] & self.readers.awaited(prefixes)
 
     def bytes_across(self, prefixes: Members) -> Floats:
@@ -92,19 +105,22 @@ class Tensors:
 
 @dataclass(frozen=True)
 class Stages:
-    """What each stage would weigh, with its speed, its links and its caps."""
+    """The stages to balance: their load, their speeds, their links and their caps."""
 
     load: UnitLoad
     speeds: Sequence[float]
     caps: Sequence[tuple[UnitLoad, Sequence[float]]]
     tensors: Callable[[], Tensors]
-    """Only links and the choice among equal plans need them."""
+    """A function that lists the tensors. Only links and the choice among equal plans need them."""
     prices: Sequence[float]
     """The load that a byte puts on each link, if links count."""
     relay: bool
 
     def table(self, part: int, starts: Members, stops: Members) -> Floats:
-        """It is infinite where a start does not lie within a stop, or a stage passes a cap."""
+        """Return the table of one part's load, over its speed and with its links.
+
+        An entry is infinite where the start does not lie within the stop, or a cap is exceeded.
+        """
         table = self.load.table(starts, stops) / self.speeds[part]
         if self.prices:
             received, sent = self.tensors().moved(starts, stops, self.relay)
@@ -115,7 +131,10 @@ class Stages:
         return np.where(contains(starts, stops), table, np.inf)
 
     def least_heaviest(self, places: Sequence[Members], below: float) -> float:
-        """`places` has the prefixes for each cut, and both ends. Infinite if none is `below`."""
+        """Return the least load that the heaviest stage can have, or infinity if none is `below`.
+
+        `places` has the prefixes to try for each cut, and for both ends.
+        """
 
         def heaviest(before: Floats, table: Floats, stops: Members) -> Floats:
             return np.where(table < below, np.maximum(before, table), np.inf)
@@ -123,7 +142,10 @@ class Stages:
         return self._best_row(places, heaviest)[0] if places else np.inf
 
     def narrowest_within(self, places: Sequence[Members], heaviest: float) -> list[int]:
-        """Return the index of each place, in the plan with the fewest bytes across its cuts."""
+        """Return the plan with the fewest bytes across its cuts, and no stage above `heaviest`.
+
+        The plan is the index of the chosen prefix in each of the `places`.
+        """
 
         def crossing(before: Floats, table: Floats, stops: Members) -> Floats:
             return np.where(table <= heaviest, before + self.tensors().bytes_across(stops), np.inf)
@@ -133,7 +155,10 @@ class Stages:
     def _best_row(
         self, places: Sequence[Members], extend: Callable[[Floats, Floats, Members], Floats]
     ) -> tuple[float, list[int]]:
-        """Dynamic programming. `extend` gives the score of some plans after one more stage."""
+        """Return the least score of any plan, and the index of its prefix in each of the `places`.
+
+        This is dynamic programming. `extend` gives the scores of some plans after one more stage.
+        """
         scores, best_starts = np.zeros(1), []
         for part, stops in enumerate(places[1:]):
             reached = np.flatnonzero(scores < np.inf)
@@ -156,6 +181,6 @@ class Stages:
 
 
 def _sums(left: Members, right: Members, amounts: Floats) -> NDArray[np.float64]:
-    """Return, for each row of `left` and each of `right`, the amounts that both have."""
+    """Return, for each row of `left` and each of `right`, the sum of the amounts that both have."""
     used = left.any(0) & right.any(0)
     return np.asarray((left[:, used] * amounts[used]) @ right[:, used].T, np.float64)

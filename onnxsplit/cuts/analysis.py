@@ -36,7 +36,7 @@ class Analysis:
         self._corrections = corrections
 
     def of(self, model: Model) -> "Analysis":
-        """Analyse a rewritten model with the same means. Its ports keep their roles."""
+        """Analyse a rewritten model in the same way as this one. Its ports keep their roles."""
         other = Analysis(model, self._input_shapes, self._ort_types, self._corrections)
         other.roles = self.roles
         return other
@@ -64,7 +64,7 @@ class Analysis:
 
     @cached_property
     def types(self) -> dict[str, ValueType]:
-        """What holds for every feed, and so may be declared."""
+        """The types of the values, as far as they hold for every feed and so may be declared."""
         with phase("infer types"):
             return infer_types(self.flow, self.inference)
 

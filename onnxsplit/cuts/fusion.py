@@ -1,4 +1,4 @@
-"""The stretches of a model that are better left in one part."""
+"""Finding the tasks that are better left in one part: fused ones, and those around a cache."""
 
 from collections.abc import Iterable, Iterator
 
@@ -42,7 +42,7 @@ def fused_pairs(flow: Flow) -> Iterator[tuple[int, int]]:
 
 
 def cache_groups(flow: Flow, caches: Iterable[Role]) -> Iterator[list[int]]:
-    """Yield, for each cache, the tasks that read its data and the one that hands it back."""
+    """Yield, for each cache, the tasks that read its data and the one that makes its next value."""
     for cache in caches:
         group = [r for r in flow.readers.get(cache.name, ()) if flow.ops[r] not in SHAPE_READERS]
         if cache.output and cache.output in flow.producer and cache.output not in flow.constants:
@@ -50,6 +50,7 @@ def cache_groups(flow: Flow, caches: Iterable[Role]) -> Iterator[list[int]]:
 
 
 def _fuses(flow: Flow, producer: int, reader: int) -> bool:
+    """Tell whether two tasks match a pattern that onnxruntime may fuse."""
     first, second = flow.ops[producer], flow.ops[reader]
     if first == "QuantizeLinear":
         return False

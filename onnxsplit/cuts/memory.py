@@ -10,16 +10,19 @@ from ..model.tensors import LARGE
 from .analysis import Analysis
 
 _SLACK_FROM, _MOST_SLACK = 1e6, 24e6
-"""Bytes. An arena cannot reuse every gap between large tensors."""
+"""The live bytes from which slack is added, and the most slack in bytes.
+
+onnxruntime's arena cannot reuse every gap between large tensors.
+"""
 
 
 class WorkingMemory(NamedTuple):
-    """Bytes that tasks need, by the tasks' indices in one order."""
+    """The bytes that tasks need while they run, by the tasks' indices in one ordering."""
 
     held: list[tuple[float, Sequence[int]]]
-    """Amounts that a part holds throughout, if it has any of the tasks beside them."""
+    """Amounts, each with some tasks. A part with any of the tasks holds the amount throughout."""
     peaks: Floats
-    """What is needed only while each task runs. A part needs the highest of its tasks' peaks."""
+    """The bytes needed only while each task runs. A part needs the highest of its tasks' peaks."""
 
 
 def working_memory(

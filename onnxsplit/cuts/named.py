@@ -21,7 +21,7 @@ class _Cut(NamedTuple):
     before: set[int]
     """The nodes that are named, and all that they need."""
     leading: list[str]
-    """What the named nodes give, which leads the boundary."""
+    """The named tensors and the named nodes' outputs, which come first in the boundary."""
 
 
 def cut_at(
@@ -42,7 +42,11 @@ def cut_at(
 
 
 def separated(flow: Flow, names: Names) -> Names:
-    """The command line hands over `a,b` whole, since a name may itself hold a comma."""
+    """Return the distinct names of one cut, with a lone `a,b` divided at its commas.
+
+    The command line passes `a,b` whole, since a tensor's or node's name may itself hold a comma.
+    Such a name is not divided.
+    """
     if (
         len(names) > 1
         or "," not in names[0]
@@ -55,14 +59,18 @@ def separated(flow: Flow, names: Names) -> Names:
 
 
 def named_exactly(flow: Flow, name: str) -> list[int]:
-    """Return the node that gives a tensor of this name or, failing that, has the name itself."""
+    """Return the node that makes the tensor of this name, or else the nodes of this name."""
     if name in flow.producer:
         return [flow.producer[name]]
     return [index for index, node in enumerate(flow.nodes) if name and node.name == name]
 
 
 def in_scope(analysis: Analysis, name: str) -> list[int]:
-    """Return a scope's tasks. One known by its weights runs on to where the trunk next narrows."""
+    """Return the tasks of the scope with this name, or none if there is no such scope.
+
+    A scope that is known only by its weights lacks the tasks without any. So it also gets the task
+    that makes the next articulation point, unless another task with weights lies on the way.
+    """
     scopes, trunk = analysis.scopes, analysis.trunk
     members = scopes.members(name)
     if members is None or not members.by_weights:
@@ -80,6 +88,7 @@ def in_scope(analysis: Analysis, name: str) -> list[int]:
 
 
 def _resolve(analysis: Analysis, names: Names) -> _Cut:
+    """Find the nodes that the names of one cut stand for, or raise InputError."""
     flow, ends = analysis.flow, set()
     leading: list[str] = []
     names = separated(flow, names)
@@ -94,10 +103,11 @@ def _resolve(analysis: Analysis, names: Names) -> _Cut:
 
 
 def _in_order(flow: Flow, cuts: Sequence[_Cut]) -> list[_Cut]:
-    """Return an order in which all cuts can be met, if there is one.
+    """Sort the cuts into an order in which all can be met, if there is one.
 
-    A cut can come last if it needs a node that no other does, and none needs all that reads one of
-    its tensors. Taking it away only helps the others, so any such cut will do.
+    A cut can come last if it needs a node that no other cut does, and each of its tensors, apart
+    from the model's outputs, has a reader that no cut needs. Taking such a cut away only helps the
+    others, so any will do.
     """
     left, ordered = sorted(cuts, key=lambda cut: len(cut.before)), []
     needing = Counter(node for cut in cuts for node in cut.before)
@@ -116,6 +126,7 @@ def _in_order(flow: Flow, cuts: Sequence[_Cut]) -> list[_Cut]:
 
 
 def _refuse_unknown(flow: Flow, name: str) -> NoReturn:
+    """Raise InputError for a name that the main graph lacks, with advice on what to name."""
     for task in sorted(flow.control_flow):
         if any(name == node.name or name in node.output for node in all_nodes([flow.nodes[task]])):
             raise InputError(
@@ -129,9 +140,11 @@ def _refuse_unknown(flow: Flow, name: str) -> NoReturn:
 def _parts(
     analysis: Analysis, order: Sequence[int], cuts: Sequence[_Cut], twigs_stay: bool
 ) -> dict[int, int]:
-    """A part holds what its cut needs, and the twigs and dead nodes that hang off that.
+    """Return the part of each task.
 
-    What reads a named tensor comes after its cut.
+    A part holds what its cut needs. Dead nodes, readers of shapes and, with `twigs_stay`, twigs go
+    in the first part that has all that they read. A live one that reads a named tensor still comes
+    after that tensor's cut.
     """
     flow, trunk = analysis.flow, analysis.trunk
     leading = {name: k + 1 for k, cut in enumerate(cuts) for name in cut.leading}
@@ -153,6 +166,7 @@ def _parts(
 def _check(
     flow: Flow, cut: _Cut, part: int, part_of: dict[int, int], groups: list[list[int]]
 ) -> None:
+    """Raise InputError if a named tensor does not cross its cut, or a part computes nothing."""
     names = cut.names
     for name in (name for name in names if name in flow.producer):
         ends_a_head = name in flow.declared_outputs and groups[-1]

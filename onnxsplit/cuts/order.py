@@ -1,4 +1,9 @@
-"""Orders of a model's tasks that keep few values alive. Each position in one is a cut."""
+"""Finding topological orders of a model's tasks that keep few values alive.
+
+A cut may only fall between neighbours in an order, so several orders are tried. Each starts as a
+*base* order: the file's own, a depth-first one, or a greedy one. The base decides only the order of
+the trunk's core, and the other tasks are placed around that.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -9,7 +14,7 @@ from .trunk import Trunk
 
 
 def candidate_orders(flow: Flow, trunk: Trunk, sizes: Mapping[str, int]) -> Iterator[list[int]]:
-    """Yield distinct orders, the one nearest to the file's first."""
+    """Yield distinct orders of the tasks, starting with the one nearest to the file's order."""
     seen: list[list[int]] = []
     for base in _base_orders(flow, trunk, sizes):
         order = _around_the_core(flow, trunk, base)
@@ -50,7 +55,7 @@ def _around_the_core(flow: Flow, trunk: Trunk, base: Sequence[int]) -> list[int]
 
 
 def _depth_first(flow: Flow, trunk: Trunk, heaviest_first: bool) -> list[int]:
-    """Finish each branch before starting the next."""
+    """Return an order of the live tasks that finishes each branch before it starts the next."""
 
     def in_turn(tasks: Sequence[int]) -> list[int]:
         return sorted(tasks, key=trunk.depth.__getitem__, reverse=not heaviest_first)
@@ -70,7 +75,7 @@ def _depth_first(flow: Flow, trunk: Trunk, heaviest_first: bool) -> list[int]:
 
 
 def _fewest_bytes_alive(flow: Flow, sizes: Mapping[str, int]) -> list[int]:
-    """Take, of the tasks that are ready, the one that frees most and adds least."""
+    """Return a greedy order, which always takes the ready task that adds the fewest live bytes."""
     unread = {name: len(readers) for name, readers in flow.readers.items()}
 
     def growth(task: int) -> int:

@@ -21,12 +21,17 @@ from .order import candidate_orders
 from .trunk import Point
 
 Mask = NDArray[np.bool_]
+"""A flag for each position of an ordering, both ends included."""
 
 ONE_ORDER_FROM = 20_000  # tasks
 
 
 class Ordering:
-    """One order of the tasks. Position `p` is the cut before `order[p]`; both ends count too."""
+    """One topological order of the tasks, with what crosses each position and each span's loads.
+
+    Position `p` is the cut before `order[p]`, and both ends count as positions too. With `relay`,
+    the model's inputs and outputs also cross the cuts.
+    """
 
     def __init__(self, analysis: Analysis, order: Sequence[int], relay: bool = False) -> None:
         self.analysis, self.order, self.relay = analysis, order, relay
@@ -56,7 +61,10 @@ class Ordering:
 
     @cached_property
     def possible(self) -> Mask:
-        """Where every crossing value has a type, and both sides would have an output."""
+        """The positions where a cut can fall.
+
+        Every value that crosses there has a type, and both sides would have an output.
+        """
         live = np.array([task in self._flow.live for task in self.order] + [False])
         after_a_live_task = np.cumsum(live) - live > 0
         types = self.analysis.types
@@ -75,7 +83,7 @@ class Ordering:
 
     @cached_property
     def portable(self) -> Mask:
-        """Where all that crosses has a known rank and a type that numpy can carry."""
+        """The positions where all that crosses has a known rank and a type that numpy can carry."""
         types = self.analysis.types
         odd = {
             typed
@@ -87,18 +95,20 @@ class Ordering:
 
     @cached_property
     def unfused(self) -> Mask:
+        """The positions that separate no two tasks that onnxruntime may fuse."""
         pairs = [self._index_of[task] + 1 for pair in fused_pairs(self._flow) for task in pair]
         return np.asarray(span_totals(len(self), pairs[::2], pairs[1::2]) == 0)
 
     @cached_property
     def outside_caches(self) -> Mask:
+        """The positions that separate none of the tasks that read and renew one cache."""
         groups = cache_groups(self._flow, self.analysis.roles.carried)
         spans = [[self._index_of[task] + 1 for task in group] for group in groups]
         return np.asarray(span_totals(len(self), list(map(min, spans)), list(map(max, spans))) == 0)
 
     @cached_property
     def crossed_by_a_cache(self) -> Mask:
-        """Where a value would cross that is also a cache or a state for the next step."""
+        """The positions crossed by a value that is also a cache or a state for the next step."""
         presents = {role.output for role in self.analysis.roles.carried}
         return np.asarray(self._alive([name in presents for name in self._names]) > 0)
 
@@ -114,7 +124,7 @@ class Ordering:
 
     @cached_property
     def articulation_points(self) -> dict[Point, list[int]]:
-        """Those at which a cut can fall, in order, each with its possible positions."""
+        """The articulation points where a cut can fall, in order, with their possible positions."""
         possible = self.possible.tolist()
         return {
             point: positions
@@ -143,7 +153,10 @@ class Ordering:
 
     @cached_property
     def transfers(self) -> tuple[Transfers, Transfers]:
-        """What spans receive, and what they send. A tensor goes straight to its readers, once."""
+        """The tensors that spans receive, and those that they send.
+
+        Without `relay`, a tensor goes once to each part that reads its data, and to no other.
+        """
         flow, sizes, end = self._flow, self.analysis.sizes, len(self) + 1
         received, sent = [], []
         for name, first, after_last in zip(self._names, self._from, self._until, strict=True):
@@ -159,16 +172,17 @@ class Ordering:
         return Transfers.of(received), Transfers.of(sent)
 
     def cost(self, by_node: Sequence[float]) -> Load:
+        """Return the load in FLOPs or seconds, given the cost of each node by its index."""
         return Load.of(np.array(by_node)[list(self.order)])
 
     @cached_property
     def size(self) -> Load:
-        """Bytes of nodes and weights. Small constants that several tasks share are left out."""
+        """The bytes of nodes and weights. Small constants that several tasks share are left out."""
         return self._bytes_held(with_small=False)
 
     @cached_property
     def file_size(self) -> Load:
-        """All that a part's files hold but its header and declarations: never too much."""
+        """The bytes of a part's files, less header and declarations: never an overestimate."""
         return self._bytes_held(with_small=True, framing=2)
 
     @cached_property
@@ -184,6 +198,11 @@ class Ordering:
         extra: Iterable[tuple[float, Sequence[int]]] = (),
         peaks: Floats | None = None,
     ) -> Load:
+        """Return the load of the nodes, weights and functions that each span would hold.
+
+        `with_small` counts the small constants that tasks share, and `framing` is the bytes added
+        to each item. `extra` has more shared amounts. Leftover constants go to the last task.
+        """
         constants, nodes = self.analysis.task_constants, self._flow.model.nodes
         index_of = self._index_of
         users = dict(constants.users)
@@ -199,6 +218,7 @@ class Ordering:
         return Load.of(own, shared, peaks)
 
     def _alive(self, amounts: Sequence[float]) -> Floats:
+        """Sum the `amounts`, one for each of `_names`, of the values that cross each position."""
         return span_totals(len(self), self._from, self._until, amounts)
 
 
@@ -213,7 +233,10 @@ class Orderings:
         self._others: dict[tuple[int, ...], Ordering] = {}
 
     def of(self, order: Sequence[int]) -> Ordering:
-        """Return the ordering of another order, which suits one goal only. It is made once."""
+        """Return the ordering for an order that was found for one goal only.
+
+        It is made once, and is not among the orderings that iteration yields.
+        """
         if (key := tuple(order)) not in self._others:
             self._others[key] = Ordering(self.analysis, order, self.relay)
         return self._others[key]
@@ -228,7 +251,7 @@ class Orderings:
 
     @property
     def first(self) -> Ordering:
-        """The one nearest to the file's order."""
+        """The ordering that is nearest to the file's order."""
         return next(iter(self))
 
     def __iter__(self) -> Iterator[Ordering]:

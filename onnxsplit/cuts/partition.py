@@ -17,7 +17,7 @@ class Placement(NamedTuple):
     forced_by: Sequence[Sequence[str]]
     """For each part, the types of the nodes that keep it on the CPU."""
     share: float
-    """Of the FLOPs, that in the other parts."""
+    """The fraction of the model's FLOPs that is in the accelerator's parts."""
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,13 @@ class Partition:
 
     ordering: Ordering
     positions: list[int]
-    """Of the cuts, with both ends of the ordering."""
+    """The positions of the cuts, with both ends of the ordering."""
     named: Sequence[Sequence[str]] = ()
-    """For each cut, the tensors that were asked for, which lead its boundary."""
+    """For each cut, the tensors that the caller asked for, which come first in its boundary."""
     placement: Placement | None = None
 
     def forced_by(self, part: int) -> Sequence[str]:
+        """Return the types of the nodes that keep a part on the CPU, if there are any."""
         return self.placement.forced_by[part] if self.placement else ()
 
     @property

@@ -14,7 +14,10 @@ from ..graph.task_constants import TaskConstants, item_name
 from ..model.walk import subgraphs
 
 Source = Callable[[int], str | None]
-"""Gives a task's scope as a path, with a dot around each component: `.model.layers.15.`"""
+"""A function that returns a task's scope as a *path*, with a dot around each component.
+
+An example is `.model.layers.15.`.
+"""
 
 _TORCH_KEY = "pkg.torch.onnx.name_scopes"
 _NAMED_AFTER_THEIR_INPUT = ("DequantizeLinear", "DynamicQuantizeLinear")
@@ -28,11 +31,11 @@ class Members(NamedTuple):
 
     tasks: list[int]
     by_weights: bool
-    """Whether only weights have names, so that the tasks without any are missing."""
+    """Whether the scope was found in weights' names, so that tasks without weights are missing."""
 
 
 class Scopes:
-    """Finds scopes in node names, else in torch's node metadata, else in weight names."""
+    """A model's scopes, from node names, else torch's node metadata, else weight names."""
 
     def __init__(self, flow: Flow, task_constants: TaskConstants) -> None:
         self._flow, self._task_constants = flow, task_constants
@@ -40,7 +43,7 @@ class Scopes:
         self._listed: dict[Source, dict[int, str]] = {}
 
     def members(self, name: str) -> Members | None:
-        """Return the one scope of this name, if there is any."""
+        """Return the tasks of the named scope, or None. Raise InputError if several match."""
         scopes, source = self._matching(name)
         if len(scopes) > 1:
             paths = self._paths(source).values()
@@ -53,7 +56,7 @@ class Scopes:
         return self._members(scopes[0], source) if scopes else None
 
     def all_named(self, name: str) -> list[Members]:
-        """Return every scope of this name."""
+        """Return the tasks of each scope with this name."""
         scopes, source = self._matching(name)
         return [self._members(scope, source) for scope in scopes]
 
@@ -62,7 +65,7 @@ class Scopes:
         return Members(tasks, by_weights=source == self._by_weight_name)
 
     def _matching(self, name: str) -> tuple[list[str], Source]:
-        """Match whole components. A leading slash anchors them at the model's root."""
+        """Return the scopes that match a name in the first source with any, and that source."""
         for source in self._sources:
             if scopes := _matches(name, self._paths(source).values()):
                 break
@@ -86,6 +89,7 @@ class Scopes:
         return None
 
     def _of(self, task: int, source: Source) -> list[str]:
+        """Return the paths of a task: those within its subgraphs, or else its own if it has one."""
         return self._within_subgraphs.get(task) or list(filter(None, [source(task)]))
 
     def _paths(self, source: Source) -> dict[int, str]:
@@ -105,7 +109,7 @@ class Scopes:
 
     @cached_property
     def _weight_paths(self) -> dict[int, str]:
-        """A tied weight is named after its first reader."""
+        """Each task's path, from its weight's name. A tied weight counts for its first reader."""
         flow, users = self._flow, self._task_constants.users
         return {
             users[item][0]: path
@@ -117,7 +121,10 @@ class Scopes:
 
     @cached_property
     def _within_subgraphs(self) -> dict[int, list[str]]:
-        """The piece of an opened If goes by the products in its first branch that has any."""
+        """For each task with subgraphs, the paths of the Conv, Gemm and MatMul nodes in them.
+
+        Only the first subgraph that gives any paths counts. This places the pieces of an opened If.
+        """
         found: dict[int, list[str]] = {}
         for task in self._flow.control_flow:
             for graph in subgraphs(self._flow.nodes[task]):
@@ -134,7 +141,7 @@ def _path(name: str) -> str:
 
 
 def _shared(first: str, second: str) -> str:
-    """Return the innermost scope that holds both."""
+    """Return the innermost scope that holds both paths."""
     while not second.startswith(first):
         first = first[:-1].rpartition(".")[0] + "."
     return first
@@ -147,7 +154,10 @@ def _parent(name: str) -> str | None:
 
 
 def _torch_module(node: NodeProto) -> str | None:
-    """torch lists the modules from the outermost in, and then the node itself."""
+    """Return the path of the innermost module in a node's torch metadata, if there is one.
+
+    torch lists the modules from the outermost in, and then the node itself.
+    """
     for entry in node.metadata_props:
         if entry.key == _TORCH_KEY:
             modules = re.findall(r"'([^']*)'", entry.value)[:-1]
@@ -156,6 +166,10 @@ def _torch_module(node: NodeProto) -> str | None:
 
 
 def _matches(name: str, paths: Collection[str]) -> list[str]:
+    """Return the distinct scopes among some paths that end in `name`.
+
+    Only whole components match. A leading slash anchors the name at the model's root.
+    """
     wanted, anchored = _path(name), name.startswith("/")
     holding = (path for path in paths if wanted in path and wanted != ".")
     scopes = dict.fromkeys(path[: path.index(wanted)] + wanted for path in holding)
@@ -163,7 +177,10 @@ def _matches(name: str, paths: Collection[str]) -> list[str]:
 
 
 def _spelled(scope: str, paths: Collection[str]) -> str:
-    """Name a scope from its first numbered module on, or from as early as makes it the only one."""
+    """Return a short name for a scope, which matches no other scope among the `paths`.
+
+    The name starts at the first numbered module, such as `layers.15`, or as much earlier as needed.
+    """
     components = scope.strip(".").split(".")
     numbered = next((k for k, component in enumerate(components) if component.isdecimal()), 0)
     for first in reversed(range(max(numbered, 1))):

@@ -1,8 +1,12 @@
 """The trunk of a model, and the points at which it narrows to one tensor or one node.
 
-The trunk is the data flow without constants and side values. Side values are the masks, positions
-and shapes that bypass it: they come from Shape nodes, or from the inputs through a negligible
-fraction of the model's weights.
+The *trunk* is the data flow without constants and side values. *Side values* are the masks,
+positions and shapes that bypass it: they come from Shape nodes, or from the inputs through a
+negligible fraction of the model's weights.
+
+The *main path* is the path with the most bytes of weights. The trunk's *core* is the tasks that
+lead to the end of that path, or to the end of another *head*, which is a branch with weights of its
+own. The other tasks of the trunk are *twigs*.
 """
 
 from collections.abc import Iterable
@@ -15,10 +19,10 @@ from ..graph.operators import SHAPE_READERS
 from ..graph.task_constants import TaskConstants, is_small
 
 NEGLIGIBLE = 0.01
-"""A fraction of the bytes of the model's weights."""
+"""The fraction of the bytes of a model's weights below which a path counts as light."""
 
 Point = tuple[str, ...]
-"""An articulation point: one tensor, or all that one node gives to the trunk."""
+"""An articulation point: one tensor, or all the outputs of one node that the trunk's core reads."""
 
 Vertex = int | str
 _START, _END = -1, -2
@@ -36,7 +40,7 @@ class Trunk:
             [] if op in SHAPE_READERS else sources
             for op, sources in zip(flow.ops, flow.sources, strict=True)
         ]
-        """For each task, those whose data it reads: a shape does not count."""
+        """For each task, the tasks whose data it reads. Reading a shape does not count."""
         self._size = _task_sizes(flow, task_constants)
         self._negligible = NEGLIGIBLE * sum(self._size[task] for task in self._tasks)
         self.depth: dict[int, tuple[int, int]] = {}
@@ -53,11 +57,11 @@ class Trunk:
 
     @cached_property
     def articulation_points(self) -> list[Point]:
-        """The tensors and nodes whose removal parts the trunk's start from its end, in order."""
+        """The tensors and nodes whose removal separates the trunk's two ends, in order."""
         graph: nx.Graph[Vertex] = nx.Graph()
         vertex_of, edges = self._reduced_graph()
         graph.add_edges_from(edges)
-        # Every vertex lies on a path from start to end, so each articulation point parts the two.
+        # Every vertex lies on a path from start to end, so any articulation point separates them.
         points, writes = set(nx.articulation_points(graph)), self._flow.writes
         return [
             tuple(writes[task] if len(writes[task]) == 1 else filter(graph.has_node, writes[task]))
@@ -69,10 +73,10 @@ class Trunk:
         return task in self.depth and self._size[task] > 0
 
     def _reduced_graph(self) -> tuple[dict[int, int], list[tuple[Vertex, Vertex]]]:
-        """Return each core task's vertex, and the edges.
+        """Reduce the core to an undirected graph. Return each task's vertex, and the edges.
 
-        A task with one output stands for that tensor, and a row of such tasks with no fork or join
-        is one vertex, since all of them are articulation points or none is.
+        A task with one output stands for that tensor. A chain of such tasks with no fork or join is
+        one vertex, since either all of them are articulation points or none is.
         """
         flow, core = self._flow, self.core
         vertex_of: dict[int, int] = {}
@@ -98,7 +102,7 @@ class Trunk:
         return vertex_of, edges
 
     def _measure_paths(self) -> list[int]:
-        """Fill in `depth`, and return the heaviest path of all."""
+        """Fill in `depth` and `_measurements`, and return the main path."""
         depth, before = self.depth, {}
         for task in self._tasks:
             heaviest = depth[task] = 0, 0
@@ -115,6 +119,7 @@ class Trunk:
         return path[::-1]
 
     def _only_measures(self, task: int) -> bool:
+        """Tell whether a task reads a shape, or computes from shapes and small constants alone."""
         flow, feeders = self._flow, self.feeders[task]
         if not feeders:
             return flow.ops[task] in SHAPE_READERS
@@ -123,7 +128,11 @@ class Trunk:
         return flow.declared_inputs.keys().isdisjoint(set(flow.reads[task]) - flow.constants)
 
     def _without_side_values(self, main_path: list[int]) -> set[int]:
-        """Light tasks count only if they lead to the main path's first weight, or follow it."""
+        """Return the tasks of the trunk.
+
+        A task with only negligible weights behind it counts only if it leads to the main path's
+        first task with weights, or reads the data of a task of the trunk.
+        """
         anchor = [task for task in main_path if self._size[task]][:1] or main_path[-1:]
         trunk = set(anchor)
         light = set()
@@ -156,7 +165,11 @@ class Trunk:
 
 
 def _task_sizes(flow: Flow, task_constants: TaskConstants) -> list[int]:
-    """Return each task's bytes, less small constants and those that every node has."""
+    """Return the bytes of each task's weights.
+
+    Small constants are left out. The node's own bytes count only if it is large even without its
+    doc string and metadata, as when its attributes hold weights.
+    """
     sizes = [0] * len(flow.nodes)
     for item, tasks in task_constants.users.items():
         for task in () if is_small(item) else tasks:

@@ -12,14 +12,20 @@ from ..graph.operators import SHAPE_READERS
 from .ordering import Ordering
 
 START = 0
-"""The unit that runs before all others. It holds what joins no task, such as an input's Cast."""
+"""The unit that runs before all others.
+
+It holds only tasks that read no other unit, such as the Cast of an input.
+"""
 
 
 class Units:
-    """An ordering's tasks in fewer units, which depend on each other as their first tasks do."""
+    """An ordering's tasks, grouped into units that depend on each other as their first tasks do."""
 
     def __init__(self, ordering: Ordering, joins: Callable[[int, int], bool]) -> None:
-        """`joins(task, unit)` is asked where that unit needs all else that the task reads."""
+        """`joins(task, unit)` tells whether a task is to join the latest unit that it reads.
+
+        It is asked only if that unit already depends on every other unit that the task reads.
+        """
         self._ordering, sources = ordering, ordering.analysis.flow.sources
         self.of_task: dict[int, int] = {}
         self._first_positions = [-1]
@@ -41,11 +47,11 @@ class Units:
         return len(self._first_positions)
 
     def prefix_at(self, position: int) -> int:
-        """Return the units that begin before a position of the ordering."""
+        """Return the prefix of the units that begin before a position of the ordering."""
         return (1 << int(np.searchsorted(self._first_positions, position))) - 1
 
     def load(self, load: Load, ignored: Container[int] = ()) -> UnitLoad:
-        """Return a load of the ordering's, without its peaks and the `ignored` tasks."""
+        """Convert a load of the ordering to one of units, without peaks and the `ignored` tasks."""
         order, amounts = self._ordering.order, load.amounts.copy()
         own, shared = np.zeros(len(self)), []
         for amount, positions in load.shared:
@@ -60,7 +66,10 @@ class Units:
         return UnitLoad(own, _shared(shared))
 
     def tensors(self) -> Tensors:
-        """As for links, a stage that only measures a tensor is not sent it, unless parts relay."""
+        """Return the tensors that pass between units.
+
+        As in `Ordering.transfers`, reading only a shape does not count, unless parts relay.
+        """
         analysis, relay = self._ordering.analysis, self._ordering.relay
         flow, readers = analysis.flow, defaultdict(set)
         for task, unit in self.of_task.items():
@@ -72,7 +81,10 @@ class Units:
         return Tensors(producers, _shared(sized))
 
     def order_of(self, parts: Sequence[int]) -> list[int]:
-        """Given each unit's part, return the tasks part by part. Those of the start come late."""
+        """Return the tasks part by part, given the part of each unit.
+
+        Each task of the `START` unit goes in the first part that reads it.
+        """
         flow, order = self._ordering.analysis.flow, self._ordering.order
         part_of = {task: parts[unit] for task, unit in self.of_task.items()}
         for task in (task for task in reversed(order) if self.of_task[task] == START):

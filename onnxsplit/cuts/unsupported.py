@@ -26,12 +26,15 @@ _WITH_A_DOMAIN = re.compile(r"([\w.-]*)(?:::?|\.)(\w+)")
 
 @dataclass(frozen=True)
 class Unsupported:
-    """Tells which nodes must run on the CPU."""
+    """The nodes that an accelerator cannot run, and that must therefore run on the CPU."""
 
     operators: frozenset[Operator]
     supported: frozenset[Operator] | None
     values: frozenset[str]
-    """What the named nodes of the main graph give. Rewrites keep those names, and those nodes."""
+    """The outputs of the main graph's nodes that the caller named.
+
+    Rewrites keep those names, and those nodes.
+    """
     notes: Sequence[str] = ()
 
     def names(self, node: NodeProto) -> bool:
@@ -48,7 +51,10 @@ class Unsupported:
         return sorted(found)
 
     def _lacks_the_type_of(self, node: NodeProto) -> bool:
-        """A Constant is data, which no list of supported operators needs to name."""
+        """Tell whether a node's type is listed as unsupported, or missing from the supported ones.
+
+        A Constant is data, which no list of supported operators needs to name.
+        """
         spellings = _spellings(node)
         if self.operators & spellings:
             return True
@@ -59,7 +65,11 @@ class Unsupported:
 def find_unsupported(
     analysis: Analysis, names: Sequence[str], supported: Sequence[str] | None
 ) -> Unsupported:
-    """A name is an operator type if it can be, and otherwise a node, a tensor or a scope."""
+    """Look up the caller's lists of unsupported and supported names in a model.
+
+    Each of `names` is an operator type if it can be, and otherwise a node, a tensor or a scope.
+    Raise InputError if it is none of those.
+    """
     nodes = list(every_node(analysis.model))
     present = {spelling for node in nodes for spelling in _spellings(node)}
     by_name = _holders(analysis.flow)
@@ -85,7 +95,7 @@ def find_unsupported(
 
 
 def _holders(flow: Flow) -> dict[str, list[str]]:
-    """Return, by the name of a node or a tensor, what the nodes that hold it give.
+    """Map each node's or tensor's name to the outputs of the main-graph nodes that it stands for.
 
     A node in a subgraph or a function stands for the If, the Loop or the calls that it is in. A
     dequantiser also stands for its readers, since each will have a copy.
@@ -104,7 +114,11 @@ def _holders(flow: Flow) -> dict[str, list[str]]:
 
 
 def _on_a_stranger(name: str, present: Collection[Operator], left: Collection[str]) -> str:
-    """Vendors' tables have slips and operators of their own. Refuse one only where it matters."""
+    """Return a note on a name in the supported list that is no operator.
+
+    Vendors' tables have slips and operators of their own. So raise InputError only if the name
+    looks like a misspelling of a type in `left`, which the model uses and the list leaves out.
+    """
     near = _near_operator(name, present)
     remark = f"{name!r}, in {option('supported')}, is no operator."
     remark += f" Did you mean {near!r}?" if near else ""
@@ -114,6 +128,7 @@ def _on_a_stranger(name: str, present: Collection[Operator], left: Collection[st
 
 
 def _operator(name: str, present: Collection[Operator]) -> Operator | None:
+    """Parse a name, with or without a domain, or return None if there is no such operator."""
     spelled = _WITH_A_DOMAIN.fullmatch(name)
     operator = (standard(spelled[1]), spelled[2]) if spelled else (None, name)
     return operator if operator in present or operator in _defined() else None
@@ -135,7 +150,11 @@ def _defined() -> set[Operator]:
 
 
 def _made_in_scopes(analysis: Analysis, name: str) -> list[str]:
-    """A scope that only weights show runs from its first such task to its last."""
+    """Return the outputs of the tasks in every scope with this name.
+
+    A scope that is known only by its weights also gets the tasks on the paths to its last task from
+    its other tasks.
+    """
     flow, tasks = analysis.flow, set()
     for scope in analysis.scopes.all_named(name):
         tasks.update(scope.tasks)

@@ -1,1 +1,1 @@
-"""From a goal to the chosen cuts, with the rewrite loop and the timing loop."""
+"""Planning: from a goal to the chosen cuts, with the rewrite loop and the timing loop."""

@@ -1,4 +1,8 @@
-"""Cutting around what an accelerator lacks: which tasks run there, and in which order."""
+"""Cutting around what an accelerator lacks: which tasks run there, and in which order.
+
+A *turn* is the tasks of one level of `balance.islands`. Turns alternate between the CPU and the
+accelerator.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -22,7 +26,11 @@ from ..rewrite.records import Indivisible, Rewrite
 
 
 def rewrites_to_prepare(analysis: Analysis, unsupported: Unsupported) -> list[Rewrite]:
-    """Return the next that let more run on the accelerator: open calls, then copy dequantisers."""
+    """Return the next rewrites that let more run on the accelerator, or none if there are no more.
+
+    Function calls that hold an unsupported node are opened first. Once none is left to open, shared
+    dequantisers are copied.
+    """
     flow, inline, rewrites = analysis.flow, Inline(), []
     calls = [task for task in flow.tasks if flow.functions.items and inline.handles(flow, task)]
     editor = Editor(analysis.model) if calls else None
@@ -39,7 +47,10 @@ def rewrites_to_prepare(analysis: Analysis, unsupported: Unsupported) -> list[Re
 def alternating_turns(
     analysis: Analysis, unsupported: Unsupported, order: Sequence[int], most: int | None
 ) -> list[list[int]]:
-    """Return the tasks of the CPU and of the accelerator by turns, in `most` turns at most."""
+    """Return the tasks of each turn of the CPU and the accelerator, in `most` turns at most.
+
+    Raise InfeasibleError if a turn would hold only dead nodes.
+    """
     flow, constants, flops = analysis.flow, analysis.task_constants, analysis.flops
     groups = _inseparable(analysis, order)
     group_of = {task: index for index, group in enumerate(groups) for task in group}
@@ -48,7 +59,7 @@ def alternating_turns(
         for index, group in enumerate(groups)
     ]
     lacking = [bool(unsupported.found_in(constants.items_of(group))) for group in groups]
-    if unsupported.found_in(constants.leftovers):  # which the last part holds
+    if unsupported.found_in(constants.leftovers):  # the last part holds the leftovers
         last = max((group_of[task] for task in flow.tasks if task in flow.live), default=0)
         needs[last], lacking[last] = list(range(last)), True
     costs = [sum(flops[task] for task in group if task in flow.live) for group in groups]
@@ -66,7 +77,10 @@ def alternating_turns(
 
 
 def with_placement(partition: Partition, unsupported: Unsupported) -> Partition:
-    """A part is the CPU's just if it holds something that the accelerator lacks."""
+    """Return the partition with a record of which parts the accelerator can run.
+
+    A part goes to the CPU if and only if it holds something that the accelerator lacks.
+    """
     flops = partition.ordering.analysis.flops
     forced_by = [unsupported.found_in(contents.items) for contents in partition.contents]
     placed = (
@@ -78,7 +92,7 @@ def with_placement(partition: Partition, unsupported: Unsupported) -> Partition:
 
 
 def _inseparable(analysis: Analysis, order: Sequence[int]) -> list[list[int]]:
-    """Return groups of tasks that no cut may part, in an order in which they can run."""
+    """Return the groups of tasks that no cut may separate, in a topological order."""
     flow = analysis.flow
     if not (pairs := list(_tied_pairs(flow, analysis))):
         return [[task] for task in order]
@@ -90,7 +104,11 @@ def _inseparable(analysis: Analysis, order: Sequence[int]) -> list[list[int]]:
 
 
 def _tied_pairs(flow: Flow, analysis: Analysis) -> Iterator[tuple[int, int]]:
-    """A quantised operator stays with its (de)quantisers, and a value of no known type inside."""
+    """Yield each (producer, reader) pair of tasks that must be in one part.
+
+    A quantised operator stays with its quantisers and dequantisers, and a value of unknown type
+    cannot cross a cut.
+    """
     for reader in flow.tasks:
         for name in (name for name in flow.reads[reader] if name not in flow.constants):
             if (producer := flow.producer.get(name)) is not None and (
@@ -102,6 +120,7 @@ def _tied_pairs(flow: Flow, analysis: Analysis) -> Iterator[tuple[int, int]]:
 
 
 def _tensors(analysis: Analysis, group_of: dict[int, int]) -> Iterator[Tensor]:
+    """Yield the tensors that pass between groups. Each gets one more byte, so that none is free."""
     flow = analysis.flow
     for task, group in group_of.items():
         for name in flow.writes[task]:

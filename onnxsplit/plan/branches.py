@@ -1,4 +1,9 @@
-"""Searching over all orders, so that a cut may fall at another depth in each parallel branch."""
+"""Searching over all orders, so that a cut may fall at another depth in each parallel branch.
+
+Tasks are grouped into units, and a cut is a *prefix*: a set of units that can run first. For each
+cut, the search lists the prefixes whose load could suit it, and `Stages` chooses the best chain of
+them. If there are too many, it tries only some, and tries again around each better answer.
+"""
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
@@ -19,14 +24,14 @@ from .goal import Goal
 from .loads import Costs, caps_of, load_of
 
 PROVEN_WITHIN = 1.001
-"""A plan counts as the best if none is lighter by this factor."""
+"""The factor by which no other plan may be lighter, for a plan to count as the best."""
 
 _GRAIN = 0.002
 """The share of an even load that a unit may take in from light tasks."""
 _MOST_PREFIXES, _MOST_CELLS, _MOST_STAGES = 8000, 2_000_000, 50_000_000
-"""For an exact search: one cut's prefixes, those times the units, and all pairs of prefixes."""
+"""The limits of an exact search: one cut's prefixes, those times the units, and all pairs."""
 _NEAREST, _ROUNDS = 200, 6
-"""Otherwise, this many prefixes around each cut are tried, and again around a better answer."""
+"""For an inexact search: the prefixes that are tried around each cut, and the most rounds."""
 _FILLINGS, _EVEN_ENOUGH = 4, 1.01
 _ROUNDING = 1 + 1e-9
 
@@ -37,6 +42,7 @@ class _Places(NamedTuple):
     prefixes: list[list[int]]
     members: list[Members]
     are_all: bool
+    """Whether no prefix that could give a lighter plan was left out."""
 
 
 def lighter_order(
@@ -44,7 +50,8 @@ def lighter_order(
 ) -> list[int] | None:
     """Return an order that has a plan within the caps, and lighter than `below`, if one is found.
 
-    That is the best order, if the graph is narrow enough. `start` itself need not fit.
+    If the graph is narrow enough, it is the best order. The search begins at the cuts of `start`,
+    which need not fit the caps.
     """
     ordering, n_parts = start.ordering, len(start.spans)
     if len(ordering) >= ONE_ORDER_FROM or n_parts < 2:
@@ -90,11 +97,15 @@ def is_the_best(partition: Partition, goal: Goal, costs: Costs, heaviest: float)
 
 
 def _units_to_plan_with(ordering: Ordering, goal: Goal, costs: Costs, n_parts: int) -> Units:
-    """A task joins the one that it is fused with, and a light task any that it can."""
+    """Group an ordering's tasks into units, so that there are fewer prefixes to try.
+
+    Where it can, a task joins the unit before it if it is fused with a task that it reads, or reads
+    a value of unknown type. A light task joins too, until the unit has taken in `_GRAIN`.
+    """
     flow, types = ordering.analysis.flow, ordering.analysis.types
     pairs = list(fused_pairs(flow))
     leaders, followers = {first for first, _ in pairs}, {second for _, second in pairs}
-    for name in flow.producer.keys() - types.keys():  # which cannot cross
+    for name in flow.producer.keys() - types.keys():  # an untyped value cannot cross a cut
         followers.update(flow.readers.get(name, ()))
     loads = [load_of(ordering, costs), *(load for load, _ in caps_of(ordering, goal, n_parts))]
     shares = np.max([load.amounts * n_parts / (load.totals[-1] or 1) for load in loads], 0)
@@ -121,7 +132,11 @@ def _stages(
     ignored: Container[int] = (),
     peaks: bool = True,
 ) -> Stages:
-    """Live activations depend on the order. With `peaks`, each stage keeps room for this one's."""
+    """Express the goal as a balancing problem over units.
+
+    The live activations depend on the order, which is not known yet. With `peaks`, each stage keeps
+    room for the highest peak of this ordering.
+    """
     caps = []
     for load, each in caps_of(ordering, goal, n_parts):
         peak = float(load.peaks.max()) if peaks and load.peaks is not None else 0
@@ -139,10 +154,11 @@ def _stages(
 def _places(
     units: Units, stages: Stages, cuts: Sequence[int], below: float, most: int, settle: bool = True
 ) -> _Places:
-    """A cut must leave no more before it, or after it, than the stages there can take.
+    """Return the prefixes to try for each cut, in a search for a plan that is lighter than `below`.
 
-    Where that leaves too many prefixes, `settle` for those nearest to the present `cuts`, and for
-    a few that come of filling one stage after another.
+    A cut must leave no more before it, or after it, than the stages there can take. Where that
+    leaves too many prefixes, `settle` for those nearest to the present `cuts`, and for a few that
+    come of filling one stage after another. Without `settle`, return none.
     """
     weights, rooms = _room(stages, below)
     listed, total, most = weights.tolist(), weights.sum(), min(most, _MOST_CELLS // len(units))
@@ -169,7 +185,10 @@ def _places(
 
 
 def _room(stages: Stages, below: float) -> tuple[Floats, list[float]]:
-    """Return the units' weights, and the most that each stage can hold of them."""
+    """Return the units' weights, and the most of that weight that each stage can hold.
+
+    They are in the balanced load if `below` is finite, and otherwise in the first capped load.
+    """
     if below < np.inf:
         return stages.load.least, [below * speed for speed in stages.speeds]
     load, caps = stages.caps[0]

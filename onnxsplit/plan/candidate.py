@@ -1,4 +1,4 @@
-"""One attempt at a plan."""
+"""Candidates: the attempts at a plan that the rewrite loop and the timing loop compare."""
 
 import math
 from collections.abc import Sequence
@@ -41,18 +41,22 @@ class Candidate:
         rewrites: Sequence[Applied] = (),
         rough: bool = False,
     ) -> "Candidate":
+        """Plan a model as it stands. `rewrites` records those that were already made to it."""
         # FLOPs also stand in for times, until the rewrites are settled.
         costs = None if goal.balance == "size" else analysis.flops
         orderings = Orderings(analysis, goal.relay)
         return cls(orderings, goal, costs, duplicates, tuple(rewrites))._partitioned(rough)
 
     def in_parts(self, n_parts: int) -> "Candidate":
+        """Plan the same model again, for another number of parts."""
         return replace(self, goal=replace(self.goal, n_parts=n_parts))._partitioned()
 
     def with_costs(self, costs: Costs) -> "Candidate":
+        """Plan the same model again, with other costs for its nodes."""
         return replace(self, costs=costs)._partitioned()
 
     def rewritten(self, rewrites: Sequence[Rewrite], rough: bool = False) -> "Candidate":
+        """Make more rewrites, and plan the model that results."""
         if not rewrites:
             return self
         analysis, applied = rewrite_analysis(self.analysis, rewrites, self.duplicates)
@@ -64,13 +68,14 @@ class Candidate:
 
     @property
     def partition(self) -> Partition:
+        """The best partition. Reading it raises InfeasibleError if none fits."""
         if self.best_fit is None:
             raise InfeasibleError(self.refusal)
         return self.best_fit
 
     @cached_property
     def load(self) -> Load:
-        """What is balanced: bytes, FLOPs or seconds."""
+        """The load that is balanced, in bytes, FLOPs or seconds."""
         return load_of(self.partition.ordering, self.costs)
 
     @property
@@ -94,7 +99,10 @@ class Candidate:
 
     @property
     def even_load(self) -> float:
-        """Each part's load over its speed, if the plan were even and within the caps."""
+        """The load over speed that each part would have in an even plan.
+
+        Where no partition fits, it is an even share of the bytes, or the lowest cap if less.
+        """
         goal, total = self.goal, self.analysis.task_constants.total_size
         if not self.best_fit:
             return min(total / (goal.n_parts or 1), goal.max_size or total, *goal.max_memory)
@@ -103,7 +111,7 @@ class Candidate:
     def is_even(self, within: float) -> bool:
         """Tell whether the heaviest part is within a factor of an even load.
 
-        Where caps alone decide the number of parts, any plan that fits will do.
+        Where caps alone decide the number of parts, or with `fill`, any plan that fits will do.
         """
         if not self.best_fit:
             return False
@@ -132,6 +140,7 @@ class Candidate:
 def rewrite_analysis(
     analysis: Analysis, rewrites: Sequence[Rewrite], duplicates: DuplicateFinder
 ) -> tuple[Analysis, list[Applied]]:
+    """Make some rewrites, and return the new model's analysis and the records of the rewrites."""
     if not rewrites:
         return analysis, []
     with phase("rewrite"):

@@ -28,9 +28,10 @@ _ROUNDS = 48
 def choose_partition(
     orderings: Orderings, goal: Goal, costs: Costs, rough: bool = False
 ) -> Partition:
-    """Raise InfeasibleError, with the reason, if no partition meets the goal.
+    """Return the partition that best meets the goal, or raise InfeasibleError with the reason.
 
-    A `rough` one keeps to a cap on the files too, but may not use that to the last byte.
+    A `rough` search is quicker. It does not interleave parallel branches, and although it keeps to
+    a cap on the files, it may not use that cap to the last byte.
     """
     with phase("choose cuts"):
         search = Search(orderings, goal, interleaves=not rough)
@@ -48,7 +49,11 @@ def choose_partition(
 
 
 def _around(unsupported: Unsupported, search: Search, costs: Costs) -> Partition:
-    """Alternate between the accelerator and the CPU. Where caps make too many parts, do so less."""
+    """Return a partition that alternates between the accelerator and the CPU.
+
+    Turns are cut further to meet the caps or a number of parts. Where that makes too many parts,
+    fewer turns are tried.
+    """
     goal, first = search.goal, search.orderings.first
     if not len(first):
         return Partition(first, [0, 0])
@@ -74,10 +79,11 @@ def _around(unsupported: Unsupported, search: Search, costs: Costs) -> Partition
 
 
 def _searched(search: Search, costs: Costs, exact_rounds: int) -> Partition:
-    """The balancer's sizes leave out each part's declarations, which depend on both its cuts.
+    """Return the search's best partition whose real files are within the cap, or raise a refusal.
 
-    So the spans that turn out too large are excluded, and the search is repeated. If that does not
-    settle, the cap is lowered by the most that was left out.
+    The balancer's sizes leave out each part's declarations, which depend on both its cuts. So the
+    spans that turn out too large are excluded, and the search is repeated. After `exact_rounds` of
+    that, the cap is also lowered by the most that was left out.
     """
     goal, overhead = search.goal, 0
     for attempt in range(exact_rounds + _ROUNDS):
@@ -115,6 +121,7 @@ def _overhead(ordering: Ordering, goal: Goal) -> int:
 
 
 def _at_named_cuts(orderings: Orderings, goal: Goal) -> Partition:
+    """Return the partition at the named cuts, after checking its boundaries and its caps."""
     analysis, order = orderings.analysis, orderings.first.order
     groups, named = cut_at(analysis, order, goal.named_cuts or ())
     ordering = Ordering(analysis, list(chain(*groups)), goal.relay)
@@ -130,6 +137,7 @@ def _at_named_cuts(orderings: Orderings, goal: Goal) -> Partition:
 
 
 def _check_boundary(analysis: Analysis, goal: Goal, cut: str, boundary: Sequence[str]) -> None:
+    """Raise InfeasibleError if a boundary has an untyped value, or is too wide for the strategy."""
     if untyped := [name for name in boundary if name not in analysis.types]:
         raise InfeasibleError(
             f"cannot cut at {cut!r}: the type of {untyped[0]!r}, which crosses there, is unknown. "

@@ -1,4 +1,4 @@
-"""What `fix_dims` asks for: the sizes that the inputs get."""
+"""Planning with `fix_dims`: the shapes that the inputs get, and the effect on named cuts."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,6 +18,7 @@ from .goal import Goal
 
 
 def fixing_of(analysis: Analysis, workload: Workload) -> Rewrite:
+    """Return the rewrite that fixes the inputs' shapes, at the workload's `inputs` or `dims`."""
     flow, types = analysis.flow, analysis.types
     shapes: Mapping[str, tuple[int | None, ...]] = analysis.input_shapes
     if workload.inputs is None:
@@ -40,7 +41,10 @@ def fixing_of(analysis: Analysis, workload: Workload) -> Rewrite:
 
 
 def _check_lengths_agree(analysis: Analysis, shapes: Mapping[str, tuple[int | None, ...]]) -> None:
-    """A mask covers the past and the new tokens, unless the caches have room to spare."""
+    """Raise InputError if the mask's length is not that of the past plus the new tokens.
+
+    Caches that are extended in place do not count, since they may have room to spare.
+    """
     roles = analysis.roles
     caches = [role for role in roles.of_kind(CACHE) if not extends_in_place(analysis.flow, role)]
     past, new, total = (
@@ -62,7 +66,10 @@ def _check_lengths_agree(analysis: Analysis, shapes: Mapping[str, tuple[int | No
 
 
 def without_new_constants(goal: Goal, dynamic: Flow, static: Flow) -> Goal:
-    """Leave out of each named cut what has become a constant. Its other names say where it is."""
+    """Return the goal without the names in its cuts that fixing the shapes has made constants.
+
+    A cut's other names still say where it is. Raise InputError if it has none left.
+    """
 
     def has_become_constant(name: str) -> bool:
         made = [value for node in named_exactly(dynamic, name) for value in dynamic.writes[node]]

@@ -19,7 +19,7 @@ from .options import Balance, CutPoints, Names, Options, Strategy
 T = TypeVar("T")
 
 ASSUMED_FLOPS = 1e12
-"""What a device of speed 1 does in a second, where FLOPs must be weighed against links."""
+"""The FLOPs a second of a device of speed 1, for weighing FLOPs against links."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,9 @@ class Goal:
     supported_names: tuple[str, ...] | None = None
     max_parts: int | None = None
     unsupported: Unsupported | None = None
-    """What those names come to in the model, once it has been read."""
+    """The nodes that `unsupported_names` and `supported_names` rule out, once the model is read."""
     caches_may_cross: bool = True
-    """False for onnxruntime-genai, which cannot hand a cache from one part to another."""
+    """Whether a cache may cross a cut. onnxruntime-genai cannot pass one from part to part."""
 
     @property
     def is_for_an_accelerator(self) -> bool:
@@ -56,7 +56,7 @@ class Goal:
 
     @property
     def is_plain(self) -> bool:
-        """Tell whether equal sizes are all that is asked for."""
+        """Whether the goal is only parts of equal size, with no speeds and no caps."""
         return self.balance == "size" and not (self.speeds or self.max_size or self.max_memory)
 
     def speeds_for(self, n_parts: int) -> Sequence[float]:
@@ -82,7 +82,7 @@ def _for_each(figures: tuple[T, ...], count: int) -> tuple[T, ...]:
 
 
 def make_goal(n_parts: int | None, cut_points: CutPoints | None, options: Options) -> Goal:
-    """Check each option, and the options against each other, or raise InputError."""
+    """Return the goal, or raise InputError if an option is invalid or clashes with another."""
     balance, external_data = options["balance"], options["external_data"]
     check_choice("strategy", options["strategy"], get_args(Strategy))
     check_choice("balance", balance, get_args(Balance))
@@ -123,7 +123,7 @@ def make_goal(n_parts: int | None, cut_points: CutPoints | None, options: Option
             f"{option('max_memory')}, and no {option('cut_points')}."
         )
     agreed = _count_parts(goal)
-    return goal if goal.fill else replace(goal, n_parts=agreed)  # filling may leave devices over
+    return goal if goal.fill else replace(goal, n_parts=agreed)  # filling may not use every device
 
 
 def plain_goal(n_parts: int | None, cut_points: CutPoints | None) -> Goal:
@@ -144,6 +144,7 @@ def _if_given(parse: Callable[[Any], T], given: object) -> T | None:
 
 
 def _check_accelerator(goal: Goal) -> None:
+    """Raise InputError if the options for an accelerator are incomplete, or clash with others."""
     either = f"{option('unsupported')} or {option('supported')}"
     if not goal.is_for_an_accelerator:
         if goal.max_parts:
@@ -185,6 +186,7 @@ def _one_or_more(name: str, figures: object) -> list[Any]:
 
 
 def _listed_devices(goal: Goal) -> dict[str, int]:
+    """Return, for each option with a figure per device or link, how many devices it implies."""
     counts = {
         "speeds": len(goal.speeds),
         "max_memory": len(goal.max_memory) if len(goal.max_memory) > 1 else 0,

@@ -1,4 +1,4 @@
-"""Named cuts that fall inside an If: opening it there, and cutting between its pieces."""
+"""Planning named cuts that fall inside an If, by opening the If and cutting between its pieces."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from .goal import Goal
 
 
 class _Inside(NamedTuple):
-    """A place in an If."""
+    """A place in an If: its task, and how many of its `Opening`'s groups come before the place."""
 
     task: int
     place: int
@@ -29,7 +29,11 @@ class _Inside(NamedTuple):
 def open_for_cuts(
     analysis: Analysis, goal: Goal, duplicates: DuplicateFinder
 ) -> tuple[Analysis, list[Applied], Goal]:
-    """Return the opened model, and a goal that names the pieces instead of what is in them."""
+    """Open each If that a named cut falls in.
+
+    Return the new analysis, the rewrites that were made, and a goal whose cuts name the pieces
+    instead of what is in them.
+    """
     flow = analysis.flow
     ifs = [task for task in flow.tasks if flow.ops[task] == "If" and task in flow.live]
     if not (goal.named_cuts and ifs):
@@ -61,7 +65,10 @@ def open_for_cuts(
 
 
 def _find(analysis: Analysis, openings: dict[int, Opening], name: str) -> _Inside | None:
-    """A tensor or a node wins over a scope. A scope may run from the outer graph into an If."""
+    """Return the place in an If that a name stands for, or None if it stands for none.
+
+    A tensor or a node wins over a scope. A scope may extend from the outer graph into an If.
+    """
     flow = analysis.flow
 
     def exactly(branch: Branch) -> list[int]:
@@ -85,7 +92,11 @@ def _place_after(
     name: str,
     tasks_of: Callable[[Branch], Sequence[int]],
 ) -> _Inside | None:
-    """Where both branches have the name, the place comes after it in both."""
+    """Return the place after the tasks that `tasks_of` finds, in the last If that has any.
+
+    Where both branches have such tasks, the place comes after them in both. Raise InfeasibleError
+    if the If cannot be divided there.
+    """
     for task, opening in reversed(openings.items()):
         members = [
             (side, s) for side, branch in enumerate(opening.branches) for s in tasks_of(branch)

@@ -13,6 +13,7 @@ Costs = Sequence[float] | None
 
 
 def load_of(ordering: Ordering, costs: Costs) -> Load:
+    """Return the load to balance: the `costs`, or bytes if there are none."""
     return ordering.size if costs is None else ordering.cost(costs)
 
 
@@ -37,6 +38,6 @@ def link_loads(partition: Partition, goal: Goal) -> list[float]:
 
 
 def heaviest_stage(partition: Partition, goal: Goal, loads: Sequence[float]) -> float:
-    """Given each part's load, return the greatest over its speed and with its links."""
+    """Return the greatest of the parts' `loads`, each over its speed and with its links added."""
     stages = zip(loads, goal.speeds_for(len(loads)), link_loads(partition, goal), strict=True)
     return max(load / speed + paid for load, speed, paid in stages)

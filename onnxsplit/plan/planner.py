@@ -23,7 +23,11 @@ from .timing_loop import balance_by_time
 
 
 def choose_plan(analysis: Analysis, goal: Goal, workload: Workload) -> Candidate:
-    """Return the candidate to carry out, or raise InfeasibleError."""
+    """Return the candidate to carry out, or raise InfeasibleError.
+
+    The rewrites that the goal asks for come first, then those that an accelerator or a named cut
+    needs. The rewrite loop follows and, for a balance by time, the timing loop.
+    """
     if goal.is_for_an_accelerator:
         names = goal.unsupported_names or ()
         goal = replace(goal, unsupported=find_unsupported(analysis, names, goal.supported_names))

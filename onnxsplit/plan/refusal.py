@@ -1,4 +1,4 @@
-"""Explaining a request that no plan meets: what blocks it, and the nearest that can be met."""
+"""Explaining a goal that no plan meets: what blocks it, and the nearest goal that can be met."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -17,7 +17,10 @@ from .search import Search
 
 
 def refusal(search: Search, overhead: int = 0) -> InfeasibleError:
-    """`overhead` is what a part's files need beyond its nodes and weights."""
+    """Return the error that explains why a search finds no plan.
+
+    `overhead` is the bytes that a part's files need beyond its nodes and weights.
+    """
     goal = replace(search.goal, n_parts=search.goal.n_parts or search.goal.devices)
     search = replace(search, goal=goal, orders={})
     name, most = search.orderings.analysis.model.name, search.most_parts()
@@ -33,6 +36,7 @@ def refusal(search: Search, overhead: int = 0) -> InfeasibleError:
 
 
 def _why_so_few(search: Search, most: int) -> str:
+    """Return the end of the sentence that says a model allows only `most` parts, with advice."""
     wider = replace(search, goal=replace(search.goal, strategy="best"))
     if search.goal.strategy == "single" and wider.most_parts() > most:
         return (
@@ -55,6 +59,7 @@ def _fits(search: Search) -> bool:
 
 
 def _over_cap(search: Search, cap_name: str, overhead: int) -> InfeasibleError:
+    """Return the error for a cap that cannot be met, with the value to raise that cap to."""
     goal, analysis, by_size = search.goal, search.orderings.analysis, cap_name == "max_size"
     caps = [goal.max_size or 0] if by_size else list(goal.max_memory)
     others = replace(goal, max_size=None) if by_size else replace(goal, max_memory=())

@@ -1,4 +1,10 @@
-"""Which positions to offer the balancer, in which orderings, and which of its answers to keep."""
+"""The search for the best partition: it offers positions to the balancer, and picks an answer.
+
+If the strategy is "auto" and the goal is only equal sizes, the articulation points are tried first,
+which gives the *narrow* plan. Unless that is good enough, every allowed position is tried in one
+ordering after another, which gives the *wide* plans. Last, `branches` looks for a better order.
+Within an ordering, the preferred positions are offered first.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
@@ -21,7 +27,7 @@ from .goal import Goal
 from .loads import Costs, caps_of, heaviest_stage, links_of, load_of
 
 TOLERANCE = 1.15
-"""How much heavier a plan may be, to keep to articulation points or to preferred positions."""
+"""The factor by which a plan may be heavier, to cut at articulation points or where preferred."""
 
 _FEW_TENSORS = 8
 _MOST_SEARCHES = 4
@@ -50,9 +56,10 @@ class Search:
     interleaves: bool = True
     """Whether to look beyond the orderings, for an order that interleaves parallel branches."""
     orders: dict[int, list[list[int] | None]] = field(default_factory=dict)
-    """What that has found so far, by the number of parts."""
+    """The results of each search for such an order so far, by the number of parts."""
 
     def excluding(self, ordering: Ordering, spans: Sequence[Span]) -> "Search":
+        """Return a search in which no part of this ordering may contain one of these spans."""
         known = self.oversized.get(ordering, ())
         return replace(self, oversized={**self.oversized, ordering: [*known, *spans]})
 
@@ -78,7 +85,7 @@ class Search:
         return _pick(narrow, wide, self._slack).partition if wide else None
 
     def fewest_parts(self) -> int | None:
-        """Return the least number of parts that respects the goal's caps."""
+        """Return the least number of parts that respects the goal's caps, or None if none does."""
         counts = []
         for ordering in self.orderings:
             positions = with_both_ends(self.offered(ordering))
@@ -91,6 +98,7 @@ class Search:
         return fewest
 
     def most_parts(self) -> int:
+        """Return the greatest number of parts that the allowed positions give in any ordering."""
         if not self.orderings.analysis.flow.tasks:
             return 1
         return 1 + max(int(self.offered(ordering).sum()) for ordering in self.orderings)
@@ -106,7 +114,7 @@ class Search:
         return allowed
 
     def limits(self, ordering: Ordering, positions: Positions, n_parts: int) -> list[Limit]:
-        """Return the goal's caps, on the segments between some positions."""
+        """Return the caps and the required cuts, as limits on the segments between `positions`."""
         limits = []
         if self.required:
             across = [_segments_of((cut - 1, cut + 1), positions) for cut in self.required]
@@ -118,7 +126,10 @@ class Search:
 
     @property
     def _slack(self) -> float:
-        """Where links are paid for, a narrower cut needs no other reward."""
+        """The factor by which a plan may be heavier, if its cuts have a lower penalty.
+
+        It is 1 where links are paid for, since the load then already rewards a narrower cut.
+        """
         return 1.0 if self.goal.bandwidths else SLACK
 
     def _fullest(self, n_parts: int) -> Partition | None:
@@ -157,7 +168,7 @@ class Search:
             return None
         if not (so_far or goal.max_size or goal.max_memory):
             return None
-        # A cap on the files has the search repeated, and its answer seldom changes.
+        # A cap on the files makes this search repeat, but its answer seldom changes.
         orders = self.orders.setdefault(n_parts, [])
         if len(orders) < _MOST_SEARCHES:
             start = so_far.partition if so_far else _evenly(first, n_parts)
@@ -173,7 +184,10 @@ class Search:
         return found if found.max_load * price < so_far.max_load else None
 
     def _with_real_cap(self) -> Goal:
-        """A span that turned out too large shows how much of the cap is not there to use."""
+        """Return the goal, with `max_size` lowered below the estimate of every oversized span.
+
+        Such a span shows how much of the cap the declarations take.
+        """
         sizes = (
             s.file_size.between(*span) for s, spans in self.oversized.items() for span in spans
         )
@@ -227,7 +241,11 @@ def _fullness(partition: Partition) -> tuple[bool, list[float]]:
 
 
 def _pick(narrow: _Scored | None, wide: Sequence[_Scored], slack: float) -> _Scored:
-    """Of the plans that are light enough, preferred positions win, and then articulation points."""
+    """Choose among the narrow plan, if there is one, and the wide plans.
+
+    Of the plans that are light enough, those at preferred positions win, and then the narrow plan.
+    Among wide plans within the factor `slack` of each other, the least penalty wins.
+    """
     preferred = [found for found in _near_the_lightest(wide, TOLERANCE) if found.preferred]
     finalists = preferred or wide
     light_enough = TOLERANCE * min(found.max_load for found in wide)

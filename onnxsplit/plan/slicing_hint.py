@@ -12,13 +12,14 @@ from .search import TOLERANCE
 
 _MOST_TRIED = 8
 _LARGEST_NODE_TRIED = 16 << 20
-"""Dividing a forest loads it, which is too much to do for a hint."""
+"""The bytes of the largest node that is sliced for a hint. Dividing a forest loads all of it."""
 
 
 def slicing_hint(base: Candidate, best: Candidate) -> str | None:
     """Return a sentence on what slicing would gain over the `best` plan of `base`, if it is much.
 
-    The model is planned with slicing first, so that the hint promises only what the flag gives.
+    Unless a node is too large to try, the model is planned with slicing first, so that the hint
+    promises only what the flag gives.
     """
     if best.is_even(TOLERANCE) or not (divisible := _worth_slicing(best)):
         return None
@@ -31,7 +32,7 @@ def slicing_hint(base: Candidate, best: Candidate) -> str | None:
         return None
     if not best.best_fit:
         return f"Or pass {flag} to divide the heaviest {analysis.flow.ops[divisible[0]]}."
-    if best.goal.balance == "time":  # which has not been measured yet
+    if best.goal.balance == "time":  # no times have been measured yet
         return f"{flag} can divide the {heaviest}."
     return (
         f"{flag} would divide the {heaviest}, and bring the heaviest "

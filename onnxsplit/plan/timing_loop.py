@@ -1,7 +1,8 @@
-"""Plan, measure, plan: balancing by time.
+"""Balancing by time, in a loop that plans, measures the parts and plans again.
 
 The profiler times nodes as written, but parts run fused. So each plan's real parts are timed, the
-nodes of each are scaled to match, and the model is planned again. The best measured plan wins.
+times of their nodes are scaled to match, and the model is planned again. The most even of the
+measured plans wins.
 """
 
 import os
@@ -42,6 +43,7 @@ _SECONDS_A_PART = 0.5
 
 
 def balance_by_time(candidate: Candidate, workload: Workload) -> Candidate:
+    """Plan a candidate again by its nodes' times, from a saved profile or else measured."""
     flow, profile = candidate.analysis.flow, candidate.goal.profile
     if profile and profile.exists():
         note(f"the times are those saved in {str(profile)!r}")
@@ -63,7 +65,10 @@ def balance_by_time(candidate: Candidate, workload: Workload) -> Candidate:
 
 
 def save_new_profile(chosen: Candidate, workload: Workload) -> None:
-    """Save the measured times, if that was asked for. It comes last, once all else has worked."""
+    """Save the measured times, if the goal names a profile that does not exist yet.
+
+    Call it last, once all else has worked.
+    """
     if (profile := chosen.goal.profile) and not profile.exists():
         save_profile(profile, chosen.analysis.flow, chosen.costs or (), workload.device)
 
@@ -84,7 +89,7 @@ def correct_until_even(
             note(f"the parts took {', '.join(map(format_seconds, times))}")
             seconds = _corrected(seconds, candidate.partition, times)
             slowest = heaviest_stage(candidate.partition, candidate.goal, times)
-            # Over the total, which a busy spell on the machine changes alike.
+            # Relative to the total time, so that a busy spell on the machine cancels out.
             unevenness = slowest * sum(speeds) / sum(times)
             timed[key] = unevenness, replace(candidate, costs=seconds)
             advance(1)
@@ -103,7 +108,10 @@ def _profiled(
 def _from_flops(
     candidate: Candidate, model: Model, workload: Workload, settings: Settings, feeds: Feeds
 ) -> Sequence[float]:
-    """On a GPU the profiler times only the launches, and the whole model may not fit."""
+    """Estimate each node's seconds by timing the parts, and sharing each time out by FLOPs.
+
+    On a GPU the profiler times only the launches, and the whole model may not fit.
+    """
     try:
         times = _time_parts(model, feeds, workload, settings, candidate)
     except RunError as error:
@@ -119,7 +127,10 @@ def _from_flops(
 def _trace(
     feeds: Feeds, workload: Workload, settings: Settings, model: InMemoryModel, folder: Path
 ) -> Path:
-    """The profiler's names match the model's only with optimisations off."""
+    """Run a model under onnxruntime's profiler, and return the path of the trace.
+
+    Optimisations are off, since only then do the profiler's names match the model's.
+    """
     settings = replace(settings, exact=True, profile_prefix=str(folder / "profile"))
     with closing(Stage(model, "the model", workload.device, settings)) as stage:
         try:
@@ -133,7 +144,11 @@ def _trace(
 def _time_parts(
     whole: Model, feeds: Feeds, workload: Workload, settings: Settings, candidate: Candidate
 ) -> list[float]:
-    """Time the parts in turn, so that a busy spell slows them alike, as far as memory allows."""
+    """Build the candidate's parts, and return the median seconds that each takes.
+
+    On the CPU, as many parts as memory allows are timed in turn, so that a busy spell slows them
+    alike. On another device, one part is loaded at a time.
+    """
     parts = build_parts(candidate.partition)
     manifest = describe(candidate.partition, parts, encode_parts(parts, "auto"), ())
     router = Router(manifest)
