@@ -24,7 +24,7 @@ MAX_MESSAGE_BYTES = 2**31 - 1
 def too_many_nodes() -> InputError:
     return InputError(
         f"the model has more than {MAX_NODES:,} nodes or weights, which is the limit. "
-        "Export it with its loops rolled up, or in pieces."
+        "Export it with its loops rolled up, or as several models."
     )
 
 

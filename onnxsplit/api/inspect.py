@@ -57,7 +57,7 @@ def inspect_model(
         >>> import onnxsplit
         >>> found = onnxsplit.inspect_model(onnxsplit.demo_model())
         >>> [role.kind for role in found.roles.inputs]
-        ['tokens', 'mask']
+        ['data', 'mask']
     """
     with showing_progress(progress):
         check_choice("balance", balance, ("size", "flops"))

@@ -89,9 +89,9 @@ def least_max_load(load: Load, speeds: Sequence[float], limits: Sequence[Limit])
         cuts = any_plan([*limits, _at_most(load, speeds, max_load)])
         return None if cuts is None else max_load_of(load, speeds, cuts)
 
-    low, best, task = 0.0, within(np.inf), 2 * _noise(load) / min(speeds)
+    low, best, margin = 0.0, within(np.inf), 2 * _noise(load) / min(speeds)
     # Each round first asks whether anything beats the best, so the result is exact.
-    while best and (better := within(best - task)) is not None:
+    while best and (better := within(best - margin)) is not None:
         best = within(middle := (low + better) / 2)
         if best is None:
             low, best = middle, better

@@ -81,7 +81,9 @@ def in_scope(analysis: Analysis, name: str) -> list[int]:
         end = flow.producer[point[0]]
         if end not in needed:
             between = flow.ancestors(point) - needed
-            if not any(trunk.has_weights(s) or scopes.has_named_weight(s) for s in between):
+            if not any(
+                trunk.has_weights(task) or scopes.has_named_weight(task) for task in between
+            ):
                 tasks.add(end)
             break
     return sorted(tasks)

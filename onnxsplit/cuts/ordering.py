@@ -118,7 +118,9 @@ class Ordering:
         readers, trunk, index_of = self._flow.readers, self.analysis.trunk, self._index_of
         spans = {}
         for point in trunk.articulation_points:
-            first = min(index_of[s] for name in point for s in readers[name] if s in trunk.core)
+            first = min(
+                index_of[task] for name in point for task in readers[name] if task in trunk.core
+            )
             spans[point] = range(self._made[point[0]] + 1, first + 1)
         return spans
 

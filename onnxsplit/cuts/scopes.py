@@ -94,7 +94,9 @@ class Scopes:
 
     def _paths(self, source: Source) -> dict[int, str]:
         if source not in self._listed:
-            self._listed[source] = {s: path for s in self._flow.tasks if (path := source(s))}
+            self._listed[source] = {
+                task: path for task in self._flow.tasks if (path := source(task))
+            }
         return self._listed[source]
 
     def _by_node_name(self, task: int) -> str | None:

@@ -37,7 +37,7 @@ class Unsupported:
     """
     notes: Sequence[str] = ()
 
-    def names(self, node: NodeProto) -> bool:
+    def is_named(self, node: NodeProto) -> bool:
         """Tell whether the caller named a node of the main graph, or its type."""
         return bool(self.operators & _spellings(node)) or not self.values.isdisjoint(node.output)
 
@@ -46,7 +46,7 @@ class Unsupported:
         found: set[str] = set()
         for item in items:
             found.update(node.op_type for node in _nodes_of(item) if self._lacks_the_type_of(node))
-            if isinstance(item.proto, NodeProto) and self.names(item.proto):
+            if isinstance(item.proto, NodeProto) and self.is_named(item.proto):
                 found.add(item.proto.op_type)
         return sorted(found)
 

@@ -147,10 +147,10 @@ class Inference:
                 forget_shape(value.type)
         for inner in all_nodes([node]):
             if any(map(list_has_marker, inner.attribute)):
-                self._even_lists(inner)
+                self._shorten_or_load_lists(inner)
         return node, names
 
-    def _even_lists(self, node: NodeProto) -> None:
+    def _shorten_or_load_lists(self, node: NodeProto) -> None:
         """Make the lengths of a node's list attributes agree, where some were left in the file.
 
         Lists whose length says nothing of the output are cut to one element. The rest are loaded.

@@ -16,7 +16,7 @@ from .inference import Inference
 from .known import Known
 from .operation import Operation
 from .propagation import Propagation
-from .value_type import Shape, ValueType, value_type
+from .value_type import Shape, ValueType, combined_dims, value_type
 
 _MOST_ITERATIONS = 100_000
 
@@ -80,9 +80,8 @@ class _Estimate(Propagation):
         ]
         found = [dims for dims in evidence if dims is not None]
         rank = len(found[0])
-        fitting = [dims for dims in found if len(dims) == rank]
-        fitting.append((*found[-1][:1], *[UNKNOWN_SIZE] * rank))
-        dims = tuple(next(d[axis] for d in fitting if d[axis] is not None) for axis in range(rank))
+        guess = (*found[-1][:1], *[UNKNOWN_SIZE] * rank)[:rank]
+        dims = combined_dims([*found, guess])
         return (typed or hint or ValueType(TensorProto.FLOAT, None))._replace(dims=dims)
 
     def either(self, first: ValueType, second: ValueType) -> ValueType:

@@ -37,7 +37,7 @@ class TaskConstants:
         """Constants that the model returns, or that nothing reads: they go in the last part."""
         held = self.users.keys() | self.leftovers
         self.total_size = sum(i.size for i in held) + sum(
-            flow.model.nodes[s].size for s in flow.tasks
+            flow.model.nodes[task].size for task in flow.tasks
         )
         """The bytes of all that some part holds, counted once."""
         self.task_sizes = [item.size for item in flow.model.nodes]

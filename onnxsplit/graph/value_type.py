@@ -1,6 +1,6 @@
 """The type of a value, reduced to what is declared at a boundary."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from onnx import TensorProto, TypeProto, ValueInfoProto, helper
@@ -158,3 +158,9 @@ def _innermost(proto: TypeProto) -> TypeProto.Tensor | TypeProto.SparseTensor | 
         case "map_type":
             return _innermost(proto.map_type.value_type)
     return None
+
+
+def combined_dims(evidence: Sequence[tuple[Dim, ...]]) -> tuple[Dim, ...]:
+    """Return the first dims of some, with each open axis filled from the next of the same rank."""
+    axes = zip(*(dims for dims in evidence if len(dims) == len(evidence[0])), strict=True)
+    return tuple(next((size for size in axis if size is not None), None) for axis in axes)

@@ -108,7 +108,7 @@ def spans_of(roles: Roles, feeds: Mapping[str, Any], step: StepSize) -> list[tup
     return [(step.past, step.total), *by_positions]
 
 
-def defined_part(
+def without_unwritten_rows(
     roles: Roles, feeds: Mapping[str, Any], outputs: Mapping[str, Any], most: int | None = None
 ) -> dict[str, Any]:
     """Return the outputs, with each windowed cache cut to the tokens that are surely written.

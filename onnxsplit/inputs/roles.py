@@ -133,6 +133,11 @@ class Roles:
     def has_tokens(self) -> bool:
         return any(role.tokens is not None for role in self.inputs)
 
+    @cached_property
+    def has_rows(self) -> bool:
+        """Whether an input that the caller feeds has a batch axis."""
+        return any(role.batch is not None for role in self.fed)
+
     def of_kind(self, *kinds: str) -> list[Role]:
         return [role for role in self.inputs if role.kind in kinds]
 

@@ -102,7 +102,7 @@ def own_files(place: Path) -> list[Path]:
     ]
 
 
-def leads_astray(path: Path, folder: Path) -> str | None:
+def why_not_within(path: Path, folder: Path) -> str | None:
     """Say why a path is not a file within a folder once links are followed, or return None.
 
     A link may also lead into the `blobs` of any folder above, as a snapshot's do in a hub's cache.
@@ -149,7 +149,7 @@ def _why_left_out(name: str, path: Path, root: Path) -> str | None:
         return "its name is no path within a folder"
     if not _matches(base := PurePosixPath(name).name, _COMPANIONS):
         return "it is no tokenizer and no config"
-    if fault := leads_astray(path, root):
+    if fault := why_not_within(path, root):
         return fault
     if not os.access(path, os.R_OK):
         return "it cannot be read"

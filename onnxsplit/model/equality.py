@@ -27,6 +27,8 @@ def difference(ours: Item[Any], our_store: Store, theirs: Item[Any], store: Stor
         if our_content.tag != content.tag and marker in tensors:
             left = raw_bytes(our_tensors[our_marker], our_store)
             right = raw_bytes(tensors[marker], store)
+        if left.size != right.size:
+            return f"has {left.size:,} bytes of data, not {right.size:,}"
         if (offset := left.first_difference(right)) is not None:
             return f"differs at byte {offset:,} of its data"
     return None
@@ -64,7 +66,7 @@ def same_tensor(ours: Weight, our_store: Store, theirs: Weight, store: Store) ->
         return False
     if ours.data_type == TensorProto.STRING:
         return np.array_equal(to_array(ours, our_store), to_array(theirs, store))
-    return raw_bytes(ours, our_store).first_difference(raw_bytes(theirs, store)) is None
+    return raw_bytes(ours, our_store).equals(raw_bytes(theirs, store))
 
 
 def same_attribute(

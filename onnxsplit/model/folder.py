@@ -14,7 +14,7 @@ from ..errors import InputError
 from ..folder.hub import snapshot_of
 from ..folder.manifest import is_parts_folder, real_path
 from ..units import first_few
-from .companions import find_companions, is_a_model, leads_astray, own_files
+from .companions import find_companions, is_a_model, own_files, why_not_within
 
 GENAI_CONFIG = "genai_config.json"
 GenaiConfig = dict[str, Any]
@@ -63,7 +63,7 @@ def open_model_folder(folder: Path) -> ModelFolder:
     companions, notes = find_companions(folder, home)
     config = _read_genai_config(companions[GENAI_CONFIG]) if GENAI_CONFIG in companions else None
     model = _named_model(home, config) if config else found or _only_model(folder)
-    if fault := leads_astray(model, folder):
+    if fault := why_not_within(model, folder):
         raise InputError(f"{str(model)!r} is not read: {fault}. Give the model's own path.")
     return ModelFolder(model, companions, tuple(notes), config)
 

@@ -47,12 +47,7 @@ class Payload(ABC):
         return self.size == other.size and self.first_difference(other) is None
 
     def first_difference(self, other: "Payload") -> int | None:
-        """Return the offset at which two payloads first differ, or None if they are equal.
-
-        If their sizes differ, the smaller size is returned and no bytes are compared.
-        """
-        if self.size != other.size:
-            return min(self.size, other.size)
+        """Return the offset at which two payloads of one size first differ, if they do."""
         for index, (ours, theirs) in enumerate(zip(self.chunks(), other.chunks(), strict=True)):
             if ours != theirs:
                 unequal = np.frombuffer(ours, np.uint8) != np.frombuffer(theirs, np.uint8)

@@ -148,3 +148,11 @@ def every_node(model: Model) -> Iterator[NodeProto]:
     yield from all_nodes(item.proto for item in model.nodes)
     for function in model.functions:
         yield from all_nodes(function.proto.node)
+
+
+def fresh_name(name: str, taken: set[str]) -> str:
+    """Add underscores to a name until it is not `taken`, and take it."""
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name

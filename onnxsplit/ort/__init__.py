@@ -1,1 +1,1 @@
-"""The calls of onnxruntime, and the devices, sessions, feeds and ports that they work with."""
+"""What wraps onnxruntime: devices, sessions, feeds and ports."""

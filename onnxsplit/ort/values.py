@@ -14,6 +14,12 @@ from .ports import Port, element_of, is_native, numpy_type
 Values = dict[str, Any]
 
 
+def with_arrays(feeds: Mapping[str, Any], ports: Sequence[Port]) -> Values:
+    """Return the feeds with lists and OrtValues converted as by `owned`. Arrays are not copied."""
+    others = {name: each for name, each in feeds.items() if not isinstance(each, np.ndarray)}
+    return dict(feeds) | owned(others, ports)
+
+
 def owned(feeds: Mapping[str, Any], ports: Sequence[Port]) -> Values:
     """Return copies of some feeds, so that the caller cannot change them later.
 

@@ -15,7 +15,7 @@ from ..model.equality import difference, same_tensor
 from ..model.model import FunctionId, Item, Model, Weight, called_id, copy_of, function_id
 from ..model.read import make_item
 from ..model.store import Store
-from ..model.walk import all_nodes, all_subgraphs, defined_names, rename
+from ..model.walk import all_nodes, all_subgraphs, defined_names, fresh_name, rename
 from ..ort.ports import Port, element_of
 
 
@@ -204,10 +204,7 @@ class _Merger:
         return earlier is not None and not difference(constant, self.store, earlier, self.store)
 
     def _fresh(self, name: str) -> str:
-        while name in self._in_use:
-            name += "_"
-        self._in_use.add(name)
-        return name
+        return fresh_name(name, self._in_use)
 
 
 def _check_fixed_sizes(manifest: Manifest) -> None:

@@ -17,7 +17,6 @@ from ..cuts.analysis import Analysis
 from ..cuts.partition import Partition, Placement
 from ..cuts.unsupported import Unsupported
 from ..errors import InfeasibleError
-from ..graph.flow import Flow
 from ..graph.topological import cycles_in_order
 from ..rewrite.copy_dequantize import CopyDequantize, shared_dequantizers
 from ..rewrite.editor import Editor
@@ -36,7 +35,12 @@ def rewrites_to_prepare(analysis: Analysis, unsupported: Unsupported) -> list[Re
     editor = Editor(analysis.model) if calls else None
     for task in calls:
         holds_one = unsupported.found_in(analysis.task_constants.items_of([task]))
-        if editor and holds_one and task in flow.live and not unsupported.names(flow.nodes[task]):
+        if (
+            editor
+            and holds_one
+            and task in flow.live
+            and not unsupported.is_named(flow.nodes[task])
+        ):
             with suppress(Indivisible):
                 rewrites.append(inline.finest(analysis, editor, task, 0))
     if rewrites or not shared_dequantizers(flow) or not unsupported.found_in(flow.model.nodes):
@@ -94,7 +98,7 @@ def with_placement(partition: Partition, unsupported: Unsupported) -> Partition:
 def _inseparable(analysis: Analysis, order: Sequence[int]) -> list[list[int]]:
     """Return the groups of tasks that no cut may separate, in a topological order."""
     flow = analysis.flow
-    if not (pairs := list(_tied_pairs(flow, analysis))):
+    if not (pairs := list(_tied_pairs(analysis))):
         return [[task] for task in order]
     graph = nx.DiGraph((source, task) for task in order for source in flow.sources[task])
     graph.add_nodes_from(order)
@@ -103,12 +107,13 @@ def _inseparable(analysis: Analysis, order: Sequence[int]) -> list[list[int]]:
     return cycles_in_order(graph, place.__getitem__)
 
 
-def _tied_pairs(flow: Flow, analysis: Analysis) -> Iterator[tuple[int, int]]:
+def _tied_pairs(analysis: Analysis) -> Iterator[tuple[int, int]]:
     """Yield each (producer, reader) pair of tasks that must be in one part.
 
     A quantised operator stays with its quantisers and dequantisers, and a value of unknown type
     cannot cross a cut.
     """
+    flow = analysis.flow
     for reader in flow.tasks:
         for name in (name for name in flow.reads[reader] if name not in flow.constants):
             if (producer := flow.producer.get(name)) is not None and (

@@ -81,7 +81,9 @@ def _find(analysis: Analysis, openings: dict[int, Opening], name: str) -> _Insid
         return None
     if found := _place_after(analysis, openings, name, exactly):
         return found
-    before = flow.ancestors(value for s in in_scope(analysis, name) for value in flow.writes[s])
+    before = flow.ancestors(
+        value for task in in_scope(analysis, name) for value in flow.writes[task]
+    )
     later = {task: opening for task, opening in openings.items() if task not in before}
     return _place_after(analysis, later, name, by_scope)
 
@@ -99,7 +101,9 @@ def _place_after(
     """
     for task, opening in reversed(openings.items()):
         members = [
-            (side, s) for side, branch in enumerate(opening.branches) for s in tasks_of(branch)
+            (side, task)
+            for side, branch in enumerate(opening.branches)
+            for task in tasks_of(branch)
         ]
         if groups := [opening.group_of[member] for member in members if member in opening.group_of]:
             if opening.widths[max(groups) + 1] == np.inf:

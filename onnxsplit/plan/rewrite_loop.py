@@ -157,5 +157,5 @@ def heavy_tasks(candidate: Candidate, least: float, wrappers: bool) -> list[int]
         if loads[task] > least_load
         and divider_of(flow, task).opens_wrappers == wrappers
         and task in flow.live
-        and not (unsupported and unsupported.names(flow.nodes[task]))
+        and not (unsupported and unsupported.is_named(flow.nodes[task]))
     ]

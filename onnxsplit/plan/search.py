@@ -189,7 +189,9 @@ class Search:
         Such a span shows how much of the cap the declarations take.
         """
         sizes = (
-            s.file_size.between(*span) for s, spans in self.oversized.items() for span in spans
+            ordering.file_size.between(*span)
+            for ordering, spans in self.oversized.items()
+            for span in spans
         )
         caps = [self.goal.max_size or 0, *(int(size) - 1 for size in sizes)]
         return replace(self.goal, max_size=min(caps) or None)

@@ -31,7 +31,7 @@ from ..probe.profile import load_profile, profile_nodes, save_profile
 from ..probe.workload import Workload
 from ..progress import note, phase
 from ..runtime.routing import Router
-from ..runtime.timing import time_in_turn
+from ..runtime.timing import time_alternately
 from ..units import format_seconds
 from .candidate import Candidate
 from .loads import heaviest_stage
@@ -176,7 +176,7 @@ def _time_parts(
                 inputs |= {name: stage.upload(inputs[name]) for name in resident & inputs.keys()}
                 calls.append(partial(stage.run, inputs, Call(stay=resident)))
                 router.advance(index, request, stage.run_to_host)
-            times += map(statistics.median, time_in_turn(calls, _SECONDS_A_PART * len(calls)))
+            times += map(statistics.median, time_alternately(calls, _SECONDS_A_PART * len(calls)))
             del calls, inputs
     return times
 

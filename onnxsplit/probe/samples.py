@@ -46,8 +46,8 @@ def _check_size(size: int) -> None:
     if size > MAX_SAMPLE_BYTES:
         raise InfeasibleError(
             f"a sample of the model's inputs would take {format_size(size)}, and the limit for "
-            f"generated inputs is 1 GiB. Pass {option('inputs')}, or smaller sizes with "
-            f"{option('dims')}."
+            f"generated inputs is {MAX_SAMPLE_BYTES >> 30} GiB. Pass {option('inputs')}, or "
+            f"smaller sizes with {option('dims')}."
         )
 
 

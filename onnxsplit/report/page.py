@@ -20,7 +20,7 @@ h1, p, li, pre, summary { overflow-wrap: anywhere }
 """
 
 
-def plan_fragment(plan: PlanFigures) -> str:
+def plan_html(plan: PlanFigures) -> str:
     """Return the HTML of a plan's picture, table of parts and remarks, for a page or a notebook."""
     heading, *rows = part_rows(plan)
     table = _row("th", heading) + "".join(_row("td", row) for row in rows)
@@ -37,7 +37,7 @@ def plan_page(plan: PlanFigures, verdict: str, appendix: str = "") -> str:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>{title}</title><style>{_STYLE}</style></head>
-<body><h1>{title}</h1>{_preformatted(verdict)}{plan_fragment(plan)}
+<body><h1>{title}</h1>{_preformatted(verdict)}{plan_html(plan)}
 {cuts and "<h2>What crosses each cut</h2>"}{cuts}{_preformatted(appendix)}</body></html>
 """
 

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from .figures import PlanFigures
-from .page import plan_fragment, plan_page
+from .page import plan_html, plan_page
 from .table import headline, plan_table
 from .text import html_text
 
@@ -62,4 +62,4 @@ class Plan(PlanFigures):
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return f"<div><b>{html_text(headline(self))}</b>{plan_fragment(self)}</div>"
+        return f"<div><b>{html_text(headline(self))}</b>{plan_html(self)}</div>"

@@ -10,7 +10,7 @@ from onnx import NodeProto, OperatorSetIdProto, helper, numpy_helper
 
 from ..model.model import Item, Model, Weight, copy_of, function_id, standard, weight_name
 from ..model.read import make_item
-from ..model.walk import all_subgraphs, defined_names, names_read
+from ..model.walk import all_subgraphs, defined_names, fresh_name, names_read
 
 
 class Editor:
@@ -31,10 +31,7 @@ class Editor:
 
     def fresh(self, name: str) -> str:
         """Reserve and return an unused name: `name`, with underscores added if it is taken."""
-        while name in self._taken:
-            name += "_"
-        self._taken.add(name)
-        return name
+        return fresh_name(name, self._taken)
 
     def is_overridable(self, name: str) -> bool:
         """Tell whether a feed may override the weight `name`."""

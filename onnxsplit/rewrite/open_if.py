@@ -77,7 +77,7 @@ class Opening:
         A value counts 1, or 100 if its rank is unknown, or infinity if its element type is.
         """
         widths = np.zeros(len(self.groups) + 1)
-        for name, (first, last) in _spans(self.branches, self.group_of).items():
+        for name, (first, last) in _lifetimes(self.branches, self.group_of).items():
             typed = self._types.get(name)
             width = (1 if typed.ranked else 100) if typed and typed.element else np.inf
             widths[first + 1 : last + 1] += width
@@ -87,7 +87,7 @@ class Opening:
         """Return the rewrite that divides the If at `places`."""
         shaped = {
             name: (typed.element, _plain_dims(typed))
-            for name in _spans(self.branches, self.group_of)
+            for name in _lifetimes(self.branches, self.group_of)
             if (typed := self._types.get(name)) and typed.element
         }
         return Rewrite(OpenIf.kind, self._target, tuple(places), shaped)
@@ -125,7 +125,7 @@ def _open_if(
         for index, (members, _) in enumerate(joint_order(branches))
         for member in members
     }
-    spans, last = _spans(branches, piece_of), len(rewrite.divide_at)
+    spans, last = _lifetimes(branches, piece_of), len(rewrite.divide_at)
     result_pieces = _result_places(branches, piece_of, last)
     for weight in (weight for branch in branches for weight in branch.own_weights):
         editor.add_weight(weight)
@@ -185,7 +185,7 @@ def _result_places(branches: list[Branch], place: Mapping[Member, int], last: in
     ]
 
 
-def _spans(branches: list[Branch], place: Mapping[Member, int]) -> dict[str, tuple[int, int]]:
+def _lifetimes(branches: list[Branch], place: Mapping[Member, int]) -> dict[str, tuple[int, int]]:
     """Return where each value is made and last needed, if those are different places."""
     results = _result_places(branches, place, max(place.values(), default=0))
     spans: dict[str, tuple[int, int]] = {}

@@ -89,7 +89,8 @@ def find_carried(
         if each.kind == APPENDED_CACHE and sizes.is_free(each.new) and grown_by and not follows:
             found[name] = Carried(FIXED, each.output, each.past)
     for name, each in found.items():  # the caller's `states` hand on each output as it is
-        if each.kind in (APPENDED_CACHE, FIXED) and "kind" not in corrections.get(name, {"kind"}):
+        is_given_with_no_kind = name in corrections and "kind" not in corrections[name]
+        if each.kind in (APPENDED_CACHE, FIXED) and is_given_with_no_kind:
             found[name] = Carried(STATE, each.output, None, each.new)
     is_a_sequence = any(each.kind != FIXED or name in corrections for name, each in found.items())
     return found if is_a_sequence else {}

@@ -23,7 +23,7 @@ from ..graph.known import Known
 from ..graph.operation import Operation
 from ..graph.operators import head_size
 from ..graph.propagation import Propagation
-from ..graph.value_type import Dim, ValueType, value_type
+from ..graph.value_type import Dim, ValueType, combined_dims, value_type
 from ..model.walk import all_nodes, attribute
 from ..ort.ports import Port
 from . import names
@@ -195,8 +195,7 @@ class _Tracer(Propagation):
         found = [dims for dims in evidence if isinstance(dims, tuple) and dims]
         if not found:
             return typed or hint
-        axes = zip(*(dims for dims in found if len(dims) == len(found[0])), strict=True)
-        dims = tuple(next((size for size in axis if size is not None), None) for axis in axes)
+        dims = combined_dims(found)
         return (typed or hint or ValueType(TensorProto.FLOAT, None))._replace(dims=dims)
 
     def either(self, first: ValueType, second: ValueType) -> ValueType:

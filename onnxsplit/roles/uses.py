@@ -28,7 +28,7 @@ COMPUTE_MASKS = REARRANGE | {
 _FIRST_IS_THE_DATA = {"Expand", "Gather", "GatherND", "Reshape", "Slice", "Squeeze", "Tile"}
 _FIRST_IS_THE_DATA |= {"ReduceMax", "ReduceSum", "Split", "Trilu", "Unsqueeze"}
 _DIVIDE = {"BitShift", "BitwiseAnd", "Div", "Floor", "Mod"}
-_COMPARE = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_COMPARE_OR_EQUATE = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _FARTHEST = 32  # nodes; what goes on for longer is the model's trunk
 
 
@@ -83,7 +83,9 @@ def compared_values(flow: Flow, name: str) -> list[int]:
         if (number := attribute(maker, "value_int")) is not None:
             found.add(number)
         elif isinstance(tensor, TensorProto) and math.prod(tensor.dims) == 1:
-            found.add(int(to_array(tensor, flow.model.store).item()))
+            value = to_array(tensor, flow.model.store).item()
+            if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+                found.add(int(value))
     return sorted(found)
 
 
@@ -103,7 +105,7 @@ def numbers_its_tokens(flow: Flow) -> bool:
     ranges = (node.output[0] for node in flow.nodes if node.op_type == "Range")
     through = REARRANGE - {"Where"} | {"Add", "Gather", "Mul", "Sub"}
     return any(
-        node.op_type in _DIVIDE or (node.op_type in _COMPARE and has_a_constant(node))
+        node.op_type in _DIVIDE or (node.op_type in _COMPARE_OR_EQUATE and has_a_constant(node))
         for name in ranges
         if name not in flow.constants
         for node, _, _ in uses_of(flow, name, through, is_a_distance)

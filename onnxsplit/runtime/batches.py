@@ -13,7 +13,7 @@ from ..inputs.made_up import take_rows
 from ..inputs.proofs import ROWS, Proof
 from ..inputs.roles import SETTING, WINDOWED_CACHE
 from ..ort.difference import difference
-from ..ort.values import Values, owned
+from ..ort.values import Values, with_arrays
 from .chain import Chain
 from .divisions import Divisions, single_axes
 from .passage import Job, Passage, through
@@ -40,9 +40,7 @@ class MicroBatches:
         Raise InputError if the rows are shown to affect each other. If a trial proves nothing
         either way, run the batch whole, with a warning.
         """
-        values = request.values
-        others = {name: each for name, each in values.items() if not isinstance(each, np.ndarray)}
-        feeds = values | owned(others, chain.manifest.inputs)
+        feeds = with_arrays(request.values, chain.manifest.inputs)
         rows = self._roles.rows_in(feeds)
         if rows <= self._rows or not self._is_one_batch(feeds, rows):
             return (yield from through(chain, request))

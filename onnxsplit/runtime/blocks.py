@@ -88,9 +88,13 @@ def own_places(shelves: Iterable[Shelf], values: Values, length: int) -> Places:
 def copy_of(chain: Chain, place: Place, length: int) -> Values:
     """Return a copy of a place's first `length` tokens, for a sequence to hold by itself."""
     shelf = place.block.shelf
-    width = capacity_for(length + 1) if shelf.in_place else length
     patch = Patch(place.block, range(place.row, place.row + 1), place.tokens[:length])
-    return _stacked(chain, shelf, [patch], 1, width)
+    return _stacked(chain, shelf, [patch], 1, _own_width(shelf, length))
+
+
+def _own_width(shelf: Shelf, length: int) -> int:
+    """Return the tokens that a block of one row has room for, if it holds `length` of them."""
+    return capacity_for(length + 1) if shelf.in_place else length
 
 
 def padded(chain: Chain, places: Sequence[Place], width: int, on_the_left: bool) -> Values:
@@ -160,8 +164,7 @@ def thin_out(chain: Chain, block: Block, leaving: Sequence[Place] = ()) -> None:
 def _move_out(chain: Chain, place: Place) -> None:
     """Copy a place's row into a block of its own."""
     shelf, length = place.block.shelf, len(place.tokens)
-    width = capacity_for(length + 1) if shelf.in_place else length
-    place.move_to(Block(shelf, copy_of(chain, place, length), 1, width), 0)
+    place.move_to(Block(shelf, copy_of(chain, place, length), 1, _own_width(shelf, length)), 0)
 
 
 def _patch(place: Place, row: int, offset: int = 0) -> Patch:

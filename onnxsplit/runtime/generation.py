@@ -33,11 +33,8 @@ def time_generation(
     The prompts have from half of the example's tokens to all. A user who is done starts anew.
     """
     roles = pipe._divisions.roles
-    has_rows = any(role.batch is not None for role in roles.fed)
-    text, longest = (
-        MadeUpText(roles, example, 1 if has_rows else None),
-        roles.tokens_in(example) or 1,
-    )
+    text = MadeUpText(roles, example, 1 if roles.has_rows else None)
+    longest = roles.tokens_in(example) or 1
     prompts = [longest - longest * user // (2 * users) for user in range(users)]
     steps = {length: _steps(text, length) for length in set(prompts)}
     presents = {role.output for role in roles.carried}

@@ -27,8 +27,8 @@ from .passage import Errand, Job
 from .steps import Held, Step, Stepper
 from .trials import NoTrial, text_like, try_joining
 
-Outcome = tuple[list[Any], Held]
-Singly = Callable[[Step, Sequence[str] | None, Any], Job[Outcome]]
+StepResult = tuple[list[Any], Held]
+Singly = Callable[[Step, Sequence[str] | None, Any], Job[StepResult]]
 
 
 class Joining:
@@ -47,7 +47,7 @@ class Joining:
         self._has_fixed_lengths = bool(self._roles.of_kind(FIXED_LENGTH_CACHE))
         self._carried = dict.fromkeys(role.name for role in self._roles.carried)
 
-    def run(self, step: Step, names: Sequence[str] | None, options: Any) -> Job[Outcome]:
+    def run(self, step: Step, names: Sequence[str] | None, options: Any) -> Job[StepResult]:
         """Run a step, joined if possible, and return its outputs and what is then held."""
         wanted = self._engine.chain.request(names, self._carried | step.feeds).wanted
         has_begun = step.held.length != 0 and not self.is_fed_caches(step.given)
@@ -144,7 +144,7 @@ class Joining:
 
     def _joined(
         self, step: Step, wanted: Sequence[str], options: Any, proof: Proof
-    ) -> Job[Outcome]:
+    ) -> Job[StepResult]:
         """Run a step through the lobby, and return its outputs and what the sequence then holds."""
         seat, lobby, past = self._seat, self._engine.lobby, step.size.past
         places = seat.places or own_places(

@@ -25,7 +25,7 @@ from .joint_step import JoinedFeeds, JointStep, Row, Seating
 from .passage import Done
 from .workers import Workers
 
-_PATIENCE, _MOST_PATIENCE = 0.1, 0.01
+_PATIENCE_SHARE, _MOST_PATIENCE = 0.1, 0.01
 """The longest wait for expected sequences: as a fraction of a step's time, and in seconds.
 
 Callers that were answered together come back one by one. The shorter of the two limits applies.
@@ -135,7 +135,9 @@ class Lobby:
             if (group := self._running.pop(ticket, None)) is None:
                 return
             ticket.seat.answered, self._last_answer = self._started, time.perf_counter()
-            self._patience = min(_PATIENCE * (self._last_answer - ticket.since), _MOST_PATIENCE)
+            self._patience = min(
+                _PATIENCE_SHARE * (self._last_answer - ticket.since), _MOST_PATIENCE
+            )
             self._expected.add(ticket.seat)
             if self._waiting and group not in self._running.values():
                 self._workers.post(0, self._start_next)

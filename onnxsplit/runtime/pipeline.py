@@ -121,9 +121,9 @@ class Pipeline(SessionFacts):
         """Run one request without blocking the event loop, however full the pipeline is.
 
         Args:
-            output_names: The outputs to return, or None for all. Boundary tensors count too.
-            input_feed: The inputs by name.
-            run_options: An ``onnxruntime.RunOptions``, which every stage is given.
+            output_names: As for `run`.
+            input_feed: As for `run`.
+            run_options: As for `run`.
 
         Returns:
             The values, in the order of `output_names`.

@@ -13,7 +13,7 @@ from ..inputs.proofs import Proof
 from ..inputs.roles import CARRIED, Roles
 from ..ort.difference import FINE_ROUNDING, difference, says_something
 
-UNLIKE_SHAPES = "has pieces that do not join to the whole"
+UNLIKE_SHAPES = "has portions that do not join to the whole"
 _WIDER_FOR_CACHES = 4
 
 

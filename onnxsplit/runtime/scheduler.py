@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 _BACKLOG = 2
 """The number of requests that are accepted before they may begin, and so can still be cancelled."""
-_PATIENCE = 1.0
+_PATIENCE_SECONDS = 1.0
 """The seconds to wait for work whose answer nobody wants."""
 
 
@@ -129,8 +129,8 @@ class Scheduler:
         unwanted = list(answers)
         for answer in unwanted:
             answer.cancel()
-        futures.wait(unwanted, _PATIENCE)
-        self.workers.dismiss(_PATIENCE)
+        futures.wait(unwanted, _PATIENCE_SECONDS)
+        self.workers.dismiss(_PATIENCE_SECONDS)
 
     def close(self, cancel: bool = False) -> None:
         """Refuse new calls, and wait for those under way.
@@ -148,7 +148,7 @@ class Scheduler:
         self.workers.dismiss(None)
         if threading.current_thread() not in threads:  # one callback may be waiting for another
             for thread in threads:
-                thread.join(_PATIENCE if cancel else None)
+                thread.join(_PATIENCE_SECONDS if cancel else None)
 
     def _check_open(self) -> None:
         if self.closed:

@@ -85,10 +85,9 @@ class CachedSequence:
         """Start a step, after those before it. This waits while eight of them are unfinished.
 
         Args:
-            output_names: The outputs to return, or None for all.
-            input_feed: The step's inputs by name. A cache or a state needs no feed. One that is fed
-                replaces what the sequence holds.
-            run_options: An ``onnxruntime.RunOptions``, which every stage is given.
+            output_names: As for `run`.
+            input_feed: As for `run`.
+            run_options: As for `run`.
 
         Returns:
             A future of the values. It holds any error that `run` would raise for this step.
@@ -104,10 +103,9 @@ class CachedSequence:
         """Run one step without blocking the event loop.
 
         Args:
-            output_names: The outputs to return, or None for all.
-            input_feed: The step's inputs by name. A cache or a state needs no feed. One that is fed
-                replaces what the sequence holds.
-            run_options: An ``onnxruntime.RunOptions``, which every stage is given.
+            output_names: As for `run`.
+            input_feed: As for `run`.
+            run_options: As for `run`.
 
         Returns:
             The values, in the order of `output_names`.

@@ -10,15 +10,13 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..inputs.initial import empty_shape, initial_values
 from ..inputs.plain import first_not_plain, follows_from_size, plain_like
 from ..inputs.proofs import LEFT, RIGHT
 from ..inputs.roles import CACHE, FIXED, MASK, NEW_COUNT, Role, Roles, StepSize
 from ..ort.buffers import Buffer, Extension
 from ..ort.feeds import Feeds
-from ..ort.values import Values, owned
+from ..ort.values import Values, owned, with_arrays
 from .blocks import Shelf, shelves_of
 from .carriers import Carrier, carriers_of
 from .chain import Chain
@@ -164,8 +162,7 @@ class Stepper:
         return shelves_of(self.chain, self.roles.carried, in_place)
 
     def as_arrays(self, feeds: Feeds) -> Values:
-        others = {name: each for name, each in feeds.items() if not isinstance(each, np.ndarray)}
-        return dict(feeds) | owned(others, self._ports)
+        return with_arrays(feeds, self._ports)
 
     def examples_of_caches(self, held: Held) -> Values:
         """Return the held caches and states whose empty shape is unknown.

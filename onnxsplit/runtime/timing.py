@@ -44,7 +44,7 @@ class Benchmark:
     p99_between_tokens: float | None = None
 
 
-def time_in_turn(calls: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
+def time_alternately(calls: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
     """Time the calls repeatedly for about `seconds`, and return the times of each.
 
     They alternate, after one warm-up each, so that a slow spell affects them alike.
@@ -76,7 +76,7 @@ def benchmark(
         with pipe.sequence(chunk=chunk) as sequence:
             return sequence.run(None, feeds)
 
-    times = time_in_turn([chained, whole] if whole else [chained], seconds)
+    times = time_alternately([chained, whole] if whole else [chained], seconds)
     throughput, busy = _overlapped(pipe._engine.chain, feeds, seconds)
     return Benchmark(
         statistics.median(times[0]),

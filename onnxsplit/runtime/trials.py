@@ -15,7 +15,7 @@ import numpy as np
 
 from ..errors import InputError, RunError
 from ..inputs.made_up import MadeUpText, may_be_lengths, take_rows, varied
-from ..inputs.plain import defined_part
+from ..inputs.plain import without_unwritten_rows
 from ..inputs.proofs import LEFT, Proof
 from ..inputs.roles import (
     APPENDED_CACHE,
@@ -75,8 +75,7 @@ def text_like(stepper: Stepper, feeds: Values, held: Held) -> MadeUpText:
     """Return made-up text for a trial, modelled on a step's feeds, in at most two rows."""
     roles = stepper.roles
     example = stepper.as_arrays(feeds) | stepper.examples_of_caches(held)
-    has_rows = any(role.batch is not None for role in roles.fed)
-    return MadeUpText(roles, example, min(roles.rows_in(example), 2) if has_rows else None)
+    return MadeUpText(roles, example, min(roles.rows_in(example), 2) if roles.has_rows else None)
 
 
 def try_chunks(stepper: Stepper, text: MadeUpText, tolerance: float) -> Proof:
@@ -95,7 +94,7 @@ def try_chunks(stepper: Stepper, text: MadeUpText, tolerance: float) -> Proof:
         portions, _ = run_here(stepper.run_in_chunks(step, lengths, outputs, None))
     except (RunError, InputError) as error:
         return Proof(False, f"the model refuses a chunk ({_reason(error)})")
-    last = defined_part(roles, feeds, {name: each[-1] for name, each in portions.items()})
+    last = without_unwritten_rows(roles, feeds, {name: each[-1] for name, each in portions.items()})
     portions = {name: [*each[:-1], last[name]] for name, each in portions.items()}
     other = text.unlike_from(lengths[0]).step(0, sum(lengths))
     proof = judge(
@@ -238,7 +237,7 @@ def _try_side(
         return Proof(False, f"the model refuses rows of unequal length ({_reason(error)})")
     proof = replace(proof, joins=proof.joins | {n: role.batch for n, role in presents.items()})
     for number, (step, expected) in enumerate(zip(steps, alone, strict=True)):
-        made = defined_part(roles, step.feeds, joint.presents_of(number))
+        made = without_unwritten_rows(roles, step.feeds, joint.presents_of(number))
         differing = [n for n in made if difference(expected[n], made[n]).exceeds(limits[n])]
         proof = proof.refuting(differing, "differs from its own")
     shared = [name for name, axis in proof.joins.items() if axis is None]
@@ -301,7 +300,7 @@ def _defined(run: Run, roles: Roles, feeds: Values) -> Values:
 
     Each is cut to one token at most, so that all portions are cut alike.
     """
-    return defined_part(roles, feeds, run(feeds), most=1)
+    return without_unwritten_rows(roles, feeds, run(feeds), most=1)
 
 
 def row_lengths(roles: Roles, feeds: Mapping[str, Any]) -> Any:
@@ -362,4 +361,6 @@ def _start(text: MadeUpText) -> Held:
 def _step(stepper: Stepper, held: Held, feeds: Values, names: Sequence[str]) -> tuple[Values, Held]:
     """Run a step in this thread, and return its outputs by name and what is then held."""
     results, after = run_here(stepper.run(stepper.begin(held, feeds), names, None))
-    return defined_part(stepper.roles, feeds, dict(zip(names, results, strict=True))), after
+    return without_unwritten_rows(
+        stepper.roles, feeds, dict(zip(names, results, strict=True))
+    ), after

@@ -18,7 +18,7 @@ import numpy as np
 
 from ..errors import InputError, RunError
 from ..folder.manifest import Manifest, PartEntry
-from ..inputs.plain import defined_part
+from ..inputs.plain import without_unwritten_rows
 from ..inputs.roles import Roles
 from ..ort.difference import arrays_in, difference, is_float
 from ..ort.ports import Port, element_of, numpy_type
@@ -132,7 +132,7 @@ class Accuracy:
         for sample in self._samples:
             feeds = self._waiting[sample]
             true, found = (
-                defined_part(self._roles, feeds, self._waiting[f"{each}/{sample}"])
+                without_unwritten_rows(self._roles, feeds, self._waiting[f"{each}/{sample}"])
                 for each in (_TRUE, track)
             )
             for name in (name for name in names if name in true):

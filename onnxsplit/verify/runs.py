@@ -10,7 +10,7 @@ from ..arguments import option
 from ..errors import DeviceError, InfeasibleError, RunError
 from ..folder.manifest import Manifest, PartEntry
 from ..graph.flow import Flow
-from ..inputs.plain import defined_part
+from ..inputs.plain import without_unwritten_rows
 from ..inputs.roles import Roles
 from ..model.read import read_file
 from ..model.write import encode_mapped
@@ -145,7 +145,9 @@ class Runs:
             raise DeviceError(f"onnxruntime placed no node on {device.name}; all ran on the CPU")
         return [
             faults.get(place)
-            or defined_part(self._roles, samples[place], {n: each.values[n] for n in each.wanted})
+            or without_unwritten_rows(
+                self._roles, samples[place], {n: each.values[n] for n in each.wanted}
+            )
             for place, each in enumerate(requests)
         ]
 
@@ -157,7 +159,7 @@ class Runs:
     def _attempt(self, stage: Stage, feeds: Feeds) -> Values | str:
         """Return the outputs for one sample, or the reason why it was refused."""
         try:
-            return defined_part(self._roles, feeds, stage.run_to_host(feeds))
+            return without_unwritten_rows(self._roles, feeds, stage.run_to_host(feeds))
         except RunError as error:
             note(f"a sample was refused: {error}")
             return str(error)

@@ -19,7 +19,7 @@ from ..errors import InputError, RunError
 from ..folder.manifest import Manifest
 from ..inputs.initial import initial_values
 from ..inputs.made_up import MadeUpText
-from ..inputs.plain import defined_part
+from ..inputs.plain import without_unwritten_rows
 from ..inputs.proofs import (
     CHUNKS,
     CHUNKS_OF_ROWS,
@@ -147,7 +147,7 @@ class StepsCheck:
             for feeds in loop.feeds:
                 self._check_fixed_sizes(caches)
                 made = run(feeds | caches)
-                loop.outputs.append(defined_part(roles, feeds, made))
+                loop.outputs.append(without_unwritten_rows(roles, feeds, made))
                 caches = _next_caches(roles, feeds | caches, made)
         except (RunError, InputError) as error:
             self._refusal = f"the model does not run in steps: {error}"
@@ -199,7 +199,9 @@ class StepsCheck:
                 results = sequence.run(
                     list(expected), feeds | ({} if number else loop.text.empty_caches())
                 )
-                actual = defined_part(self._roles, feeds, dict(zip(expected, results, strict=True)))
+                actual = without_unwritten_rows(
+                    self._roles, feeds, dict(zip(expected, results, strict=True))
+                )
                 error = max(error, largest_error(expected, actual, tolerance))
             except InputError as refusal:
                 raise Inconclusive(f"a sequence refuses step {number + 1}: {refusal}") from refusal

@@ -5,8 +5,9 @@ from onnx import TensorProto
 from ..folder.manifest import Manifest
 from ..model.model import Model, weight_type
 from ..model.walk import every_node, subgraphs
+from ..ort.difference import FINE_ROUNDING
 
-SLICED_SUMS = 1e-4
+SLICED_SUMS = FINE_ROUNDING
 ANOTHER_DEVICE = 1e-3
 OPTIMISED = 1e-3
 OPTIMISED_COARSELY = 5e-2

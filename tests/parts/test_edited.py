@@ -140,6 +140,7 @@ def test_the_worst_part_is_the_one_that_harms_the_outputs(tmp_path):
     assert found.worst == 2 and found.parts[0].alone > 10 * found.parts[2].alone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_plain_copy_has_no_error_and_merges_to_the_model(awkward, tmp_path, name):
     path = awkward(name)

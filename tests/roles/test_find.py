@@ -116,3 +116,14 @@ def test_the_caller_corrects_a_role_and_inspect_shows_it(cli, tmp_path):
 def test_a_correction_that_cannot_be_right_is_refused(roles, message):
     with pytest.raises(InputError, match=message):
         inspect_model(stateful.summing(), roles=roles)
+
+
+@pytest.mark.parametrize(
+    ("constant", "special"), [(7.0, [7]), (0.5, []), (-np.inf, []), (np.nan, [])]
+)
+def test_only_a_whole_number_is_a_value_that_the_model_looks_for(constant, special):
+    model = parse(
+        "g (int64[b,4] x) => (bool[b,4] y) <float c = {0}> { f = Cast<to=1>(x) y = Equal(f, c) }"
+    )
+    model.graph.initializer[0].float_data[0] = constant
+    assert inspect_model(model).roles.inputs[0].special == special
