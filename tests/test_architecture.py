@@ -5,8 +5,6 @@ import re
 
 import networkx as nx
 
-import onnxsplit
-
 from .support import ROOT
 
 PACKAGE = ROOT / "onnxsplit"
@@ -97,9 +95,3 @@ def test_only_one_module_looks_for_the_words_that_tensors_are_named_with():
         for text in ast.walk(each)
         if isinstance(text, ast.Constant) and words.search(str(text.value))
     }
-
-
-def test_every_public_name_is_there_and_documented():
-    manual = (ROOT / "docs/python.rst").read_text()
-    for name in onnxsplit.__all__:
-        assert getattr(onnxsplit, name).__doc__ and f"``{name}" in manual

@@ -1,40 +1,42 @@
-"""The manual's markup is sound, its links lead somewhere, and its examples run."""
+"""The manual's examples run, and show what they print. `.ci/run docs` checks its markup."""
 
+import contextlib
 import doctest
+import io
+import json
+import logging
 import os
 import re
-import shlex
 import subprocess
 import sys
+import textwrap
 from importlib import import_module
 from pathlib import Path
 
+import onnxruntime
 import pytest
-from docutils import core, nodes
 
-from onnxsplit import demo_model
-from onnxsplit.cli.main import main
+import onnxsplit
+from onnxsplit.cli.parser import _COMMANDS
 
 from .support import ROOT, assert_same, feeds_of, run_model, saved
 
-README = ROOT / "README.rst"
-PAGES = [README, *sorted((ROOT / "docs").glob("*.rst"))]
+README, DOCS = ROOT / "README.rst", ROOT / "docs"
+NEED_DOWNLOADS = {"tutorial", "quantise", "serve-several-users", "deploy"}  # see end_to_end/
 
 
-def tree(page):
-    settings = {"halt_level": 2, "report_level": 5}
-    return core.publish_doctree(page.read_text(encoding="utf-8"), settings_overrides=settings)
+def all_blocks(page):
+    """Give the language and the text of each code block."""
+    found = re.findall(r"^\.\. code:: (\w+)\n((?:\n|    .*\n)+)", page.read_text("utf-8"), re.M)
+    return [(language, textwrap.dedent(text).strip("\n")) for language, text in found]
 
 
 def blocks(page, language):
-    found = tree(page).findall(nodes.literal_block)
-    return [block.astext() for block in found if language in block["classes"]]
+    return [text for each, text in all_blocks(page) if each == language]
 
 
 def shell(script):
-    """Run lines of the manual in the current folder, as a user would in a clone."""
-    if not Path("scripts").exists():
-        os.symlink(ROOT / "scripts", "scripts")
+    """Run lines of the manual in the current folder."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     done = subprocess.run(
         ["bash", "-ec", script], env=os.environ | {"PATH": path}, capture_output=True, text=True
@@ -45,24 +47,40 @@ def shell(script):
 
 def follow(page):
     """Run a page's commands and programs in order, and give what they printed."""
-    printed = []
-    for block in tree(page).findall(nodes.literal_block):
-        if "sh" in block["classes"]:
-            printed.append(shell(block.astext()))
-        elif "python" in block["classes"]:
-            printed.append(shell(f"python -c {shlex.quote(block.astext())}"))
-    return "".join(printed)
+    names = {}
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        for language, text in all_blocks(page):
+            if language == "sh" and "-m venv" not in text:  # CI itself runs the set-up commands
+                printed.write(shell(text))
+            elif language == "python":
+                exec(text, names)
+    return printed.getvalue()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files_and_python_examples_run(page, tmp_path, monkeypatch):
-    links = [link.get("refuri", "") for link in tree(page).findall(nodes.reference)]
-    links += [image["uri"] for image in tree(page).findall(nodes.image)]
-    assert all((page.parent / link.partition("#")[0]).exists() for link in links)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (page.stem == "faster"))  # which times things
+        for page in (README, *sorted(DOCS.glob("*.rst")))
+        if page.stem not in NEED_DOWNLOADS and (blocks(page, "sh") or blocks(page, "python"))
+    ],
+    ids=lambda page: page.stem,
+)
+def test_a_page_runs_as_written(page, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
-    saved(demo_model(), "model.onnx")
-    if page.stem not in ("deploy", "quantise"):  # which need more: see end_to_end/
-        exec("\n".join(blocks(page, "python")), {})
+    caplog.set_level(logging.NOTSET, "onnxsplit")  # and back, after a page has changed it
+    saved(onnxsplit.demo_model(), "model.onnx")
+    printed = follow(page)
+    assert ("\nVERIFIED\n" in printed) == bool(blocks(page, "sh"))
+
+
+def test_the_readme_starts_with_the_three_ways_in_and_its_links_lead_to_files():
+    text = README.read_text("utf-8")
+    first_screen = "\n".join(text.splitlines()[:20])
+    for way in ("onnxsplit model.onnx -n 4", "split_onnx(", "onnxsplit-export-shards"):
+        assert way in first_screen
+    links = re.findall(r"<([^>]+)>`_|image:: (.+)", text)
+    assert links and all((ROOT / "".join(link)).is_file() for link in links)
 
 
 def test_the_readme_shows_what_the_demo_prints(cli):
@@ -74,32 +92,44 @@ def test_the_readme_shows_what_the_demo_prints(cli):
     assert shown[:-1] == printed[: len(shown) - 1]
 
 
-def test_the_readmes_commands_run(cli):
-    saved(demo_model(), "model.onnx")
-    lines = [line for block in blocks(README, "sh") for line in block.splitlines()]
-    own = [line for line in lines if line.startswith("onnxsplit") and " model." in line]
-    commands = [shlex.split(line, comments=True) for line in own]
-    assert len(commands) > 4
-    for command in commands:
-        assert cli(*command[1:])[0] == 0, command
-    assert Path("plan.html").exists()
+def test_the_references_have_every_command_and_every_public_name():
+    commands = re.findall(r":func: (\w+)", (DOCS / "command-line.rst").read_text("utf-8"))
+    assert {name.replace("_", "-") for name in commands} == {"split", *_COMMANDS}
+    names = re.findall(r"^\.\. auto\w+:: (\w+)", (DOCS / "python.rst").read_text("utf-8"), re.M)
+    assert sorted(names) == sorted(onnxsplit.__all__)
 
 
-@pytest.mark.parametrize(
-    "command", ["", "demo", "inspect", "verify", "export", "run", "compare", "bench", "merge"]
-)
-def test_every_option_is_in_the_manual(command, capsys):
-    with pytest.raises(SystemExit):
-        main([*command.split(), "--help"])
-    manual = (ROOT / "docs/command-line.rst").read_text(encoding="utf-8")
-    options = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
-    assert options and not {option for option in options if option not in manual}
+def test_the_manual_names_just_the_methods_of_a_session_that_a_pipeline_lacks():
+    page = (DOCS / "devices.rst").read_text("utf-8")
+    listing = page[page.index("It lacks") : page.index("Optimum reads")]
+    session = {name for name in dir(onnxruntime.InferenceSession) if not name.startswith("_")}
+    assert session & set(re.findall(r"``(\w+)``", listing)) == session - {*dir(onnxsplit.Pipeline)}
+
+
+def test_the_files_that_a_contributor_is_sent_to_exist():
+    named = re.findall(r"``([\w.]+/[\w./]*)``", (ROOT / "CONTRIBUTING.rst").read_text("utf-8"))
+    homes = ROOT, ROOT / "onnxsplit", ROOT / "tests"
+    assert named and [n for n in named if not any((home / n).exists() for home in homes)] == []
+
+
+def test_the_changelog_starts_with_this_version():
+    versions = re.findall(r"^[\d.]+$", (ROOT / "CHANGELOG.rst").read_text("utf-8"), re.M)
+    assert versions[0] == onnxsplit.__version__
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_is_stored_with_its_outputs_and_no_path(path):
+    cells = [cell for cell in json.loads(path.read_bytes())["cells"] if cell["cell_type"] == "code"]
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    outputs = [output for cell in cells for output in cell["outputs"]]
+    assert outputs and not any(output["output_type"] == "error" for output in outputs)
+    assert not re.search(r"[\s'\"]/(home|root|tmp|Users|var)/|site-packages", json.dumps(outputs))
 
 
 def test_the_manuals_own_loop_runs_parts(awkward, cli):
     path, example = awkward("unet_skips"), {}
     cli(path, "-n", 3, "-o", "out")
-    exec(blocks(ROOT / "docs/manifest.rst", "python")[0], example)
+    exec(blocks(DOCS / "manifest.rst", "python")[0], example)
     assert_same(run_model(path, feeds_of(path)), example["run_parts"]("out", feeds_of(path)), 1e-5)
 
 

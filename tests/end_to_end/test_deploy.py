@@ -17,7 +17,7 @@ from onnxsplit import InputError, demo_model, split_to_folder
 from ..export.test_triton import with_triton
 from ..models import families, real
 from ..support import ROOT, assert_same, run_model, saved
-from ..test_docs import README, blocks, shell
+from ..test_docs import blocks, follow, shell
 
 if "ONNXSPLIT_TRITON_PYTHON" not in os.environ:
     pytest.skip("runs under `.ci/run servers`", allow_module_level=True)
@@ -40,19 +40,17 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     subprocess.run(["rm", "-r", tmp_path], check=True)  # the models are large
 
 
-def test_the_genai_recipe_and_the_readme_give_the_whole_models_text(capsys):
-    first_screen = block(README, "sh", "models.builder")
-    recipe = block(DEPLOY, "sh", "models.builder")
-    build, split = recipe.rsplit("\n", 1)
-    assert build in first_screen
-    printed = shell(first_screen.partition("\n")[2])  # its first line installs
-    shell(f"{split} --force")
+def test_the_page_on_serving_and_the_genai_recipe_give_the_whole_models_text(capsys):
+    served = follow(ROOT / "docs/serve-several-users.rst")
+    shell(block(DEPLOY, "sh", "for-genai"))
     program, texts = block(DEPLOY, "python", "genai.Model"), []
-    for folder in ("smollm2.parts", "smollm2"):
-        exec(program.replace("smollm2.parts", folder), {})
+    for folder in ("for-genai", "smollm2"):
+        exec(program.replace("for-genai", folder), {})
         texts.append(capsys.readouterr().out)
     assert texts[0] == texts[1] and texts[0].startswith(f"{PROMPT} Paris")
-    assert f"{PROMPT} Paris" in printed
+    assert served.count(texts[0][: len(PROMPT) + 30]) == 2 and "tokens per second" in served
+    printed = shell(f"python {ROOT}/scripts/generate_text.py for-genai '{PROMPT}' --tokens 3")
+    assert printed.startswith(f"{PROMPT} Paris")
 
 
 def genai_tokens(folder, turns, max_length=40, **search):
@@ -110,7 +108,7 @@ def test_the_triton_recipe():
 def test_the_recipe_for_a_folder_for_each_gpu():
     saved(demo_model(), "model.onnx")
     np.savez("inputs.npz", **FEEDS)
-    shell(block(DEPLOY, "sh", "export_gpu_shards"))
+    shell(block(DEPLOY, "sh", "export-shards"))
     assert_same(run_model("model.onnx", FEEDS), dict(np.load("outputs.npz")), 1e-5)
 
 

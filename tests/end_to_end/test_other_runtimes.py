@@ -186,3 +186,10 @@ def test_the_page_on_quantising_runs_as_written(tmp_path, monkeypatch):
     assert Path("minilm-int8.onnx").stat().st_size < 80e6
     feeds = dict(np.load("samples/1.npz"))
     assert_same(run_model("minilm-int8.onnx", feeds), run_parts(Path("int8"), feeds))
+
+
+def test_the_tutorial_runs_as_written_and_prints_what_it_shows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs/tutorial.rst"
+    printed, shown = follow(page), blocks(page, "text")
+    assert shown and [text for text in shown if text not in printed] == []

@@ -323,7 +323,7 @@ def test_timed_runs_of_an_inner_part_touch_no_host_memory(cuda, tmp_path, monkey
         copied.append(moved(cuda))
         return [[1.0]]
 
-    monkeypatch.setattr("onnxsplit.plan.timing_loop.time_in_turn", run_once)
+    monkeypatch.setattr("onnxsplit.plan.timing_loop.time_alternately", run_once)
     plan_split(layers(3, tmp_path / "m.onnx"), 3, balance="time", providers="cuda")
     assert copied[:3] == [{(HOST, 0): 4096}, {}, {(0, HOST): 4096}]
 
