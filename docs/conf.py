@@ -1,19 +1,18 @@
 """Sphinx's settings for the manual: sphinx-build -W docs build/manual"""
 
-import sys
-from pathlib import Path
+import os
+
+from docutils import nodes
+from docutils.parsers.rst import Directive
+from sphinx.application import Sphinx
 
 import onnxsplit
+from onnxsplit.cli.parser import parser_of
 
-sys.path.insert(0, str(Path(__file__).parent))  # for `parsers`
+os.environ |= {"COLUMNS": "92", "NO_COLOR": "1"}  # argparse would go by the terminal
 
 project, version = "onnxsplit", onnxsplit.__version__
-extensions = [
-    "sphinx.ext.autodoc",
-    "sphinx.ext.autosectionlabel",
-    "sphinx.ext.napoleon",
-    "sphinxarg.ext",
-]
+extensions = ["sphinx.ext.autodoc", "sphinx.ext.autosectionlabel", "sphinx.ext.napoleon"]
 default_role = "py:obj"
 highlight_language = "text"
 smartquotes = False  # which would turn the dashes of a flag into one
@@ -27,3 +26,18 @@ napoleon_use_ivar = True
 html_theme = "furo"
 html_title = f"onnxsplit {version}"
 html_show_copyright = False
+
+
+class CommandHelp(Directive):
+    """`.. command-help:: NAME` shows what that command's `--help` prints."""
+
+    required_arguments = 1
+
+    def run(self) -> list[nodes.Node]:
+        parser = parser_of(self.arguments[0])
+        parser.epilog = None  # the exit statuses, which the page gives once
+        return [nodes.literal_block(text=parser.format_help(), language="text")]
+
+
+def setup(app: Sphinx) -> None:
+    app.add_directive("command-help", CommandHelp)

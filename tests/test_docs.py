@@ -93,8 +93,8 @@ def test_the_readme_shows_what_the_demo_prints(cli):
 
 
 def test_the_references_have_every_command_and_every_public_name():
-    commands = re.findall(r":func: (\w+)", (DOCS / "command-line.rst").read_text("utf-8"))
-    assert {name.replace("_", "-") for name in commands} == {"split", *_COMMANDS}
+    commands = re.findall(r"command-help:: (.+)", (DOCS / "command-line.rst").read_text("utf-8"))
+    assert set(commands) == {"split", *_COMMANDS}
     names = re.findall(r"^\.\. auto\w+:: (\w+)", (DOCS / "python.rst").read_text("utf-8"), re.M)
     assert sorted(names) == sorted(onnxsplit.__all__)
 

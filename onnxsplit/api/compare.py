@@ -100,6 +100,7 @@ def compare_folders(
 
 
 def _as_written(folder: Path, manifest: Manifest) -> list[Model]:
+    """Read the original parts, or raise InputError if they are not as onnxsplit wrote them."""
     stored = StoredParts(folder, manifest, allow_edited=True)
     if changed := [part.files[0] for part in stored.manifest.parts if part.edited]:
         raise InputError(
@@ -110,7 +111,10 @@ def _as_written(folder: Path, manifest: Manifest) -> list[Model]:
 
 
 def _read_edited(manifest: Manifest, home: Path) -> tuple[Path, list[PartEntry], list[Model]]:
-    """An export has its own manifest, which says where its files are. A plain folder needs none."""
+    """Read the edited parts, and check that each can stand for its original.
+
+    An export has its own manifest, which says where its files are. A plain folder needs none.
+    """
     if not home.is_dir():
         raise InputError(f"{str(home)!r} is not a folder. Give an edited copy of the parts.")
     listed = manifest.parts
@@ -138,7 +142,7 @@ def _read_edited(manifest: Manifest, home: Path) -> tuple[Path, list[PartEntry],
 def _side(
     folder: Path, manifest: Manifest, models: Sequence[Model], devices: Devices, settings: Settings
 ) -> Side:
-    """Random nodes get the same seeds on both sides."""
+    """Prepare to open some parts on their devices, with the same seeds for random nodes each time."""
     openers = []
     specs = one_for_each_part(manifest, devices)
     for entry, model, device in zip(manifest.parts, models, map(parse_device, specs), strict=True):

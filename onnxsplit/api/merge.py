@@ -88,6 +88,7 @@ def merge_folder(
 
 
 def _merged_by_name(stored: StoredParts) -> Model:
+    """Merge parts that may have been converted, once they are all at the same opsets."""
     opsets = common_opsets(stored.models)
     upgrades = [Upgrade(part, opsets) for part in stored.models]
     merged = merge_edited(stored.manifest, [each.model for each in upgrades], opsets)

@@ -239,8 +239,8 @@ def split_onnx(
     """Split a model, and return the parts in memory.
 
     It takes the options of `plan_split`, where they are described, but for ``bare``. The parts are
-    not verified, and each must stay under protobuf's 2 GiB: for a large model, use
-    `split_to_folder`. External data that a ``ModelProto`` has not loaded stays a reference.
+    not verified, and hold their weights in memory, so for a large model use `split_to_folder`.
+    External data that a ``ModelProto`` has not loaded stays a reference.
 
     Args:
         onnx_model: A ``ModelProto``, or the path of a model. It is never changed.

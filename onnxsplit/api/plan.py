@@ -153,6 +153,7 @@ def plan_model(source: Model, goal: Goal, workload: Workload) -> Planned:
 
 
 def _notes_on_contexts(chosen: Candidate) -> list[str]:
+    """Return a note for each part whose EPContext nodes have their code in another part."""
     flow = chosen.analysis.flow
     parts = chosen.partition.contents if context_nodes(flow.model) else ()
     return [

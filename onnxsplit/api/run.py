@@ -190,7 +190,7 @@ def _save(path: Path, values: Mapping[str, Any]) -> None:
 
 
 def _check_replaceable(paths: Sequence[Path], protected: Sequence[Path | None]) -> None:
-    """Only an earlier .npz is written over, and never one of the samples."""
+    """Raise InputError if writing some files would destroy a folder, or a file that is read."""
     taken = {real_path(path) for path in protected if path}
     for path in paths:
         blocker = next(each for each in path.absolute().parents if os.path.lexists(each))
@@ -202,6 +202,7 @@ def _check_replaceable(paths: Sequence[Path], protected: Sequence[Path | None]) 
 
 
 def _check_storable(manifest: Manifest) -> None:
+    """Raise InputError if a part reads a value that an .npz cannot hold."""
     for index, part in enumerate(manifest.parts):
         for port in part.inputs:
             held = port.type.removeprefix("optional(").replace("))", ")")

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 
 def show(options: Namespace, text: str, content: object = None) -> None:
+    """Print a command's result: `content` with `--json`, and otherwise `text` unless it is quiet."""
     if getattr(options, "json", False):
         print(json.dumps(content, indent=1))
     elif not options.quiet:
@@ -29,6 +30,7 @@ def show(options: Namespace, text: str, content: object = None) -> None:
 def show_split(
     options: Namespace, plan: Plan, files: list[Path], verification: Verification | None
 ) -> None:
+    """Print a split's plan and verdict, and write its report if one was asked for."""
     dry_run = getattr(options, "dry_run", False)
     skipped = f"NOT VERIFIED: {'--dry-run' if dry_run else '--no-verify'} was given."
     verdict = skipped if verification is None else str(verification)
@@ -51,6 +53,7 @@ def write_report(path: Path, page: str) -> None:
 
 
 def show_export(options: Namespace, folders: list[Path]) -> None:
+    """Print the folders of an export, and the command that runs them."""
     output = folders[0].parent
     command = ["python", str(output / "run.py"), "INPUTS.npz", "OUTPUTS.npz"]
     if options.to == "triton":
@@ -66,6 +69,10 @@ def verdict_json(verification: Verification) -> dict[str, Any]:
 def verification_status(
     verification: Verification | None, options: Namespace, insisted: bool
 ) -> int:
+    """Return the exit status for a verdict.
+
+    A check that could not run counts only if the caller named its provider, or `insisted` on a proof.
+    """
     if verification is None:
         return DONE
     if verification.failed:
@@ -79,6 +86,7 @@ def verification_status(
 
 
 def bench_tables(found: "Benchmark") -> str:
+    """Lay out a benchmark's figures."""
     rows = [["", "latency", "throughput"]]
     rows.append(["pipeline", format_seconds(found.latency), f"{found.throughput:.1f}/s"])
     if found.model_latency and found.model_throughput:

@@ -36,7 +36,7 @@ class StepSize(NamedTuple):
 
 @dataclass(frozen=True)
 class Role:
-    """What one input or output is, and what its axes carry.
+    """What one input or output is, and what its axes carry. Only its attributes are public.
 
     Attributes:
         name: The port's name.
@@ -85,7 +85,7 @@ class Role:
 
 @dataclass(frozen=True)
 class Roles:
-    """The roles of all of a model's inputs and outputs.
+    """The roles of all of a model's inputs and outputs. Only its attributes are public.
 
     Attributes:
         inputs: The `Role` of each input.

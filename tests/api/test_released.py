@@ -49,16 +49,25 @@ POSITIONAL_ARGUMENTS = {
     "SplitResult": "plan files verification",
     "Verification": "checks",
     "optimum_session": "folder devices threads",
+    "run_folder": "folder inputs output",
+    "compare_folders": "folder edited",
 }
 PLANNING_KEYWORDS = """strategy balance speeds max_size max_memory profile slice dedupe strip relay
-    external_data inputs dims providers custom_ops bandwidth fill fix_dims"""
+    external_data inputs dims providers custom_ops bandwidth fill fix_dims roles unsupported
+    supported max_parts progress"""
 KEYWORD_ARGUMENTS = {
-    "plan_split": PLANNING_KEYWORDS,
+    "plan_split": f"bare {PLANNING_KEYWORDS}",
     "split_onnx": PLANNING_KEYWORDS,
-    "split_to_folder": f"force verify {PLANNING_KEYWORDS}",
-    "export_folder": "force to",
-    "bench_folder": "inputs dims devices threads custom_ops ray seconds micro_batch chunk",
-    "Pipeline": "micro_batch session_options custom_ops ray",
+    "split_to_folder": f"force verify bare {PLANNING_KEYWORDS}",
+    "export_folder": "force to max_batch allow_edited progress",
+    "bench_folder": "inputs dims devices threads custom_ops ray seconds micro_batch chunk "
+    "sequences max_batch progress",
+    "run_folder": "boundaries devices threads micro_batch custom_ops ray progress",
+    "compare_folders": "inputs dims devices custom_ops progress",
+    "merge_folder": "external_data force allow_edited progress",
+    "inspect_model": "balance inputs dims custom_ops roles progress",
+    "verify_folder": "inputs dims providers custom_ops progress",
+    "Pipeline": "micro_batch session_options custom_ops ray roles max_batch",
 }
 PIPELINE_METHODS = {
     **dict.fromkeys(["run", "arun"], "output_names input_feed run_options"),
@@ -115,6 +124,12 @@ def test_arguments_keep_their_places(name, arguments):
 @pytest.mark.parametrize(("name", "arguments"), KEYWORD_ARGUMENTS.items())
 def test_keyword_arguments_keep_their_names(name, arguments):
     assert inspect.signature(getattr(onnxsplit, name)).parameters.keys() >= set(arguments.split())
+
+
+def test_the_types_of_results_can_be_imported():
+    names = """Benchmark CachedSequence Check ComparedPart Comparison CutPoint Inspection Plan
+        PlannedCut PlannedPart Port Role Roles"""
+    assert all(inspect.isclass(getattr(onnxsplit, name)) for name in names.split())
 
 
 def test_methods_keep_their_names_and_arguments(tmp_path):
@@ -284,6 +299,10 @@ def command(cli, chain, parts):
         ("MODEL -n 2 --balance flops --bandwidth 1GB/s --fix-dims --dim batch=2 -o a", "a"),
         ("MODEL --max-memory 1MB,1MB --fill -o a", "a/part-00.onnx"),
         ("export DIR -o a --to triton", "a/manifest.json"),
+        ("export DIR -o a --to boards --allow-edited", "a/board-3/run.py"),
+        ("export-shards MODEL -o a --gpus 0,1", "a/gpu-1/run.py"),
+        ("MODEL --unsupported Tanh --supported MatMul --max-parts 3 --bare -o a", "a"),
+        ("run DIR --inputs NPZ --boundaries a", "a/part-03"),
         ("run DIR --inputs NPZ -o y.npz --threads 1,1,1,1 --micro-batch 1", "y.npz"),
     ],
 )
