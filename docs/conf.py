@@ -22,10 +22,11 @@ autosectionlabel_maxdepth = 2
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"  # the docstrings say in words what each argument takes
 napoleon_use_ivar = True
+napoleon_attr_annotations = False  # which would show the private modules that types come from
 
 html_theme = "furo"
 html_title = f"onnxsplit {version}"
-html_show_copyright = False
+html_show_copyright = html_copy_source = False
 
 
 class CommandHelp(Directive):

@@ -1,4 +1,9 @@
-"""Split an ONNX model into chained parts, prove that they equal it, and run them."""
+"""Split an ONNX model into chained parts, prove that they equal it, and run them.
+
+The names in `__all__` are the public interface. To read the code, start at `api/split.py`.
+`graph/flow.py` defines the tasks and constants in which the planner thinks, and
+docs/architecture.rst has the map of the folders.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

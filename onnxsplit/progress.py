@@ -23,6 +23,10 @@ class Observer:
     def phase(self, name: str, total: int, unit: str) -> AbstractContextManager[Advance]:
         return nullcontext(lambda amount: None)
 
+    def aside(self) -> AbstractContextManager[None]:
+        """Keep out of the way of whatever is printed within this."""
+        return nullcontext()
+
     def count(self, event: str) -> None:
         pass
 
@@ -32,29 +36,38 @@ class Bars(Observer):
 
     def __init__(self, delay: float = 0) -> None:
         self._delay = delay
-        self._open: list[Any] = []
+        self._bar: Any = None
 
     @contextmanager
     def phase(self, name: str, total: int, unit: str) -> Iterator[Advance]:
         from tqdm import tqdm
 
-        bar = tqdm(
-            desc=name,
-            total=total,
-            unit=unit,
-            unit_scale=unit == "B",
-            bar_format=None if total else "{desc}...",
-            delay=self._delay,
-            leave=False,
-            position=0,
-        )
-        self._open.append(bar)
-        try:
-            yield bar.update
-        finally:
-            self._open.pop().close()
-            if self._open and not self._delay:
-                self._open[-1].refresh()
+        with (
+            self.aside(),
+            tqdm(
+                desc=name,
+                total=total,
+                unit=unit,
+                unit_scale=unit == "B",
+                bar_format=None if total else "{desc}...",
+                delay=self._delay,
+                leave=False,
+                position=0,
+            ) as bar,
+        ):
+            outer, self._bar = self._bar, bar
+            try:
+                yield bar.update
+            finally:
+                self._bar = outer
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        if self._bar is not None:
+            self._bar.clear()
+        yield
+        if self._bar is not None and not self._delay:  # a delayed bar returns at its next advance
+            self._bar.refresh()
 
 
 _SILENT = Observer()
@@ -78,13 +91,19 @@ def showing_progress(progress: bool) -> AbstractContextManager[None]:
 
 def phase(name: str, total: int = 0, unit: str = "B") -> AbstractContextManager[Advance]:
     """Log the start of a phase of `total` units, and enter it."""
-    logger.info("%s...", name, stacklevel=2)
+    _log(f"{name}...")
     return _observer.get().phase(name, total, unit)
 
 
 def note(text: str) -> None:
     """Log a choice that was made, or a fallback that was taken."""
-    logger.info("%s", text, stacklevel=2)
+    _log(text)
+
+
+def _log(text: str) -> None:
+    if logger.isEnabledFor(logging.INFO):
+        with _observer.get().aside():
+            logger.info("%s", text, stacklevel=3)
 
 
 def count(event: str) -> None:

@@ -25,6 +25,7 @@ def export_shards(model: Path, gpus: list[int], output: Path) -> None:
         print(f"{result.plan}\n\n{result.verification}")
         for folder in onnxsplit.export_folder(parts, output, gpus):
             print(f"Wrote {folder}")
+    print(f"Run it with: python {output / 'run.py'} INPUTS.npz OUTPUTS.npz")
 
 
 def main(arguments: list[str]) -> int:

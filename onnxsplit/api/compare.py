@@ -95,8 +95,15 @@ def compare_folders(
             )
             for entry, a, c, o in errors
         )
-        whole = found.whole
-        return Comparison(parts, whole.share, whole.decibels, len(samples.names), inputs is None)
+        whole, causes = found.whole, zip(found.alone, found.at_outputs, strict=True)
+        notes = tuple(
+            f"With part {index} edited, {cause}, which counts as an infinite error."
+            for index, (alone, at_outputs) in enumerate(causes)
+            if (cause := alone.cause or at_outputs.cause)
+        )
+        return Comparison(
+            parts, whole.share, whole.decibels, len(samples.names), inputs is None, notes
+        )
 
 
 def _as_written(folder: Path, manifest: Manifest) -> list[Model]:
@@ -142,7 +149,7 @@ def _read_edited(manifest: Manifest, home: Path) -> tuple[Path, list[PartEntry],
 def _side(
     folder: Path, manifest: Manifest, models: Sequence[Model], devices: Devices, settings: Settings
 ) -> Side:
-    """Prepare to open some parts on their devices, with the same seeds for random nodes each time."""
+    """Prepare to open some parts on their devices, with fixed seeds for their random nodes."""
     openers = []
     specs = one_for_each_part(manifest, devices)
     for entry, model, device in zip(manifest.parts, models, map(parse_device, specs), strict=True):

@@ -127,7 +127,7 @@ class OnnxSplitting:
             cut_points: Instead of `n_parts`, some of the `cutting_points`.
 
         Returns:
-            The extremities: indices of segments, from 0 to ``len(segments)``.
+            Rising indices of segments, from 0 to ``len(segments)``, to give to `make_onnx`.
 
         Raises:
             InputError: Both arguments are given, or neither, or a name is no cutting point.
@@ -260,6 +260,8 @@ def split_onnx(
     Raises:
         InputError: The model cannot be read, or an option cannot be used.
         InfeasibleError: No plan meets the options.
+        DeviceError: The balance is by time, and the device to measure on is not there.
+        RunError: The balance is by time, and onnxruntime cannot run the model.
 
     Example:
         >>> import onnxsplit

@@ -28,9 +28,9 @@ from ..report.summary import summarise
 
 
 class Planned(NamedTuple):
-    """A model's data flow, its plan, and the companions that go with that."""
+    """The data flow of a model before any rewrite, its plan, and the companions to copy."""
 
-    source: Flow
+    original: Flow
     chosen: Candidate
     folder: ModelFolder | None
 
@@ -109,6 +109,7 @@ def plan_split(
     Raises:
         InputError: The model cannot be read, or an option cannot be used.
         InfeasibleError: No plan meets the options. The message names the nearest that can be met.
+        DeviceError: The balance is by time, and the device to measure on is not there.
         RunError: The balance is by time, and onnxruntime cannot run the model.
 
     Example:
@@ -139,7 +140,11 @@ def workload_of(source: Model, options: Options) -> Workload:
 
 
 def plan_model(source: Model, goal: Goal, workload: Workload) -> Planned:
-    """Plan a model, within the limits of onnxruntime-genai if the model's folder is for that."""
+    """Plan a model, within the limits of onnxruntime-genai if the model's folder is for that.
+
+    A caller who named only a file has not asked for genai. The plan is then not limited, and
+    genai's config is left behind if genai could not run the parts.
+    """
     folder = genai.checked(source.folder, partial(genai.check_goal, goal))
     if folder and folder.genai_config and not folder.is_implied:
         goal = replace(goal, caches_may_cross=False)

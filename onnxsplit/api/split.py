@@ -111,6 +111,8 @@ def split_to_folder(
     Raises:
         InputError: The model cannot be read, an option cannot be used, or `folder` is in the way.
         InfeasibleError: No plan meets the options.
+        DeviceError: The balance is by time, and the device to measure on is not there.
+        RunError: The balance is by time, and onnxruntime cannot run the model.
         VerificationError: The parts differ from the model. They are not kept.
 
     Example:

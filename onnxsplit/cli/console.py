@@ -2,11 +2,12 @@
 
 import ctypes
 import logging
+import os
 import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from ..progress import PUBLISHED, Advance, Bars, Observer, logger
 from ..report.text import columns, printable_lines
@@ -16,21 +17,26 @@ _BAR_DELAY_SECONDS = 0.5
 
 
 def warn(text: str) -> None:
-    """Print a message on stderr."""
-    print(printable_lines(text), file=sys.stderr)
+    """Print a message on stderr. If its reader has gone, the work goes on without messages."""
+    try:
+        print(printable_lines(text), file=sys.stderr)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 @contextmanager
 def showing_the_log() -> Iterator[None]:
     """Print the library's log on stderr within this."""
-    handler, level = _ToStderr(), logger.level
+    handler, level, propagate = _ToStderr(), logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
+    logger.propagate = False  # or a handler of the root would print each line again
     try:
         yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+        logger.propagate = propagate
 
 
 class _ToStderr(logging.Handler):
@@ -56,6 +62,9 @@ class Console(Observer):
         timing = self._timing(name) if self._timed else nullcontext()
         with timing, (self._bars if total else Observer()).phase(name, total, unit) as advance:
             yield advance
+
+    def aside(self) -> AbstractContextManager[None]:
+        return self._bars.aside()
 
     def count(self, event: str) -> None:
         self._events[event] += 1

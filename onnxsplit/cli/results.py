@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def show(options: Namespace, text: str, content: object = None) -> None:
-    """Print a command's result: `content` with `--json`, and otherwise `text` unless it is quiet."""
+    """Print a command's result: `content` with `--json`, or else `text` unless it is quiet."""
     if getattr(options, "json", False):
         print(json.dumps(content, indent=1))
     elif not options.quiet:
@@ -71,7 +71,7 @@ def verification_status(
 ) -> int:
     """Return the exit status for a verdict.
 
-    A check that could not run counts only if the caller named its provider, or `insisted` on a proof.
+    A check that could not run counts only if the caller named a provider, or `insisted` on proof.
     """
     if verification is None:
         return DONE

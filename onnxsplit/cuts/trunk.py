@@ -26,7 +26,7 @@ Point = tuple[str, ...]
 
 Vertex = int | str
 _START, _END = -1, -2
-_HEAVY_NODE = 1024
+_HEAVY_NODE = 1024  # bytes
 
 
 class Trunk:
@@ -81,7 +81,7 @@ class Trunk:
         flow, core = self._flow, self.core
         vertex_of: dict[int, int] = {}
         edges: list[tuple[Vertex, Vertex]] = [(end, _END) for end in self._ends]
-        in_row = set()
+        in_a_chain = set()
         for task in (task for task in self._tasks if task in core):
             feeders = [feeder for feeder in self.feeders[task] if feeder in core]
             writes, vertex_of[task] = flow.writes[task], task
@@ -89,8 +89,8 @@ class Trunk:
                 len(feeders) == len(writes) == len(flow.readers.get(writes[0], ())) == 1
                 and task not in self._ends
             ):
-                in_row.add(task)
-                if feeders[0] in in_row:
+                in_a_chain.add(task)
+                if feeders[0] in in_a_chain:
                     vertex_of[task] = vertex_of[feeders[0]]
                     continue
             for feeder in feeders or [_START]:
@@ -105,10 +105,11 @@ class Trunk:
         """Fill in `depth` and `_measurements`, and return the main path."""
         depth, before = self.depth, {}
         for task in self._tasks:
-            heaviest = depth[task] = 0, 0
+            depth[task] = (0, 0)
             if self._only_measures(task):
                 self._measurements.add(task)
                 continue
+            heaviest = (0, 0)
             for feeder in self.feeders[task]:
                 if depth[feeder] > heaviest:
                     heaviest, before[task] = depth[feeder], feeder

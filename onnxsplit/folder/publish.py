@@ -42,8 +42,10 @@ class Destination:
         self.shown, self.folder = repr(str(folder)), real_path(folder)
         self._option, self._force = option(named_by), force
         self._protected = set(map(real_path, protected))
-        if os.path.lexists(self.folder) and not self.folder.is_dir():
-            raise InputError(f"{self.shown} is not a folder. Name one with {self._option}.")
+        existing = next(filter(os.path.lexists, [self.folder, *self.folder.parents]), None)
+        if existing and not existing.is_dir():
+            shown = self.shown if existing == self.folder else repr(str(existing))
+            raise InputError(f"{shown} is not a folder. Name one with {self._option}.")
         # The work folder must be on the same file system, for renames to be atomic.
         beside = not self.folder.exists() or (
             os.access(self.folder.parent, os.W_OK) and not os.path.ismount(self.folder)

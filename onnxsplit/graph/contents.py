@@ -60,7 +60,7 @@ def part_contents(
             len(asked) - asked.index(name) if name in asked else 0,
             origin[name] == cut,  # made just before the cut
             name in needs[cut + 1],  # read just after it
-            depth.get(flow.producer.get(name, _CALLER), (0, 0)),
+            depth.get(flow.producer[name], (0, 0)) if name in flow.producer else (0, 0),
             -input_index.get(name, 0),
         )
 

@@ -124,6 +124,7 @@ class Propagation(ABC):
                 types = {name: known.types.get(name) for name in reads}
                 operation = Operation(node, known.opsets, types, values)
                 found = [(typed, None) for typed in self.infer(operation)]
+            # A malformed node may name more outputs than its function or its subgraph gives.
             self._seen[key] = [*found, *[_NOTHING] * len(node.output)]
         return self._seen[key]
 
@@ -189,7 +190,8 @@ class Propagation(ABC):
         condition, the next state, and the scan outputs that the Loop stacks.
         """
         # onnxruntime gives the number and the condition the ranks that the body declares.
-        number, condition, *_ = *(value_type(value.type) for value in body.input[:2]), None, None
+        declared_types = (value_type(value.type) for value in body.input)
+        number, condition = next(declared_types, None), next(declared_types, None)
         true = np.ones([1] * len(condition.dims or ()) if condition else [], bool)
         state = [known.types.get(name) for name in node.input[2:]]
         while True:

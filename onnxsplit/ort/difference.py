@@ -19,8 +19,11 @@ _TYPICAL_RANGE = 4  # times the typical magnitude
 _BLOCK = 1 << 18
 """The elements that are compared at a time, so that a large output needs little extra memory."""
 
-# Magnitudes are counted by the first bits of a float64, which make eight bins to an octave.
-_SHIFT, _BINS, _FINITE_BINS = 49, 1 << 14, 2047 * 8 - 1
+# A float64's bin is its first 15 bits: the sign, the 11 of the exponent and 3 of the fraction. That
+# makes eight bins to an octave.
+_SHIFT = 64 - 15
+_BINS = 1 << 14  # for each sign
+_FINITE_BINS = 2047 * 8 - 1  # those with a finite top: the last exponent is for infinity and NaN
 _BIN_TOPS = (np.arange(1, _FINITE_BINS + 1, dtype=np.uint64) << np.uint64(_SHIFT)).view(np.float64)
 
 # Masks are negative, and stand apart. Other outliers must be larger, further off, and few or alike.
@@ -150,8 +153,11 @@ def _typical_range(array: NDArray[Any]) -> float:
         return 1.0
     sizes, counts = sizes[:stop], counts[used[:stop]]
     with np.errstate(over="ignore"):
-        spread = np.sqrt(np.average(sizes**2, weights=counts))
-        return float(min(_TYPICAL_RANGE * max(_median(sizes, counts), min(spread, 1)), sizes[-1]))
+        root_mean_square = np.sqrt(np.average(sizes**2, weights=counts))
+        # Among probabilities the median is tiny, and this says more. It counts only up to 1, so
+        # that a few large values cannot hide an error in the many small ones.
+        typical = max(_median(sizes, counts), min(root_mean_square, 1))
+        return float(min(_TYPICAL_RANGE * typical, sizes[-1]))
 
 
 def _first_outlier(

@@ -45,7 +45,7 @@ class StoredParts:
         self.folder = folder
         self._may_hide_edits = allow_edited and not manifest.checksums
         self.models = [read_file(folder / entry.files[0]) for entry in manifest.parts]
-        self._checksums = checksums_of(folder, manifest.part_files if manifest.checksums else ())
+        self._checksums = checksums_of(folder, manifest.part_files) if manifest.checksums else {}
         entries = []
         for entry, model in zip(manifest.parts, self.models, strict=True):
             fault = _unlike_its_entry(entry, model) or changed_file(
@@ -63,8 +63,8 @@ class StoredParts:
 
     def checksums(self) -> dict[str, str]:
         """Return the checksum that each file of the parts has now."""
-        unread = [name for name in self.manifest.part_files if name not in self._checksums]
-        self._checksums |= checksums_of(self.folder, unread)
+        if unread := [name for name in self.manifest.part_files if name not in self._checksums]:
+            self._checksums |= checksums_of(self.folder, unread)
         return self._checksums
 
     def warn_if_edited(self) -> None:

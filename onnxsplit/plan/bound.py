@@ -103,7 +103,9 @@ def _by_the_links(
 
     def load_when_spread_over(stages: int) -> float:
         transfers = max(stages - starts, 0) + max(stages - ends, 0)
-        return (work + transfers * narrowest * price * min(speeds)) / sum(fastest_first[:stages])
+        # A link takes as long on any device, so it displaces least work on the slowest.
+        displaced = transfers * narrowest * price * min(speeds)
+        return (work + displaced) / sum(fastest_first[:stages])
 
     # Every stage needs a task, so those that the other tasks cannot fill must share the trunk.
     fewest_stages = max(len(speeds) - (len(flow.tasks) - len(core)), 1)

@@ -128,6 +128,8 @@ def make_goal(n_parts: int | None, cut_points: CutPoints | None, options: Option
 
 def plain_goal(n_parts: int | None, cut_points: CutPoints | None) -> Goal:
     """Make the goal of a caller who has no other options."""
+    if n_parts is None and cut_points is None:
+        raise InputError(f"say how to split: give {option('n_parts')} or {option('cut_points')}.")
     goal = _number_or_names(n_parts, cut_points)
     return replace(goal, n_parts=_count_parts(goal))
 

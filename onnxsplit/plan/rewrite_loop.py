@@ -10,7 +10,6 @@ only where that plan cuts, which gives the *coarse* model that is kept.
 
 from collections.abc import Sequence
 
-from ..balance.balancer import SLACK
 from ..limits import MAX_CALL_DEPTH
 from ..progress import note
 from ..rewrite.apply import divider_of
@@ -18,15 +17,18 @@ from ..rewrite.dedupe import Dedupe
 from ..rewrite.editor import Editor
 from ..rewrite.records import Indivisible, Rewrite
 from .candidate import Candidate
-from .search import TOLERANCE
 
 HEAVY = 0.5
 """A node is heavy from this fraction of an even load."""
+NEARLY_EVEN = 1.15
+"""No wrapper is opened once the heaviest part is within this factor of an even load."""
 EVEN_ENOUGH = 1.05
 """Slicing stops once the heaviest part is within this factor of an even load."""
 WORTH_A_REWRITE = 1.1
 """The factor by which the heaviest part must get lighter, to be worth opening a node for."""
 
+_WORTH_MORE_SLICES = 1.02
+"""The same factor for slicing operators, where the caller has allowed that."""
 _LIGHTER_OPERATORS = (0.2, 0.08)
 """The fractions from which operators are sliced, if slicing the heavy ones leaves a plan uneven."""
 _PIECE, _MOST_PIECES = 0.02, 128
@@ -45,9 +47,9 @@ def divide_heavy_nodes(base: Candidate, notes: Notes) -> Candidate:
     return divided if divided.best_fit else _opened_and_sliced(base, 0, notes)
 
 
-def _opened_and_sliced(base: Candidate, least: float, notes: Notes) -> Candidate:
-    """Open the wrappers above the fraction `least` of an even load, and then slice if allowed."""
-    opened = _with_wrappers_opened(base, least, notes)
+def _opened_and_sliced(base: Candidate, fraction: float, notes: Notes) -> Candidate:
+    """Open the wrappers above a `fraction` of an even load, and then slice if allowed."""
+    opened = _with_wrappers_opened(base, fraction, notes)
     if not base.goal.slice:
         return opened
     sliced = _with_operators_sliced(opened, notes)
@@ -57,9 +59,9 @@ def _opened_and_sliced(base: Candidate, least: float, notes: Notes) -> Candidate
     return _coarsened(base, sliced)
 
 
-def _with_wrappers_opened(base: Candidate, least: float, notes: Notes) -> Candidate:
+def _with_wrappers_opened(base: Candidate, fraction: float, notes: Notes) -> Candidate:
     """Return the model with wrappers opened, if that makes a plan possible or clearly lighter."""
-    fine = _finely_opened(base, least, notes)
+    fine = _finely_opened(base, fraction, notes)
     if fine is base:
         return base
     opened = _coarsened(base, fine)
@@ -72,12 +74,12 @@ def _with_wrappers_opened(base: Candidate, least: float, notes: Notes) -> Candid
     return opened
 
 
-def _finely_opened(candidate: Candidate, least: float, notes: Notes) -> Candidate:
+def _finely_opened(candidate: Candidate, fraction: float, notes: Notes) -> Candidate:
     """Open wrappers, and then the wrappers within them, for as long as the plan is uneven."""
     for _ in range(MAX_CALL_DEPTH):
-        if candidate.is_even(TOLERANCE):
+        if candidate.is_even(NEARLY_EVEN):
             break
-        heavy = heavy_tasks(candidate, HEAVY if candidate.best_fit else least, wrappers=True)
+        heavy = heavy_tasks(candidate, HEAVY if candidate.best_fit else fraction, wrappers=True)
         # The pieces of an If are Ifs again, which must not be opened a second time.
         final = {piece for each in candidate.rewrites if each.final for piece in each.pieces}
         tasks = [task for task in heavy if final.isdisjoint(candidate.analysis.flow.writes[task])]
@@ -90,14 +92,14 @@ def _finely_opened(candidate: Candidate, least: float, notes: Notes) -> Candidat
 def _with_operators_sliced(base: Candidate, notes: Notes) -> Candidate:
     """Slice the heavy operators, and then ever lighter ones, for as long as the plan is uneven."""
     best = base
-    for least in (HEAVY, *_LIGHTER_OPERATORS):
+    for fraction in (HEAVY, *_LIGHTER_OPERATORS):
         if best.is_even(EVEN_ENOUGH):
             break
-        tasks = heavy_tasks(base, least, wrappers=False)
+        tasks = heavy_tasks(base, fraction, wrappers=False)
         # That a light operator cannot be sliced is not worth a note.
-        if rewrites := _finest_rewrites(base, tasks, notes if least == HEAVY else {}):
+        if rewrites := _finest_rewrites(base, tasks, notes if fraction == HEAVY else {}):
             sliced = _coarsened(base, base.rewritten(rewrites, rough=True))
-            if not best.best_fit or sliced.improves_on(best, SLACK):
+            if not best.best_fit or sliced.improves_on(best, _WORTH_MORE_SLICES):
                 best = sliced
     return best
 
@@ -143,14 +145,14 @@ def _coarsened(base: Candidate, fine: Candidate) -> Candidate:
     return fine if fine.improves_on(coarse, WORTH_A_REWRITE) else coarse
 
 
-def heavy_tasks(candidate: Candidate, least: float, wrappers: bool) -> list[int]:
-    """Return the wrappers, or else the other tasks, above the fraction `least` of an even load.
+def heavy_tasks(candidate: Candidate, fraction: float, wrappers: bool) -> list[int]:
+    """Return the wrappers, or else the other tasks, above a `fraction` of an even load.
 
     A node that the caller has sent to the CPU by name is left out, since its pieces would have
     other names.
     """
     flow, unsupported = candidate.analysis.flow, candidate.goal.unsupported
-    loads, least_load = candidate.task_loads, least * candidate.even_load
+    loads, least_load = candidate.task_loads, fraction * candidate.even_load
     return [
         task
         for task in flow.tasks

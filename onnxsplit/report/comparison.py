@@ -47,6 +47,7 @@ class Comparison:
         error_db: The signal-to-noise ratio that goes with `error`.
         samples: The number of samples that were run.
         generated: Whether the sample was made up, since none was given.
+        notes: For each part with an infinite error, a sentence on the tensor and the cause.
     """
 
     parts: tuple[ComparedPart, ...]
@@ -54,6 +55,7 @@ class Comparison:
     error_db: float | None
     samples: int
     generated: bool
+    notes: tuple[str, ...] = ()
 
     @property
     def worst(self) -> int | None:
@@ -92,7 +94,8 @@ class Comparison:
     def _remarks(self) -> list[str]:
         remarks = [
             f"Each error is the largest on {plural(self.samples, 'sample')}, as a share of its "
-            "tensor's range. More dB is less noise."
+            "tensor's range. More dB is less noise.",
+            *self.notes,
         ]
         if self.generated:
             remarks.append(f"The sample was made up. Give real ones with {option('inputs')}.")
@@ -103,9 +106,11 @@ class Comparison:
             return [
                 *remarks,
                 f"{unranked} parts each change an output's shape or make it NaN, so the outputs "
-                f"cannot rank them. Going by the finite errors alone, the worst is part "
+                f"cannot rank them. Going by their finite errors under `alone`, the worst is part "
                 f"{self.worst}, {printable(worst.file)}.",
             ]
+        if worst.at_outputs == math.inf:
+            return [*remarks, f"Worst: part {self.worst}, {printable(worst.file)}."]
         return [
             *remarks,
             f"Worst: part {self.worst}, {printable(worst.file)}. Alone it moves the outputs "

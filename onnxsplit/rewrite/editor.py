@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import NodeProto, OperatorSetIdProto, helper, numpy_helper
+from onnx import NodeProto, OperatorSetIdProto, SparseTensorProto, helper, numpy_helper
 
 from ..model.model import Item, Model, Weight, copy_of, function_id, standard, weight_name
 from ..model.read import make_item
@@ -34,7 +34,7 @@ class Editor:
         return fresh_name(name, self._taken)
 
     def is_overridable(self, name: str) -> bool:
-        """Tell whether a feed may override the weight `name`."""
+        """Tell whether a feed may override the weight `name`, which ONNX allows from IR 4 on."""
         return self._header.ir_version >= 4 and name in self._inputs
 
     def add_weight(self, weight: Weight) -> str:
@@ -100,7 +100,7 @@ def rebuilt(
 ) -> Model:
     """Return a model with other nodes and weights. A dropped weight is dropped as an input too."""
     # Dense weights come before sparse ones, as they do when a file is read.
-    kept = sorted(weights, key=lambda item: hasattr(item.proto, "values"))
+    kept = sorted(weights, key=lambda item: isinstance(item.proto, SparseTensorProto))
     gone = {weight_name(w.proto) for w in model.weights} - {weight_name(w.proto) for w in kept}
     header = copy_of(model.header)
     del header.graph.input[:]

@@ -33,11 +33,13 @@ _TRUE, _CHAINED = "true", "chained"
 
 
 @dataclass
-class Error:
+class Deviation:
     """The distance of some tensors from their true values, over all samples."""
 
     share: float = 0.0
     """The largest error, as a share of its tensor's range; or the share of labels that differ."""
+    cause: str = ""
+    """Why the error is infinite, if it is."""
     _signal: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     _noise: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
@@ -56,6 +58,8 @@ class Error:
         self.share = max(self.share, apart.error, apart.flipped / max(apart.labels, 1))
         if apart.error == math.inf:
             self._noise[name] = math.inf
+            fault = "is NaN or infinite in other places" if apart.fits else "has another shape"
+            self.cause = self.cause or f"{name!r} {fault}"
             return
         for theirs, ours in zip(true, found, strict=True):
             if is_float(theirs):
@@ -84,10 +88,10 @@ class Accuracy:
         self._manifest, self._roles, self._router = manifest, roles, Router(manifest)
         self._samples, self._waiting = samples, waiting
         self._outputs = [port.name for port in manifest.outputs]
-        self.alone = [Error() for _ in manifest.parts]
-        self.chained = [Error() for _ in manifest.parts]
-        self.at_outputs = [Error() for _ in manifest.parts]
-        self.whole = Error()
+        self.alone = [Deviation() for _ in manifest.parts]
+        self.chained = [Deviation() for _ in manifest.parts]
+        self.at_outputs = [Deviation() for _ in manifest.parts]
+        self.whole = Deviation()
         """The error in the model's outputs, through all the edited parts."""
 
     def measure(self, original: Side, edited: Side) -> None:
@@ -95,7 +99,7 @@ class Accuracy:
         for sample in self._samples:
             for track in (_TRUE, _CHAINED):
                 self._waiting[f"{track}/{sample}"] = dict(self._waiting[sample])
-        own: dict[str, Error] = {}
+        own: dict[str, Deviation] = {}
         with phase("compare", len(self._manifest.parts), "part") as advance:
             for index, entry in enumerate(self._manifest.parts):
                 track = f"part {index}"
@@ -127,7 +131,7 @@ class Accuracy:
                             raise on_sample(error, sample, self._samples) from error
                         self._waiting[f"{tracks[track]}/{sample}"] = request.values
 
-    def _compare(self, track: str, names: Iterable[str], error: Error) -> None:
+    def _compare(self, track: str, names: Iterable[str], error: Deviation) -> None:
         """Add to `error` how far the tensors `names` on a track are from their true values."""
         for sample in self._samples:
             feeds = self._waiting[sample]

@@ -2,6 +2,8 @@
 
 import logging
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -68,3 +70,29 @@ def test_verbose_prints_the_log_and_leaves_the_logger_as_it_was(cli, chain):
     assert "chose 2 parts" in cli(chain, "-n", 2, "-v")[2]
     assert (logger.handlers, logger.level) == ([], logging.NOTSET)
     assert cli(chain, "-n", 2, "--force")[2] == "" and Path("plain_chain.parts").exists()
+
+
+def test_a_split_goes_on_when_the_reader_of_its_log_has_gone(chain, tmp_path):
+    command = [sys.executable, "-m", "onnxsplit", chain, "-n", "2", "-o", tmp_path / "out", "-v"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        process.stderr.close()
+    assert process.returncode == 0 and (tmp_path / "out/manifest.json").exists()
+
+
+def test_bars_leave_nothing_behind_in_each_other_or_in_the_log(chain, capsys, caplog):
+    def on_screen(line):
+        """Give each state of a line whose carriage returns write over it."""
+        shown = ""
+        for text in line.split("\r"):
+            shown = text + shown[len(text) :]
+            yield shown.strip()
+
+    logger, handler = logging.getLogger("onnxsplit"), logging.StreamHandler(sys.stderr)
+    logger.addHandler(handler)
+    try:
+        with caplog.at_level(logging.INFO, "onnxsplit"):
+            onnxsplit.plan_split(chain, 2, progress=True)
+    finally:
+        logger.removeHandler(handler)
+    states = {state for line in capsys.readouterr().err.split("\n") for state in on_screen(line)}
+    assert "find roles..." in states and states <= {"", *caplog.messages}

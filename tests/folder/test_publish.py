@@ -144,3 +144,7 @@ def test_a_second_run_does_not_disturb_the_first(chain, tmp_path):
         second = python("-m", "onnxsplit", chain, "-n", 2, "-o", tmp_path / "out")
         assert second.returncode == 2 and "another onnxsplit is writing" in second.stderr
     assert snapshot(tmp_path / "out") == {"a": b"the first run's"}
+
+
+def test_a_folder_below_a_file_is_refused_before_the_work(refused, chain):
+    assert f"{chain.name}' is not a folder" in refused(chain, "-n", 2, "-o", chain / "parts")

@@ -379,6 +379,7 @@ def test_a_selection_whose_size_changes_is_not_blamed_for_that(tmp_path):
     found = compare_folders(tmp_path / "parts", edited, inputs={"x": np.arange(0, 9, 0.01, "f4")})
     assert [part.at_outputs for part in found.parts] == [np.inf, np.inf]
     assert found.worst == 0 and "cannot rank them" in " ".join(str(found).split())
+    assert found.notes[1].startswith("With part 1 edited, 'y' has another shape")
 
 
 @pytest.mark.parametrize("decoder", [causal_decoder, fused_decoder, tiny_decoder])
