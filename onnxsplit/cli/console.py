@@ -20,7 +20,7 @@ def warn(text: str) -> None:
     """Print a message on stderr. If its reader has gone, the work goes on without messages."""
     try:
         print(printable_lines(text), file=sys.stderr)
-    except BrokenPipeError:
+    except OSError:  # on Windows, a closed pipe is no BrokenPipeError
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 

@@ -46,7 +46,7 @@ class DuplicateFinder:
         for chunk in data.chunks():
             checksum = zlib.crc32(chunk, checksum)
         suspects = self._by_hash[form, checksum]
-        original = next((m for m, other in suspects if data.first_difference(other) is None), None)
+        original = next((m for m, other in suspects if data.equals(other)), None)
         if original is None:
             suspects.append((found[0], data))
         return self._originals.setdefault(found[0], original or found[0])

@@ -58,6 +58,6 @@ def _interleave_to(pieces: Sequence[Payload], source: Payload, rows: int) -> boo
                 np.frombuffer(block.whole(), np.uint8).reshape(count, -1) for block in blocks
             ]
             joined = InMemory(np.hstack(columns).tobytes())
-        if joined.first_difference(expected) is not None:
+        if not joined.equals(expected):
             return False
     return True
