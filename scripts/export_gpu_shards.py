@@ -47,4 +47,5 @@ def _is_simple(model: str, gpus: str, output: Path) -> bool:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a tensor's letters
     sys.exit(main(sys.argv[1:]))
