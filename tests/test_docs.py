@@ -99,12 +99,11 @@ def test_the_references_have_every_command_and_every_public_name():
     assert sorted(names) == sorted(onnxsplit.__all__)
 
 
-def test_the_manual_names_methods_of_a_session_that_a_pipeline_lacks():
+def test_the_manual_names_just_the_methods_of_a_session_that_a_pipeline_lacks():
     page = (DOCS / "devices.rst").read_text("utf-8")
     listing = page[page.index("lacks") : page.index("Optimum")]
     session = {name for name in dir(onnxruntime.InferenceSession) if not name.startswith("_")}
-    lacking = session & set(re.findall(r"``(\w+)``", listing))
-    assert len(lacking) > 8 and lacking.isdisjoint(dir(onnxsplit.Pipeline))
+    assert session & set(re.findall(r"``(\w+)``", listing)) == session - {*dir(onnxsplit.Pipeline)}
 
 
 def test_the_files_that_a_contributor_is_sent_to_exist():

@@ -1,6 +1,5 @@
 """`run_folder`: some samples through the parts, with their outputs and each part's feeds saved."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,7 +10,7 @@ from ..arguments import option
 from ..errors import InputError, RunError
 from ..export.runner import holds_arrays, save
 from ..folder.manifest import FolderPath, Manifest, part_names, real_path, source_of
-from ..folder.publish import check_result_file, staged_files, whole_file
+from ..folder.publish import check_result_file, file_in_the_way, staged_files, whole_file
 from ..ort.feeds import FeedSource
 from ..ort.ports import element_of, numpy_lacks
 from ..ort.sessions import Libraries
@@ -75,30 +74,29 @@ def run_folder(
         >>> onnxsplit.run_folder("parts", feeds)["logits"].shape
         (1, 3, 1000)
     """
-    with showing_progress(progress):
+    with showing_progress(progress), ExitStack() as stack:
         folder, manifest = open_to_run(folder)
         samples = Samples(inputs)
         targets = _Targets(folder, manifest, samples, output, boundaries)
-        with ExitStack() as stack:
-            save_outputs, watch, scratch = stack.enter_context(targets.staged())
-            waiting = stack.enter_context(waiting_room(samples, scratch))
-            samples.load_into(waiting, manifest.inputs, roles_of(folder, manifest, {}))
-            if micro_batch is None and ray is None:
-                openers = stage_openers(folder, manifest, devices, threads, custom_ops)
-                run_in_turn(manifest, openers, samples.names, waiting, watch)
-            else:
-                options: dict[str, Any] = {"micro_batch": micro_batch, "custom_ops": custom_ops}
-                with Pipeline(folder, devices, threads, ray=ray, **options) as pipe:
-                    _run_in_pipeline(pipe, manifest, samples.names, waiting, watch)
-            results = {}
-            for sample in samples.names:
-                values = waiting[sample]
-                outputs = {port.name: values[port.name] for port in manifest.outputs}
-                if output is not None:
-                    save_outputs(sample, outputs)
-                elif boundaries is None:
-                    results[sample] = outputs
-        return targets.paths or (results if samples.is_a_folder else results[samples.names[0]])
+        save_outputs, watch, scratch = stack.enter_context(targets.staged())
+        waiting = stack.enter_context(waiting_room(samples, scratch))
+        samples.load_into(waiting, manifest.inputs, roles_of(folder, manifest, {}))
+        if micro_batch is None and ray is None:
+            openers = stage_openers(folder, manifest, devices, threads, custom_ops)
+            run_in_turn(manifest, openers, samples.names, waiting, watch)
+        else:
+            options: dict[str, Any] = {"micro_batch": micro_batch, "custom_ops": custom_ops}
+            with Pipeline(folder, devices, threads, ray=ray, **options) as pipe:
+                _run_in_pipeline(pipe, manifest, samples.names, waiting, watch)
+        results = {}
+        for sample in samples.names:
+            values = waiting[sample]
+            outputs = {port.name: values[port.name] for port in manifest.outputs}
+            if output is not None:
+                save_outputs(sample, outputs)
+            elif boundaries is None:
+                results[sample] = outputs
+    return targets.paths or (results if samples.is_a_folder else results[samples.names[0]])
 
 
 def _run_in_pipeline(
@@ -193,8 +191,7 @@ def _check_replaceable(paths: Sequence[Path], protected: Sequence[Path | None]) 
     """Raise InputError if writing some files would destroy a folder, or a file that is read."""
     taken = {real_path(path) for path in protected if path}
     for path in paths:
-        blocker = next(each for each in path.absolute().parents if os.path.lexists(each))
-        if not blocker.is_dir():
+        if blocker := file_in_the_way(path.absolute().parent):
             raise InputError(f"{str(blocker)!r} is a file, and many samples need a folder.")
         if real_path(path) in taken or path.is_dir():
             raise InputError(f"writing {str(path)!r} would destroy it. Name another folder.")

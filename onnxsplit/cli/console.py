@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TextIO
 
 from ..progress import PUBLISHED, Advance, Bars, Observer, logger
 from ..report.text import columns, printable_lines
@@ -21,7 +22,12 @@ def warn(text: str) -> None:
     try:
         print(printable_lines(text), file=sys.stderr)
     except OSError:  # on Windows, a closed pipe is no BrokenPipeError
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+        discard(sys.stderr)
+
+
+def discard(stream: TextIO) -> None:
+    """Send the rest of a stream nowhere, so that no later write or flush fails."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextmanager

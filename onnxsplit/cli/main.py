@@ -16,7 +16,7 @@ from functools import partial
 from ..arguments import on_command_line
 from ..errors import OnnxSplitError, VerificationError
 from ..progress import observing
-from .console import Console, showing_the_log, warn
+from .console import Console, discard, showing_the_log, warn
 from .parser import parse
 from .status import BAD_INPUT, DIFFERENT, DONE, INTERRUPTED, UNFORESEEN
 
@@ -62,7 +62,7 @@ def _exit_status(work: Callable[[], int], verbose: bool = False) -> int:
         return DIFFERENT if isinstance(error, VerificationError) else BAD_INPUT
     except OSError as error:
         if _is_a_closed_pipe(error):  # as in `onnxsplit inspect model.onnx | head`
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            discard(sys.stdout)
             return DONE
         about = f" ({str(error.filename)!r})" if error.filename else ""
         warn(

@@ -42,9 +42,8 @@ class Destination:
         self.shown, self.folder = repr(str(folder)), real_path(folder)
         self._option, self._force = option(named_by), force
         self._protected = set(map(real_path, protected))
-        existing = next(filter(os.path.lexists, [self.folder, *self.folder.parents]), None)
-        if existing and not existing.is_dir():
-            shown = self.shown if existing == self.folder else repr(str(existing))
+        if blocker := file_in_the_way(self.folder):
+            shown = self.shown if blocker == self.folder else repr(str(blocker))
             raise InputError(f"{shown} is not a folder. Name one with {self._option}.")
         # The work folder must be on the same file system, for renames to be atomic.
         beside = not self.folder.exists() or (
@@ -135,6 +134,12 @@ class Destination:
         moves = [(folder / path, work / "old" / path) for path in reversed(leaving)]
         moves += [(new / path, folder / path) for path in self._arriving(names, leaving)]
         _move_all(work, moves)
+
+
+def file_in_the_way(folder: Path) -> Path | None:
+    """Return what keeps a folder from being made, at its absolute path or above, if anything."""
+    existing = next(filter(os.path.lexists, [folder, *folder.parents]), None)
+    return None if existing is None or existing.is_dir() else existing
 
 
 def is_a_name_of_ours(name: str) -> bool:

@@ -74,6 +74,10 @@ def standard(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
+def is_sparse(weight: Item[Weight]) -> bool:
+    return isinstance(weight.proto, SparseTensorProto)
+
+
 def weight_name(weight: Weight) -> str:
     return weight.name if isinstance(weight, TensorProto) else weight.values.name
 

@@ -12,7 +12,16 @@ from ..folder.manifest import Manifest, PartEntry
 from ..graph.flow import Flow
 from ..graph.value_type import forget_sizes, parse_type
 from ..model.equality import difference, same_tensor
-from ..model.model import FunctionId, Item, Model, Weight, called_id, copy_of, function_id
+from ..model.model import (
+    FunctionId,
+    Item,
+    Model,
+    Weight,
+    called_id,
+    copy_of,
+    function_id,
+    is_sparse,
+)
 from ..model.read import make_item
 from ..model.store import Store
 from ..model.walk import all_nodes, all_subgraphs, defined_names, fresh_name, rename
@@ -48,7 +57,7 @@ def join_edited(manifest: Manifest, parts: Sequence[Model], opsets: Mapping[str,
         parts[0],
         header=header,
         nodes=merger.nodes,
-        weights=sorted(merger.weights.values(), key=_is_sparse),
+        weights=sorted(merger.weights.values(), key=is_sparse),
         functions=list(merger.functions.values()),
         store=merger.store,
         data_files=tuple(path for part in parts for path in part.data_files),
@@ -113,7 +122,7 @@ class _Merger:
             """
             in_others_subgraphs = self._in_subgraphs[name] > (name in own_inner)
             if name not in ports and (name in self._defined or in_others_subgraphs):
-                names[name] = self._fresh(name)
+                names[name] = fresh_name(name, self._in_use)
             self._defined.add(names.get(name, name))
             return names.get(name, name)
 
@@ -180,7 +189,11 @@ class _Merger:
         """Return a node with its values renamed by `names`, and a name that no other node has."""
         node = copy_of(item.proto)
         if has_subgraphs or not names.keys().isdisjoint([*node.input, *node.output]):
-            rename(node, names, lambda name: self._fresh(name) if name in self._ports else name)
+            rename(
+                node,
+                names,
+                lambda name: fresh_name(name, self._in_use) if name in self._ports else name,
+            )
         while node.name and node.name in self._node_names:
             node.name += "_"
         self._node_names.add(node.name)
@@ -202,9 +215,6 @@ class _Merger:
         """Tell whether an earlier part computes the same constant, under the same name."""
         earlier = self._constants.get(next(filter(None, constant.proto.output)))
         return earlier is not None and not difference(constant, self.store, earlier, self.store)
-
-    def _fresh(self, name: str) -> str:
-        return fresh_name(name, self._in_use)
 
 
 def _check_fixed_sizes(manifest: Manifest) -> None:
@@ -238,10 +248,6 @@ def _declared(port: Port) -> ValueInfoProto:
 def _call_of(function: FunctionId) -> NodeProto:
     domain, name, overload = function
     return NodeProto(domain=domain, op_type=name, overload=overload)
-
-
-def _is_sparse(weight: Item[Weight]) -> bool:
-    return not isinstance(weight.proto, TensorProto)
 
 
 def _replace_all(field: Any, values: Iterable[Any]) -> None:

@@ -63,11 +63,9 @@ class Comparison:
 
         Among parts that harm them equally, it is the one with the largest finite error `alone`.
         """
-        if not any(part.alone for part in self.parts):
-            return None
         harm = [(p.at_outputs, p.alone if p.alone < math.inf else 0) for p in self.parts]
         differing = (index for index, part in enumerate(self.parts) if part.alone)
-        return max(differing, key=harm.__getitem__)
+        return max(differing, key=harm.__getitem__, default=None)
 
     def to_dict(self) -> dict[str, Any]:
         """Convert the comparison to what ``onnxsplit compare --json`` prints.

@@ -6,9 +6,18 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import NodeProto, OperatorSetIdProto, SparseTensorProto, helper, numpy_helper
+from onnx import NodeProto, OperatorSetIdProto, helper, numpy_helper
 
-from ..model.model import Item, Model, Weight, copy_of, function_id, standard, weight_name
+from ..model.model import (
+    Item,
+    Model,
+    Weight,
+    copy_of,
+    function_id,
+    is_sparse,
+    standard,
+    weight_name,
+)
 from ..model.read import make_item
 from ..model.walk import all_subgraphs, defined_names, fresh_name, names_read
 
@@ -100,7 +109,7 @@ def rebuilt(
 ) -> Model:
     """Return a model with other nodes and weights. A dropped weight is dropped as an input too."""
     # Dense weights come before sparse ones, as they do when a file is read.
-    kept = sorted(weights, key=lambda item: isinstance(item.proto, SparseTensorProto))
+    kept = sorted(weights, key=is_sparse)
     gone = {weight_name(w.proto) for w in model.weights} - {weight_name(w.proto) for w in kept}
     header = copy_of(model.header)
     del header.graph.input[:]
