@@ -14,7 +14,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 FLOAT, INT64, STRING = TensorProto.FLOAT, TensorProto.INT64, TensorProto.STRING
-ML = "ai.onnx.ml"
+FLOAT16, INT32 = TensorProto.FLOAT16, TensorProto.INT32
+ML, MICROSOFT = "ai.onnx.ml", "com.microsoft"
 info = helper.make_tensor_value_info
 
 
@@ -68,6 +69,8 @@ class Builder:
         if self.data is not None:
             self.data.close()
         opsets = [helper.make_opsetid("", 17), helper.make_opsetid(ML, 3)]
+        if any(node.domain == MICROSOFT for node in self.nodes):
+            opsets.append(helper.make_opsetid(MICROSOFT, 1))
         model = onnx.ModelProto(ir_version=8, opset_import=opsets)
         model.graph.name = self.path.stem
         model.graph.node.extend(self.nodes)
@@ -131,6 +134,89 @@ def decoder(folder: Path, scale: float) -> None:
 def embedded(folder: Path, scale: float) -> None:
     """1.3 GB of weights inside the model file, 24 layers."""
     transformer(Builder(folder, "embedded"), int(24 * scale), 1024, 16000)
+
+
+def fused_transformer(
+    b: Builder,
+    layers: int,
+    int4: bool = False,
+    heads: tuple[int, int, int] = (32, 8, 128),
+    inner: int = 14336,
+    vocabulary: int = 128256,
+) -> None:
+    """A float16 decoder as onnxruntime-genai builds it for CUDA, by default of Llama 3 8B's shape.
+
+    `heads` has the numbers of query heads and of key-value heads, and their size.
+    """
+    queries, groups, size = heads
+    width = queries * size
+    pool = (b.rng.random(1 << 22, np.float32) - 0.5) * (2 / width**0.5)
+
+    def drawn(source: np.ndarray, *shape: int) -> str:
+        """Repeating a pool is far faster than drawing billions of numbers."""
+        return b.weight(np.resize(source[1 + 2 * len(b.weights) :], shape))
+
+    halves, nibbles = pool.astype(np.float16), b.rng.integers(0, 256, len(pool), np.uint8)
+
+    def linear(x: str, rows: int, columns: int, out: str = "") -> str:
+        if not int4:
+            return b.op("MatMul", x, drawn(halves, rows, columns), out=out)
+        packed = drawn(nibbles, columns, rows // 32, 16), drawn(halves / 4, columns, rows // 32)
+        sizes = {"K": rows, "N": columns, "bits": 4, "block_size": 32}
+        return b.op("MatMulNBits", x, *packed, out=out, domain=MICROSOFT, **sizes)
+
+    def add_and_norm(x: str, skip: str) -> tuple[str, str]:
+        gain = b.weight(np.float16(1 + b.random(1, width)[0] / 10))
+        normed = b.op("SkipSimplifiedLayerNormalization", x, skip, gain, domain=MICROSOFT)
+        b.nodes[-1].output.extend(["", "", f"{normed}_sum"])
+        return f"{normed}_sum", normed
+
+    inputs = [
+        info("input_ids", INT64, ["batch_size", "sequence_length"]),
+        info("attention_mask", INT64, ["batch_size", "total_sequence_length"]),
+    ]
+    outputs = [info("logits", FLOAT16, ["batch_size", "sequence_length", vocabulary])]
+    feeds = {
+        "input_ids": b.rng.integers(0, vocabulary, (1, 4)),
+        "attention_mask": np.ones((1, 4), np.int64),
+    }
+    seen = b.op("ReduceSum", "attention_mask", b.ints(1), keepdims=0)
+    last = b.op("Cast", b.op("Sub", seen, b.ints(1)), to=INT32)
+    columns = b.op("Gather", b.op("Shape", "attention_mask"), b.weight(np.array(1, np.int64)))
+    total = b.op("Cast", columns, to=INT32)
+    angles = np.outer(np.arange(8192), 5e5 ** -(np.arange(size // 2) / (size // 2)))
+    rotary = [b.weight(np.float16(wave(angles))) for wave in (np.cos, np.sin)]
+    x = b.op("Gather", drawn(halves * 50, vocabulary, width), "input_ids")
+    h = b.op("SimplifiedLayerNormalization", x, b.weight(np.ones(width, np.float16)))
+    for layer in range(layers):
+        pasts, presents = (
+            [f"{when}.{layer}.{what}" for what in ("key", "value")]
+            for when in ("past_key_values", "present")
+        )
+        for ports, names, length in (inputs, pasts, "past"), (outputs, presents, "total"):
+            shape = ["batch_size", groups, f"{length}_sequence_length", size]
+            ports += [info(name, FLOAT16, shape) for name in names]
+        feeds |= dict.fromkeys(pasts, np.zeros((1, groups, 0, size), np.float16))
+        operands = linear(h, width, width + 2 * groups * size), "", "", *pasts, last, total, *rotary
+        counts = {"num_heads": queries, "kv_num_heads": groups, "do_rotary": 1}
+        mixed = b.op("GroupQueryAttention", *operands, domain=MICROSOFT, **counts)
+        b.nodes[-1].output.extend(presents)
+        x, h = add_and_norm(x, linear(mixed, width, width))
+        gate = linear(h, width, inner)
+        gated = b.op("Mul", b.op("Mul", gate, b.op("Sigmoid", gate)), linear(h, width, inner))
+        x, h = add_and_norm(x, linear(gated, inner, width))
+    linear(h, width, vocabulary, out="logits")
+    b.save(inputs, outputs, feeds)
+
+
+def llama(folder: Path, scale: float) -> None:
+    """16 GB of float16 in the shape of Llama 3 8B, 32 layers of GroupQueryAttention."""
+    fused_transformer(Builder(folder, "llama", external=True), int(32 * scale))
+
+
+def llama_int4(folder: Path, scale: float) -> None:
+    """The same in 5.3 GB, with MatMulNBits for its products."""
+    fused_transformer(Builder(folder, "llama_int4", external=True), int(32 * scale), int4=True)
 
 
 def deep(folder: Path, scale: float) -> None:
@@ -238,7 +324,7 @@ def repeats(folder: Path, scale: float) -> None:
 
 MODELS: dict[str, Callable[[Path, float], None]] = {
     build.__name__: build
-    for build in (decoder, embedded, deep, encoders, branches, forest, repeats)
+    for build in (decoder, embedded, llama, llama_int4, deep, encoders, branches, forest, repeats)
 }
 
 if __name__ == "__main__":

@@ -139,18 +139,18 @@ def decoder_with_cache(repo: str, dynamo: bool, path: Path) -> Feeds:
     return {name: tensor.numpy() for name, tensor in zip(inputs, (*step, *past), strict=True)}
 
 
-def cache_after(path: Path, feeds: Feeds, heads: int) -> Feeds:
+def cache_after(path: Path, feeds: Feeds, heads: int, dtype=np.float32) -> Feeds:
     """Run once with an empty cache and return the cache for the next step."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path)
     slots = [i.name for i in session.get_inputs() if i.name.startswith("past")]
-    empty = dict.fromkeys(slots, np.zeros((1, heads, 0, 64), np.float32))
+    empty = dict.fromkeys(slots, np.zeros((1, heads, 0, 64), dtype))
     presents = [slot.replace("past_key_values", "present") for slot in slots]
     return dict(zip(slots, session.run(presents, feeds | empty), strict=True))
 
 
-def genai_decoder(repo: str, precision: str, path: Path) -> Feeds:
+def genai_decoder(repo: str, precision: str, path: Path, device: str = "cpu") -> Feeds:
     """Fused com.microsoft operators that onnx can neither check nor type."""
     with tempfile.TemporaryDirectory() as scratch:
         command = [
@@ -160,10 +160,11 @@ def genai_decoder(repo: str, precision: str, path: Path) -> Feeds:
             "-m" if repo == SMOLLM else "-i",
             repo,
         ]
-        command += ["-p", precision, "-e", "cpu", "-o", path.parent, "-c", scratch]
+        command += ["-p", precision, "-e", device, "-o", path.parent, "-c", scratch]
         subprocess.run([*command, "--extra_options", "hf_token=false"], check=True)
     ids = rng.integers(100, 20000, (1, 5))
-    cache = cache_after(path, {"input_ids": ids, "attention_mask": np.ones_like(ids)}, heads=3)
+    prompt = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    cache = cache_after(path, prompt, 3, np.float32 if device == "cpu" else np.float16)
     return {"input_ids": np.array([[300]]), "attention_mask": np.ones((1, 6), np.int64)} | cache
 
 
@@ -219,6 +220,8 @@ MODELS: dict[str, Builder] = {
     "smollm2-kv": partial(decoder_with_cache, SMOLLM, True),
     "smollm2-gqa": partial(genai_decoder, SMOLLM, "fp32"),
     "smollm2-int4": partial(genai_decoder, SMOLLM, "int4"),
+    "smollm2-cuda-fp16": partial(genai_decoder, SMOLLM, "fp16", device="cuda"),
+    "smollm2-cuda-int4": partial(genai_decoder, SMOLLM, "int4", device="cuda"),
     "t5-merged": partial(t5_merged, "google-t5/t5-small"),
     "small-kv": partial(with_random_weights, "llama", lambda r, p: decoder_with_cache(r, True, p)),
     "small-gqa": partial(with_random_weights, "llama", lambda r, p: genai_decoder(r, "fp32", p)),
