@@ -6,9 +6,10 @@ from typing import NamedTuple
 from onnx import NodeProto
 
 from ..model.walk import attribute
+from .inference import Types
 from .operation import Operation
 from .operators import head_size
-from .value_type import Dims, Shape
+from .value_type import Dim, Dims, Shape
 
 UNKNOWN_SIZE = 64
 """The size that an estimate assumes when it cannot work one out."""
@@ -21,12 +22,24 @@ class Rule(NamedTuple):
     """The rule for the outputs' dims that hold for every feed, so that a part may declare them."""
     likely: Callable[[NodeProto, int, Sequence[Shape]], Shape | None] | None = None
     """The rule for one output's usual shape, given the operands' shapes. It is not certain."""
+    typed_like: Sequence[int] = ()
+    """For each of the first outputs, the operand whose element type it has.
+
+    onnxruntime tells us the types only of nodes that the CPU can run.
+    """
 
 
-def certain_dims(operation: Operation) -> Sequence[Dims]:
-    """Return the dims of a contrib node's first outputs, with None for those that are in doubt."""
-    rule = _RULES.get(operation.node.op_type, Rule()).certain
-    return rule(operation) if rule else ()
+def certain_types(operation: Operation, inferred: Types) -> Types:
+    """Complete the types that onnxruntime inferred for a contrib node's outputs, if any."""
+    rule, types = _RULES.get(operation.node.op_type, Rule()), list(inferred)
+    for output, place in zip(range(len(types)), rule.typed_like, strict=False):
+        operand = operation.types.get(operation.operand(place))
+        types[output] = types[output] or (operand and operand.element_only())
+    shapes = rule.certain(operation) if rule.certain else ()
+    for output, (typed, dims) in enumerate(zip(types, shapes, strict=False)):
+        if typed and dims is not None:
+            types[output] = typed._replace(dims=dims)
+    return types
 
 
 def likely_shape(node: NodeProto, output: int, operands: Sequence[Shape]) -> Shape | None:
@@ -47,6 +60,55 @@ def _like_the_input(operation: Operation) -> list[Dims]:
 def _skip_normalisation(operation: Operation) -> list[Dims]:
     """Give the input's dims to the result and to the residual sum, but not to the statistics."""
     return [operation.dims(0), None, None, operation.dims(0)]
+
+
+def _like_the_input_twice(operation: Operation) -> list[Dims]:
+    return [operation.dims(0)] * 2
+
+
+def _halved(operation: Operation) -> list[Dims]:
+    """Return the dims of a gated activation, which multiplies its input's two halves."""
+    dims = operation.dims(0)
+    return [(*dims[:-1], dims[-1] // 2 if isinstance(dims[-1], int) else None) if dims else None]
+
+
+def _channels_last_conv(operation: Operation) -> list[Dims]:
+    """Return the dims of a convolution whose image and kernels both have their channels last."""
+    node, image, kernels = operation.node, operation.dims(0), operation.dims(1)
+    if not image or not kernels or len(image) != len(kernels):
+        return [None]
+    rank, padding = len(image) - 2, attribute(node, "auto_pad", b"NOTSET")
+    strides, dilations = (attribute(node, name, [1] * rank) for name in ("strides", "dilations"))
+    pads = attribute(node, "pads", [0] * 2 * rank)
+    if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank):
+        return [None]
+
+    def side(axis: int) -> Dim:
+        size, taps, stride = image[1 + axis], kernels[1 + axis], strides[axis]
+        if not isinstance(taps, int) or stride < 1:
+            return None
+        lost = (taps - 1) * dilations[axis] - pads[axis] - pads[rank + axis]
+        lost = 0 if padding.startswith(b"SAME") else lost
+        if isinstance(size, int):
+            return int((size - lost - 1) // stride + 1)
+        return size if (lost, stride) == (0, 1) else None
+
+    return [(image[0], *map(side, range(rank)), kernels[0])]
+
+
+def _multi_head_attention(operation: Operation) -> list[Dims]:
+    """Return the dims of a MultiHeadAttention's result, which is as wide as its values.
+
+    Keys and values may be packed with the query, or with each other, in a tensor of five axes.
+    """
+    query = operation.dims(0)
+    if not query or len(query) < 3:
+        return [None]
+    values = operation.dims(max(place for place in range(3) if operation.operand(place))) or ()
+    if len(values) == 3:
+        return [(*query[:2], values[2])]
+    heads, size = attribute(operation.node, "num_heads"), values[-1] if values else None
+    return [(*query[:2], heads * size if heads and isinstance(size, int) else None)]
 
 
 def _packed_product(operation: Operation) -> list[Dims]:
@@ -118,26 +180,34 @@ def _likely_lstm(node: NodeProto, output: int, operands: Sequence[Shape]) -> Sha
     return state if output else (sequence[0], *state)
 
 
+_ELEMENTWISE = Rule(certain=_like_the_input, typed_like=[0])
+_SKIP_NORMALISATION = Rule(certain=_skip_normalisation, typed_like=[0])
 _RULES = {
-    "BiasGelu": Rule(certain=_like_the_input),
+    "BiasAdd": _ELEMENTWISE,
+    "BiasGelu": _ELEMENTWISE,
+    "BiasSplitGelu": Rule(certain=_halved, typed_like=[0]),
     "DequantizeLinear": Rule(certain=_like_the_input),
     "DynamicQuantizeLSTM": Rule(likely=_likely_lstm),
     "DynamicQuantizeMatMul": Rule(likely=_likely_product),
     "EmbedLayerNormalization": Rule(likely=_likely_embedding),
-    "FastGelu": Rule(certain=_like_the_input),
+    "FastGelu": _ELEMENTWISE,
     "FusedGemm": Rule(likely=_likely_product),
     "FusedMatMul": Rule(likely=_likely_product),
     "GatherBlockQuantized": Rule(likely=_likely_gather),
-    "Gelu": Rule(certain=_like_the_input),
-    "GroupQueryAttention": Rule(certain=_group_query_attention, likely=_likely_attention),
+    "Gelu": _ELEMENTWISE,
+    "GroupNorm": _ELEMENTWISE,
+    "GroupQueryAttention": Rule(_group_query_attention, _likely_attention, typed_like=[0, 3, 4]),
     "MatMulBnb4": Rule(likely=_likely_packed_product),
     "MatMulIntegerToFloat": Rule(likely=_likely_product),
-    "MatMulNBits": Rule(certain=_packed_product, likely=_likely_packed_product),
+    "MatMulNBits": Rule(_packed_product, _likely_packed_product, typed_like=[0]),
+    "MultiHeadAttention": Rule(certain=_multi_head_attention, typed_like=[0, 0, 0]),
+    "NhwcConv": Rule(certain=_channels_last_conv, typed_like=[0]),
     "QGemm": Rule(likely=_likely_qgemm),
     "QuantizeLinear": Rule(certain=_like_the_input),
-    "QuickGelu": Rule(certain=_like_the_input),
-    "RotaryEmbedding": Rule(certain=_like_the_input),
+    "QuickGelu": _ELEMENTWISE,
+    "RotaryEmbedding": _ELEMENTWISE,
     "SimplifiedLayerNormalization": Rule(certain=_like_the_input),
-    "SkipLayerNormalization": Rule(certain=_skip_normalisation),
-    "SkipSimplifiedLayerNormalization": Rule(certain=_skip_normalisation),
+    "SkipGroupNorm": Rule(certain=_like_the_input_twice, typed_like=[0, 0]),
+    "SkipLayerNormalization": _SKIP_NORMALISATION,
+    "SkipSimplifiedLayerNormalization": _SKIP_NORMALISATION,
 }

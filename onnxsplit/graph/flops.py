@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from onnx import NodeProto
 
 from ..model.walk import all_nodes, attribute
+from .attention import PAST_PLACES, key_count, score_count
 from .flow import Flow
 from .task_constants import TaskConstants
 from .value_type import Shape
@@ -16,10 +17,14 @@ _MATMULS = {
     *("DynamicQuantizeMatMul", "FusedMatMul", "MatMul", "MatMulBnb4", "MatMulInteger"),
     *("MatMulIntegerToFloat", "MatMulNBits", "QLinearMatMul", "FusedGemm", "Gemm", "QGemm"),
 }
-_KERNEL_PLACES = {"Conv": 1, "ConvInteger": 1, "FusedConv": 1, "NhwcFusedConv": 1, "QLinearConv": 3}
+_KERNEL_PLACES = {
+    **dict.fromkeys(["Conv", "ConvInteger", "FusedConv", "NhwcConv", "NhwcFusedConv"], 1),
+    "QLinearConv": 3,
+}
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4, "DynamicQuantizeLSTM": 4}
-_PAST_PLACES = {"Attention": 4, "GroupQueryAttention": 3, "MultiHeadAttention": 6, "QAttention": 8}
-_COUNTED = {*_MATMULS, *_KERNEL_PLACES, *_GATES, *_PAST_PLACES, "ConvTranspose", "Einsum"}
+_COUNTED = {*_MATMULS, *_KERNEL_PLACES, *_GATES, *PAST_PLACES, "ConvTranspose", "Einsum"}
+_SOFTMAX = 8
+"""The cost of a score within fused attention: the bytes that a Softmax would read and write."""
 
 
 def estimate_flops(
@@ -35,6 +40,7 @@ def estimate_flops(
             node = flow.nodes[task]
             operands = [shapes.get(name, ()) for name in node.input[:]]
             costs[task] = 2.0 * _multiply_adds(node, operands, shapes.get(writes[0], ()))
+            costs[task] += _SOFTMAX * score_count(node, shapes)
         elif task in flow.control_flow or (calls and flow.functions.called_by(flow.nodes[task])):
             # Assume that the body applies each of its weights once to each token or pixel.
             data = [n for n in (*flow.reads[task], *writes) if n not in flow.constants]
@@ -83,13 +89,6 @@ def _multiply_adds(node: NodeProto, operands: list[Shape], result: Shape) -> int
                 )
             )
         return math.prod(extents.values())
-    return _attention(node, first, second, padded[_PAST_PLACES[op]], result)
-
-
-def _attention(node: NodeProto, query: Shape, key: Shape, past: Shape, result: Shape) -> int:
-    """Count the multiply-adds of attention's scores, their weighted sum, and any projections."""
-    projects = len(key) == 2
-    projection = math.prod(query[:-1]) * math.prod(key) if projects else 0
-    keys = query if projects or not key else key
-    length = math.prod(keys[-2:-1]) + (past[-2] if len(past) > 1 else 0)
-    return projection + 2 * math.prod(result) * length
+    # Attention: any projections, and then the scores and their weighted sum.
+    projections = math.prod(first[:-1]) * math.prod(second) if len(second) == 2 else 0
+    return projections + 2 * math.prod(result) * key_count(node, operands)

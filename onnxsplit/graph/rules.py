@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from ..model.model import standard
 from ..model.walk import attribute
-from .contrib import certain_dims
+from .contrib import certain_types
 from .inference import Types
 from .operation import Operation
 from .operators import MICROSOFT, ML, is_standard
@@ -37,9 +37,7 @@ def by_our_rules(operation: Operation, inferred: Types) -> Types:
     if domain in ("", MICROSOFT) and op in _RULES and found and found[0]:
         found[0] = found[0]._replace(dims=_RULES[op](operation))
     if domain in ("", MICROSOFT) and not is_standard(domain, op):
-        for place, (typed, dims) in enumerate(zip(found, certain_dims(operation), strict=False)):
-            if typed and dims is not None:
-                found[place] = typed._replace(dims=dims)
+        return certain_types(operation, found)
     return found
 
 

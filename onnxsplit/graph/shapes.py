@@ -29,14 +29,7 @@ def estimate_shapes(
     The certain `types` give a shape wherever all their sizes are numbers or names of input axes.
     Another pass over the model estimates the rest.
     """
-    named_sizes = {
-        dim.dim_param: size
-        for name, shape in fed.items()
-        for dim, size in zip(
-            flow.declared_inputs[name].type.tensor_type.shape.dim, shape, strict=False
-        )
-        if dim.dim_param
-    }
+    named_sizes = _named_sizes(flow, fed)
     resolved = {typed: _resolve(typed, named_sizes) for typed in set(types.values())}
     shapes = {
         name: shape for name, typed in types.items() if (shape := resolved[typed]) is not None
@@ -50,16 +43,43 @@ def estimate_shapes(
         for name in flow.declared_inputs
         if name in types
     }
-    estimated = _Estimate(flow, inference, named_sizes).run(inputs)
-    return {name: _sizes(typed) for name, typed in estimated.items()} | shapes
+    estimated = _Estimate(flow, inference, named_sizes, UNKNOWN_SIZE).run(inputs)
+    return {name: sizes_of(typed) for name, typed in estimated.items()} | shapes
+
+
+def least_types(flow: Flow, inference: Inference, fed: Mapping[str, Shape]) -> dict[str, ValueType]:
+    """Return a type for each value at the shapes in `fed`, with 1 for each size that is unknown.
+
+    Guesses multiply, and must not make a model seem too large to run.
+    """
+    declared = {name: value_type(value.type) for name, value in flow.declared_inputs.items()}
+    inputs = {
+        name: typed._replace(dims=fed.get(name, typed.dims))
+        for name, typed in declared.items()
+        if typed
+    }
+    return _Estimate(flow, inference, _named_sizes(flow, fed), 1).run(inputs)
+
+
+def _named_sizes(flow: Flow, fed: Mapping[str, Shape]) -> dict[str, int]:
+    return {
+        dim.dim_param: size
+        for name, shape in fed.items()
+        for dim, size in zip(
+            flow.declared_inputs[name].type.tensor_type.shape.dim, shape, strict=False
+        )
+        if dim.dim_param
+    }
 
 
 class _Estimate(Propagation):
     """A pass that gives every value a size on every axis, by guessing if it must."""
 
-    def __init__(self, flow: Flow, inference: Inference, named_sizes: Mapping[str, int]) -> None:
+    def __init__(
+        self, flow: Flow, inference: Inference, named_sizes: Mapping[str, int], guess: int
+    ) -> None:
         super().__init__(flow, inference)
-        self._named_sizes = named_sizes
+        self._named_sizes, self._guess = named_sizes, guess
 
     def believe(self, operation: Operation, inferred: ValueType) -> ValueType:
         return inferred
@@ -70,23 +90,23 @@ class _Estimate(Propagation):
         """Fill what inference left open from the operator's rule, the file, or else a guess."""
         if typed and typed.dims is not None and None not in typed.dims:
             return typed
-        operands = [_sizes(known.types.get(read)) for read in node.input] or [()]
+        operands = [sizes_of(known.types.get(read), self._guess) for read in node.input] or [()]
         hint = value_type(known.hints[name], self._named_sizes) if name in known.hints else None
         evidence = [
             typed and typed.dims,
             likely_shape(node, list(node.output).index(name), operands),
             hint and hint.dims and tuple(self._named_sizes.get(d, d) for d in hint.dims),  # type: ignore[arg-type]
-            (UNKNOWN_SIZE,) if node.op_type == "Range" else operands[0],
+            (self._guess,) if node.op_type == "Range" else operands[0],
         ]
         found = [dims for dims in evidence if dims is not None]
         rank = len(found[0])
-        guess = (*found[-1][:1], *[UNKNOWN_SIZE] * rank)[:rank]
+        guess = (*found[-1][:1], *[self._guess] * rank)[:rank]
         dims = combined_dims([*found, guess])
         return (typed or hint or ValueType(TensorProto.FLOAT, None))._replace(dims=dims)
 
     def either(self, first: ValueType, second: ValueType) -> ValueType:
         """Return the larger type, since the other may be the placeholder in an opened If."""
-        return max(first, second, key=lambda typed: math.prod(_sizes(typed)))
+        return max(first, second, key=lambda typed: math.prod(sizes_of(typed)))
 
     def loop_state(self, before: ValueType, after: ValueType) -> ValueType:
         return before
@@ -99,9 +119,10 @@ class _Estimate(Propagation):
         return most if unconditional or (most or 0) < _MOST_ITERATIONS else None
 
 
-def _sizes(typed: ValueType | None) -> Shape:
+def sizes_of(typed: ValueType | None, guess: int = UNKNOWN_SIZE) -> Shape:
+    """Return a type's sizes, with a `guess` for each that is not a number."""
     dims = typed.dims or () if typed else ()
-    return tuple(max(dim, 0) if isinstance(dim, int) else UNKNOWN_SIZE for dim in dims)
+    return tuple(max(dim, 0) if isinstance(dim, int) else guess for dim in dims)
 
 
 def _resolve(typed: ValueType, named_sizes: Mapping[str, int]) -> Shape | None:

@@ -68,8 +68,10 @@ def test_flops_and_bytes_give_different_cuts(pyramid):
         ("uint8[3,8] x", "MatMulInteger(x, w)", {"w": np.ones((8, 6), np.uint8)}, 3 * 8 * 6),
         ("float[5,2,8] x", "GRU<hidden_size=4>(x, w, r)", {"w": (1, 12, 8), "r": (1, 12, 4)}, 1440),
         ("float[2,3,8] x", 'Einsum<equation="...i,ij->...j">(x, w)', {"w": (8, 6)}, 2 * 3 * 8 * 6),
-        ("float[1,2,5,8] x", "Attention(x, x, x)", {}, 2 * 2 * 5 * 5 * 8),
-        ("float[1,5,8] x", "com.microsoft.MultiHeadAttention<num_heads=2>(x, x, x)", {}, 400),
+        ("float[1,2,5,8] x", "Attention(x, x, x)", {}, 2 * 5 * 5 * (2 * 8 + 4)),  # 4 for Softmax
+        ("float[1,5,8] x", "com.microsoft.MultiHeadAttention<num_heads=2>(x, x, x)", {}, 600),
+        ("float[1,5,2,3,4] x", "com.microsoft.MultiHeadAttention<num_heads=2>(x)", {}, 600),
+        ("float[1,9,9,4] x", "com.microsoft.NhwcConv(x, w)", {"w": (6, 3, 3, 4)}, 7 * 7 * 6 * 36),
         ("float[3,8] x", "com.microsoft.FusedMatMul<transB=1>(x, w)", {"w": (6, 8)}, 3 * 8 * 6),
         (
             "float[3,32] x",
