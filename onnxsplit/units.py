@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from numbers import Real
 
@@ -82,6 +82,15 @@ def _scaled(amount: float, units: list[str]) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
+    """List the shapes of a model's first inputs.
+
+    >>> format_shapes({"ids": (1, 8), "mask": (1, 8), "past": (1, 0, 64)})
+    'ids [1, 8], mask [1, 8] and 1 more'
+    """
+    return first_few([f"{name} {list(shape)}" for name, shape in shapes.items()], 2)
 
 
 def first_few(items: Sequence[str], most: int, separator: str = ", ") -> str:

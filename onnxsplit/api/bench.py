@@ -24,6 +24,7 @@ from ..runtime.pipeline import Pipeline
 from ..runtime.placement import (
     Devices,
     Threads,
+    is_on_cpus,
     one_for_each_part,
     open_to_run,
     threads_for_each_part,
@@ -113,12 +114,19 @@ def bench_folder(
             feeds, whole = workload.feeds(roles) or {}, None
             if flow:
                 fixed, workload = as_it_was_split(flow, manifest, workload)
-                feeds, _ = workload.first_accepted(fixed, roles, partial(pipe.run, None))
+                sampler = workload.sampler(
+                    fixed, roles, ray is None and is_on_cpus(manifest, devices)
+                )
+                feeds, _ = sampler.first_accepted(partial(pipe.run, None))
             if flow and ray is None:
                 first = next(iter(manifest.placed_parts), 0)
                 device = parse_device(one_for_each_part(manifest, devices)[first])
                 count = threads_for_each_part(manifest, threads)[first]
-                settings = Settings(threads=count, custom_ops=workload.custom_ops)
+                settings = Settings(
+                    cuda_kernels=manifest.cuda_kernels,
+                    threads=count,
+                    custom_ops=workload.custom_ops,
+                )
                 if stage := _open_beside(pipe, flow.model, device, settings, feeds):
                     whole = partial(stack.enter_context(closing(stage)).run, feeds)
             found = benchmark(pipe, feeds, whole, seconds, chunk)

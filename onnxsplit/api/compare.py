@@ -168,4 +168,4 @@ def _made_up(
     def run(feeds: Feeds) -> None:
         run_in_turn(manifest, side.openers, [""], {"": dict(feeds)})
 
-    return workload.first_accepted(Flow(graph_of_parts(folder, manifest)), roles, run)[0]
+    return workload.sampler(Flow(graph_of_parts(folder, manifest)), roles).first_accepted(run)[0]

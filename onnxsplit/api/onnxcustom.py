@@ -25,7 +25,7 @@ from ..plan.goal import make_goal, plain_goal
 from ..plan.options import Balance, CutPoints, Names, Options, Size, Strategy, options_among
 from ..plan.planner import choose_plan
 from ..plan.timing_loop import save_new_profile
-from ..probe.workload import Providers, Workload
+from ..probe.workload import EstimateFor, Providers, Workload
 from ..progress import showing_progress
 from ..report.summary import summarise
 from ..units import format_size, plural
@@ -234,6 +234,7 @@ def split_onnx(
     unsupported: Names | None = None,
     supported: Names | None = None,
     max_parts: int | None = None,
+    estimate_for: EstimateFor | None = None,
     progress: bool = False,
 ) -> list[ModelProto] | tuple[list[ModelProto], dict[str, Any]]:
     """Split a model, and return the parts in memory.

@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
+from ..arguments import check_choice, option
 from ..export import genai
 from ..graph.flow import Flow
 from ..graph.interface import input_ports
@@ -21,7 +22,7 @@ from ..plan.goal import Goal, make_goal
 from ..plan.options import Balance, CutPoints, Names, Options, Size, Strategy, options_among
 from ..plan.planner import choose_plan
 from ..plan.timing_loop import save_new_profile
-from ..probe.workload import Providers, Workload
+from ..probe.workload import EstimateFor, Providers, Workload
 from ..progress import showing_progress
 from ..report.plan import Plan
 from ..report.summary import summarise
@@ -62,6 +63,7 @@ def plan_split(
     unsupported: Names | None = None,
     supported: Names | None = None,
     max_parts: int | None = None,
+    estimate_for: EstimateFor | None = None,
     bare: bool = False,
     progress: bool = False,
 ) -> Plan:
@@ -100,6 +102,8 @@ def plan_split(
         supported: The only operator types that the accelerator has, or ``"@FILE"``.
         max_parts: With either of those, give the accelerator's lightest parts back to the CPU,
             until there are this many parts at most.
+        estimate_for: The device to estimate memory for: ``"cpu"`` or ``"cuda"``. The default is
+            CUDA if `providers` names it or, where they are not given, if it works here.
         bare: Take no tokenizer and no configs along from the model's folder.
         progress: Show each phase on stderr.
 
@@ -129,7 +133,7 @@ def plan_split(
 
 def workload_of(source: Model, options: Options) -> Workload:
     """Check the options that say what a model is to be run with."""
-    return Workload.of(
+    workload = Workload.of(
         input_ports(source),
         options["inputs"],
         options["dims"],
@@ -137,6 +141,9 @@ def workload_of(source: Model, options: Options) -> Workload:
         options["custom_ops"],
         options["roles"],
     )
+    if (device := options["estimate_for"]) is not None:
+        check_choice(option("estimate_for"), device, get_args(EstimateFor))
+    return replace(workload, estimate_for=device)
 
 
 def plan_model(source: Model, goal: Goal, workload: Workload) -> Planned:

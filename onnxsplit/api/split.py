@@ -28,7 +28,7 @@ from ..plan.candidate import Candidate
 from ..plan.goal import make_goal
 from ..plan.options import Balance, CutPoints, Names, Size, Strategy, options_among
 from ..plan.timing_loop import save_new_profile
-from ..probe.workload import Providers
+from ..probe.workload import EstimateFor, Providers
 from ..progress import note, phase, showing_progress
 from ..report.plan import Plan
 from ..report.summary import summarise
@@ -87,6 +87,7 @@ def split_to_folder(
     unsupported: Names | None = None,
     supported: Names | None = None,
     max_parts: int | None = None,
+    estimate_for: EstimateFor | None = None,
     bare: bool = False,
     progress: bool = False,
 ) -> SplitResult:

@@ -103,6 +103,7 @@ def export_shards(options: Namespace) -> int:
     says_how_many = (options.n_parts, options.cut, options.unsupported, options.supported)
     if gpus and all(flag is None for flag in says_how_many):
         options.n_parts = len(gpus)
+    options.estimate_for = options.estimate_for or ("cuda" if gpus else "cpu")
     options.bare = True  # an export holds no configs, so they need not limit the split
     Destination(options.output, "output", options.force)  # refuses now, and not after the split
     check_target(options.to, options.gpus, options.max_batch)
@@ -181,10 +182,8 @@ COMMANDS: dict[str, Callable[[Namespace], int]] = {
 
 def _split_arguments(options: Namespace) -> dict[str, Any]:
     """Check a split's flags against each other, and return them as `plan_split` takes them."""
-    asked = options.verify or (options.providers and options.balance != "time")
-    if asked and (options.dry_run or options.verify is False):
-        flag = "--dry-run" if options.dry_run else "--no-verify"
-        raise InputError(f"{flag} verifies nothing. Leave out --verify and --providers, or {flag}.")
+    if options.verify and options.dry_run:
+        raise InputError("--dry-run verifies nothing. Leave out --verify, or --dry-run.")
     _check_report(options, None if options.dry_run else _parts_folder(options))
     flags = vars(options) | _workload(options) | {"roles": dict(options.role or ())}
     how_many = {"n_parts": options.n_parts, "cut_points": options.cut}

@@ -99,6 +99,8 @@ def _splitting(parser: ArgumentParser, add_destination: Callable[[Add], None]) -
     add("--max-memory", metavar="SIZE[,SIZE...]", type=_sizes, help=meaning)
     meaning = "with --max-memory: each device takes all that fits before the next gets any"
     add("--fill", action="store_true", help=meaning)
+    meaning = "the device to estimate memory for (default: cuda where it works or is asked for)"
+    add("--estimate-for", choices=["cpu", "cuda"], help=meaning)
     add = parser.add_argument_group("for an accelerator").add_argument
     names: dict[str, Any] = {"action": "extend", "type": _names}
     meaning = "the operator types, nodes or scopes that must run on the CPU; or @FILE"

@@ -29,15 +29,20 @@ class Analysis:
         input_shapes: Callable[[Flow, Roles], Mapping[str, Shape]],
         ort_types: AskOnnxruntime,
         corrections: Corrections,
+        is_for_cuda: bool,
     ) -> None:
         with phase("index"):
             self.model, self.flow = model, Flow(model)
         self._input_shapes, self._ort_types = input_shapes, ort_types
         self._corrections = corrections
+        self.is_for_cuda = is_for_cuda
+        """Whether memory is estimated for CUDA, and not for the CPU."""
 
     def of(self, model: Model) -> "Analysis":
         """Analyse a rewritten model in the same way as this one. Its ports keep their roles."""
-        other = Analysis(model, self._input_shapes, self._ort_types, self._corrections)
+        other = Analysis(
+            model, self._input_shapes, self._ort_types, self._corrections, self.is_for_cuda
+        )
         other.roles = self.roles
         return other
 

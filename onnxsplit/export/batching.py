@@ -1,6 +1,6 @@
 """Proving that a server may batch any requests at each part, along the first axis of every port."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
@@ -18,14 +18,16 @@ from ..inputs.proofs import ROWS, Proof
 from ..inputs.roles import MASK, Roles
 from ..ort.devices import CPU
 from ..ort.ports import Port
-from ..ort.sessions import Settings
 from ..ort.stage import Stage
 from ..ort.values import Values, shape_of
 from ..parts.roles import graph_of_parts
+from ..probe.sampler import Sampler
+from ..probe.samples import shapes_of
 from ..probe.workload import Workload
 from ..runtime.divisions import roles_of, single_axes
 from ..runtime.portions import judge, limits_for
 from ..runtime.trials import NoTrial, Run, try_rows
+from ..verify.runs import exact_settings
 
 _MOST_ROWS_TRIED = 32
 
@@ -45,14 +47,16 @@ def check_batching(folder: Path, manifest: Manifest, ports: Sequence[Port], max_
     if fault := manifest.divisions.get(ROWS, Proof(True)).fault_for(outputs):
         _refuse(f"in micro-batches, {fault}")
     made = [port.name for port in ports if port.name not in roles.by_name]
+    flow = Flow(graph_of_parts(folder, manifest))
+    settings = exact_settings(flow, workload := Workload.of(manifest.inputs))
     try:
         with ExitStack() as stack:
             stages = [
-                stack.enter_context(closing(Stage(path, path.name, CPU, Settings(exact=True))))
+                stack.enter_context(closing(Stage(path, path.name, CPU, settings)))
                 for path in (part_path(folder, entry) for entry in manifest.parts)
             ]
             run = partial(_all_ports, manifest, roles, stages, made)
-            proof = _try(run, roles, _samples(folder, manifest, roles), max_batch)
+            proof = _try(run, roles, workload.sampler(flow, roles), max_batch)
     except (RunError, NoTrial, InfeasibleError) as error:
         _refuse(f"its rows cannot be tried on the CPU ({str(error).rstrip('.')})")
     if fault := proof.unproven(made):
@@ -61,23 +65,17 @@ def check_batching(folder: Path, manifest: Manifest, ports: Sequence[Port], max_
         _refuse_port(name, manifest)
 
 
-def _samples(folder: Path, manifest: Manifest, roles: Roles) -> Iterator[Values]:
-    """Yield batches of three rows, the first of them padded."""
-    flow = Flow(graph_of_parts(folder, manifest))
-    for sample in Workload.of(manifest.inputs).samples(flow, roles):
-        if not single_axes(roles, sample):
-            batch = take_rows(roles, sample, [0, 1, 2])
-            for mask in (each for each in roles.of_kind(MASK) if batch[each.name].ndim > 1):
-                batch[mask.name][0, ..., -1] = hidden_in(mask, batch[mask.name])
-            yield batch
-
-
-def _try(run: Run, roles: Roles, samples: Iterable[Values], max_batch: int) -> Proof:
+def _try(run: Run, roles: Roles, sampler: Sampler, max_batch: int) -> Proof:
     """Return the proof of independent rows from the first sample that allows a trial."""
-    for batch in samples:
+    rows = min(max_batch, _MOST_ROWS_TRIED) if roles.batch_is_guessed else 0
+    for sample in (each for each in sampler.candidates() if not single_axes(roles, each)):
+        sampler.check(shapes_of(sample), max(rows, 3) / roles.rows_in(sample))
+        batch = take_rows(roles, sample, [0, 1, 2])
+        for mask in (each for each in roles.of_kind(MASK) if batch[each.name].ndim > 1):
+            batch[mask.name][0, ..., -1] = hidden_in(mask, batch[mask.name])  # a padded row
         with suppress(NoTrial):
             proof = try_rows(run, roles, batch, roles.tolerance)
-            if roles.batch_is_guessed and (rows := min(max_batch, _MOST_ROWS_TRIED)) > 3:
+            if rows > 3:
                 for name, fault in _try_many_rows(run, roles, batch, rows).faults.items():
                     proof = proof.refuting([name], fault)
             return proof

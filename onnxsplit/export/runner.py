@@ -10,9 +10,14 @@ import copy
 import json
 import os
 import pickle
+import pkgutil
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,6 +29,13 @@ Json = dict[str, Any]
 Values = dict[str, Any]
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+MOVE_DATA = {
+    *("Cast", "Concat", "Constant", "ConstantOfShape", "Expand", "Flatten", "Gather"),
+    *("Identity", "Reshape", "Shape", "Size", "Slice", "Split", "Squeeze", "Unsqueeze"),
+}
+"""Operators that compute nothing. A device may leave a part that has only these to the CPU."""
+NO_EFFICIENT_ATTENTION = "ORT_DISABLE_MEMORY_EFFICIENT_ATTENTION"
+_first_gpu: dict[str, int] = {}
 
 
 class OnDisk:
@@ -163,30 +175,40 @@ def _open(home: Path, stage: Json, cpu: bool, device_id: int | None) -> Any:
 
     path, options = str(home / stage["file"]), onnxruntime.SessionOptions()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if cpu or stage["provider"] == CPU:
+    provider = CPU if cpu else stage["provider"]
+    if "prepacked_matmul" in stage["cuda_kernels"]:
+        if provider != CUDA:
+            raise RuntimeError(f"{stage['file']} has weights that only CUDA can read. Use a GPU.")
+        without = "optimization.disable_specified_optimizers"
+        options.add_session_config_entry(without, "MatMulNBitsFusion")  # it takes no fused bias
+    if provider == CPU:
         if stage["lean"]:  # it was planned under a cap on memory
             level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
             options.graph_optimization_level, options.enable_mem_pattern = level, False
         if not stage["prepack"]:
             options.add_session_config_entry("session.disable_prepacking", "1")
         return onnxruntime.InferenceSession(path, options, [CPU])
-    provider, settings = stage["provider"], dict(stage["provider_options"])
+    settings = dict(stage["provider_options"])
     if device_id is not None:
         settings["device_id"] = device_id
-    if provider not in onnxruntime.get_available_providers():
-        build = "onnxruntime-gpu" if provider == CUDA else "a build that has it"
-        raise RuntimeError(
-            f"this onnxruntime has no {provider}. Install {build} in its place, or pass --cpu."
-        )
-    # Weights stay out of the arena, which grows by doubling.
+    plugin = None if provider == CUDA else _plugin_device(provider)
+    if not plugin and provider not in onnxruntime.get_available_providers():
+        build = "onnxruntime-gpu in its place" if provider == CUDA else "its plugin or its build"
+        raise RuntimeError(f"this onnxruntime has no {provider}. Install {build}, or pass --cpu.")
+    if plugin:
+        options.add_provider_for_devices([plugin], {k: str(v) for k, v in settings.items()})
+    # Weights and memory patterns stay out of the arena, which grows by doubling.
+    options.enable_mem_pattern = False
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     onnxruntime.set_default_logger_severity(3)  # it warns of a plugin that is not needed
     if provider == CUDA and hasattr(onnxruntime, "preload_dlls"):
         onnxruntime.preload_dlls()
     try:
-        session = onnxruntime.InferenceSession(
-            path, options, [(provider, settings)], enable_fallback=0
-        )
+        with _kernels_for(int(settings.get("device_id", 0)), stage["cuda_kernels"]):
+            session = onnxruntime.InferenceSession(
+                path, options, None if plugin else [(provider, settings)], enable_fallback=0
+            )
     except Exception as error:
         place, remedy = provider, "Check its options in stages.json"
         if provider == CUDA:
@@ -201,7 +223,48 @@ def _open(home: Path, stage: Json, cpu: bool, device_id: int | None) -> Any:
             f"{provider} is installed, but did not start. Check the device's driver and libraries, "
             "or pass --cpu."
         )
+    placed: list[Any] = getattr(session, "get_provider_graph_assignment_info", list)()
+    operators = {node.op_type for each in placed for node in each.get_nodes()}
+    if all(each.ep_name == CPU for each in placed) and operators - MOVE_DATA:
+        raise RuntimeError(
+            f"{provider} takes no node of {stage['file']}, so the CPU would run all of it. "
+            "Name the CPU in stages.json, or pass --cpu."
+        )
     return session
+
+
+@cache
+def _plugin_device(provider: str) -> Any:
+    """Register the installed plugin that has a provider, and return its best device, or None."""
+    import onnxruntime
+
+    for module in pkgutil.iter_modules():
+        if module.name.startswith(("onnxruntime_ep_", "onnxruntime_qnn")):
+            plugin = import_module(module.name)
+            if provider in plugin.get_ep_names():
+                onnxruntime.register_execution_provider_library(provider, plugin.get_library_path())
+                devices = [
+                    each for each in onnxruntime.get_ep_devices() if each.ep_name == provider
+                ]
+                return min(devices, key=lambda each: each.device.type.name == "CPU", default=None)
+    return None
+
+
+@contextmanager
+def _kernels_for(gpu: int, kernels: list[str]) -> Iterator[None]:
+    """Turn off memory-efficient attention while a session opens, if another GPU has taken it.
+
+    On wide heads, it asks for its shared memory once in a process, and gets that for one GPU.
+    """
+    kernel = "efficient_attention"
+    is_taken = kernel in kernels and _first_gpu.setdefault(kernel, gpu) != gpu
+    if turn_off := is_taken and NO_EFFICIENT_ATTENTION not in os.environ:
+        os.environ[NO_EFFICIENT_ATTENTION] = "1"
+    try:
+        yield
+    finally:
+        if turn_off:
+            del os.environ[NO_EFFICIENT_ATTENTION]
 
 
 def sample_files(folder: Path) -> dict[str, Path]:

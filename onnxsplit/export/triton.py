@@ -9,6 +9,7 @@ from google.protobuf.text_encoding import CEscape
 from ..arguments import option
 from ..errors import InputError, RunError
 from ..folder.manifest import Manifest, PartEntry, part_names
+from ..ort.cuda_kernels import EFFICIENT_ATTENTION, PREPACKED_MATMUL
 from ..ort.devices import CPU
 from ..ort.ports import Port, element_of
 from ..ort.sessions import Settings
@@ -27,14 +28,17 @@ _DATA_TYPES = {
     **{f"{u}int{bits}": f"{u.upper()}INT{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)},
 }
 _ANY_SIZE = -1
-_WEIGHTS_OUT_OF_THE_ARENA = (
+_KEEP_THE_ARENA_SMALL = [
     'parameters { key: "session.use_device_allocator_for_initializers" '
-    'value { string_value: "1" } }'
+    'value { string_value: "1" } }',
+    'parameters { key: "enable_mem_pattern" value { string_value: "0" } }',
+]
+"""The config lines that keep weights and memory patterns out of an arena that grows by doubling."""
+_NO_EFFICIENT_ATTENTION = (
+    'execution_accelerators { gpu_execution_accelerator { name: "cuda" '
+    'parameters { key: "sdpa_kernel" value: "25" } } }'  # flash 1, cuDNN 8 and unfused 16
 )
-"""The config line that keeps weights out of the arena.
-
-The arena grows by doubling, so weights in it may take twice their size.
-"""
+_BASIC_OPTIMISATIONS = "graph { level: -1 }"  # a prepacked MatMulNBits takes no fused bias
 
 
 def export_to_triton(export: Export, gpus: Sequence[int | None], max_batch: int) -> list[Path]:
@@ -47,11 +51,18 @@ def export_to_triton(export: Export, gpus: Sequence[int | None], max_batch: int)
     names = [PurePosixPath(name).stem for name in part_names(len(gpus))]
     parts, configs, steps, ports = [], {}, [], []
     made: dict[str, Port] = {}
+    placed = (
+        (part, gpu) for part, gpu in zip(manifest.parts, gpus, strict=True) if gpu is not None
+    )
+    first_wide = next(
+        (gpu for part, gpu in placed if EFFICIENT_ATTENTION in part.cuda_kernels), None
+    )
     for name, part, gpu in zip(names, manifest.parts, gpus, strict=True):
         inputs, outputs = _ports(export.folder, manifest, name, part, max_batch)
         made |= {port.name: port for port in outputs}
         ports += inputs + outputs
-        configs[f"{name}/{_CONFIG}"] = _stage_config(name, inputs, outputs, gpu, max_batch)
+        config = _stage_config(name, inputs, outputs, gpu, max_batch)
+        configs[f"{name}/{_CONFIG}"] = config + _kernel_settings(name, part, gpu, first_wide)
         steps += _step(name, inputs, outputs)
         device = None if gpu is None else f"cuda:{gpu}"
         parts.append(replace(part, files=_files(name, part), device=device))
@@ -156,9 +167,27 @@ def _stage_config(
         'backend: "onnxruntime"',
         *_interface(inputs, outputs, max_batch),
         f"instance_group {{ count: 1 {place} }}",
-        *([] if gpu is None else [_WEIGHTS_OUT_OF_THE_ARENA]),
+        *([] if gpu is None else _KEEP_THE_ARENA_SMALL),
         *(["dynamic_batching { }"] if max_batch else []),
     ]
+
+
+def _kernel_settings(
+    name: str, part: PartEntry, gpu: int | None, first_wide: int | None
+) -> list[str]:
+    """Return the lines that keep a part from the CUDA kernels that would fail on it.
+
+    Triton is one process, in which only the GPU `first_wide` can have memory-efficient attention on
+    wide heads. XQA needs a cache that is extended in place, which Triton never binds.
+    """
+    fields = []
+    if PREPACKED_MATMUL in part.cuda_kernels:
+        if gpu is None:
+            raise InputError(f"{name} has weights that only CUDA can read. Pass {option('gpus')}.")
+        fields.append(_BASIC_OPTIMISATIONS)
+    if EFFICIENT_ATTENTION in part.cuda_kernels and gpu not in (None, first_wide):
+        fields.append(_NO_EFFICIENT_ATTENTION)
+    return _block("optimization", fields) if fields else []
 
 
 def _ensemble_config(

@@ -17,6 +17,7 @@ from ..arguments import worded
 from ..errors import InputError, InputTypeError
 from ..inputs.proofs import Proof
 from ..inputs.roles import Roles
+from ..ort.cuda_kernels import ONE_GPU_KERNELS
 from ..ort.ports import Port
 from ..ort.sessions import Settings
 from .hub import blob_stores
@@ -53,6 +54,8 @@ class PartEntry:
     lean: bool = False
     """Whether it was planned under a cap on memory, which its session must keep to."""
     prepack: bool = True
+    cuda_kernels: list[str] = field(default_factory=lambda: list(ONE_GPU_KERNELS))
+    """The CUDA kernels to set its session up for. If nothing is recorded, it may use any."""
     cpu_only: bool = False
     forced_by: list[str] = field(default_factory=list)
     """The types of its nodes that the accelerator lacks."""
@@ -60,8 +63,8 @@ class PartEntry:
     """Whether another tool has changed it, so that what was proven of it no longer holds."""
 
     def settings(self, common: Settings) -> Settings:
-        """Return the `common` session settings with this part's `lean` and `prepack`."""
-        return replace(common, lean=self.lean, prepack=self.prepack)
+        """Return the `common` session settings with this part's own."""
+        return replace(common, lean=self.lean, prepack=self.prepack, cuda_kernels=self.cuda_kernels)
 
     @property
     def beside(self) -> list[str]:
@@ -135,6 +138,11 @@ class Manifest:
     def placed_parts(self) -> list[int]:
         """The indices of the parts that are given a device, which are those not `cpu_only`."""
         return [index for index, part in enumerate(self.parts) if not part.cpu_only]
+
+    @property
+    def cuda_kernels(self) -> set[str]:
+        """The CUDA kernels to set a session of the whole model up for."""
+        return {kernel for part in self.parts for kernel in part.cuda_kernels}
 
     @property
     def is_edited(self) -> bool:

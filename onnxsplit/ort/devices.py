@@ -15,7 +15,8 @@ from typing import Any
 
 from ..errors import DeviceError, InputError, InputTypeError, suggest
 from ..units import plural
-from .library import INSTALL_FOR_CUDA, brief, import_ort
+from .library import INSTALL_FOR_CUDA, import_ort
+from .plugins import plugin_device
 
 DeviceSpec = str | tuple[str, Mapping[str, Any]]
 
@@ -42,6 +43,13 @@ class Device:
         return self.provider == CPU_PROVIDER
 
     @property
+    def asks_for_a_cpu(self) -> bool:
+        """Whether its options choose a back end for the CPU, as QNN's and OpenVINO's can."""
+        return "cpu" in (
+            self.options.get(key, "").lower() for key in ("backend_type", "device_type")
+        )
+
+    @property
     def memory(self) -> str:
         """The memory in which its tensors live, as IOBinding names it."""
         return _MEMORIES.get(self.provider, "cpu")
@@ -65,6 +73,22 @@ class Device:
         """
         return self.memory == "cuda" or self.provider == DIRECTML_PROVIDER
 
+    @property
+    def plugin(self) -> Any:
+        """Its OrtEpDevice if its provider is a plugin, and otherwise None."""
+        if self.provider in (CPU_PROVIDER, CUDA_PROVIDER, TENSORRT_PROVIDER):
+            return None
+        return plugin_device(self.provider, self.options)
+
+    def spread(self, parts: int) -> "list[Device]":
+        """Return the devices for some parts: for CUDA with no GPU named, as many as there are."""
+        if self.provider != CUDA_PROVIDER or "device_id" in self.options:
+            return [self]
+        return [
+            Device(f"cuda:{gpu}", CUDA_PROVIDER, {**self.options, "device_id": str(gpu)})
+            for gpu in range(min(count_gpus(), parts))
+        ]
+
     def plain_cuda(self, **options: str) -> "Device | None":
         """Return the same GPU as a CUDA device with just `options`, or None if it is not on CUDA.
 
@@ -76,7 +100,7 @@ class Device:
         return Device(self.name, CUDA_PROVIDER, {"device_id": str(self.index), **options})
 
 
-CPU = Device("cpu", CPU_PROVIDER)
+CPU, CUDA = Device("cpu", CPU_PROVIDER), Device("cuda", CUDA_PROVIDER)
 
 
 def parse_device(spec: DeviceSpec) -> Device:
@@ -113,9 +137,7 @@ def require(device: Device) -> None:
 
     For a CUDA device, this also loads the CUDA libraries.
     """
-    if device.provider == WEBGPU_PROVIDER and webgpu_devices():
-        return
-    if device.provider not in import_ort().get_available_providers():
+    if device.provider not in import_ort().get_available_providers() and not device.plugin:
         raise DeviceError(f"{device.name} is not available. {install_advice(device)}")
     if device.memory == "cuda":
         # The GPU build lists CUDA even where there is no GPU.
@@ -144,6 +166,10 @@ def count_gpus() -> int:
     return found.value
 
 
+def cuda_works() -> bool:
+    return count_gpus() > 0 and CUDA_PROVIDER in import_ort().get_available_providers()
+
+
 def install_advice(device: Device) -> str:
     """Say what to install so that a device becomes available."""
     if device.provider == WEBGPU_PROVIDER:
@@ -152,18 +178,22 @@ def install_advice(device: Device) -> str:
         )
     available = import_ort().get_available_providers()
     if device.provider != CUDA_PROVIDER:
-        return f"This onnxruntime has {', '.join(available)}. Install a build with that provider."
+        return (
+            f"This onnxruntime has {', '.join(available)}. Install that provider's plugin, or a "
+            "build that has it."
+        )
     if _installed("onnxruntime") and _installed("onnxruntime-gpu"):
         cause = "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other"
     elif CUDA_PROVIDER in available:
         cause = "The CUDA and cuDNN libraries did not load"
     else:
         cause = "This onnxruntime is the CPU build"
-    return f"{cause}. Run: {INSTALL_FOR_CUDA}"
+    return f"{cause}. In onnxsplit's repository, run: {INSTALL_FOR_CUDA}"
 
 
-def _installed(distribution: str) -> bool:
-    return any(True for _ in metadata.distributions(name=distribution))
+def _installed(build: str) -> bool:
+    """Tell whether a build of onnxruntime is installed, and not just the placeholder for one."""
+    return any("placeholder" not in each.version for each in metadata.distributions(name=build))
 
 
 @cache
@@ -173,23 +203,3 @@ def _prepare_cuda() -> None:
     import_ort().set_default_logger_severity(_ERRORS_ONLY)
     with contextlib.redirect_stdout(io.StringIO()):
         import_ort().preload_dlls()
-
-
-@cache
-def webgpu_devices() -> list[Any]:
-    """Return onnxruntime's WebGPU devices, first registering the plugin if it is installed."""
-    ort = import_ort()
-
-    def registered() -> list[Any]:
-        return [device for device in ort.get_ep_devices() if device.ep_name == WEBGPU_PROVIDER]
-
-    if not registered() and _installed("onnxruntime-ep-webgpu"):
-        import onnxruntime_ep_webgpu
-
-        try:
-            ort.register_execution_provider_library(
-                "webgpu", onnxruntime_ep_webgpu.get_library_path()
-            )
-        except Exception as error:
-            raise DeviceError(f"the WebGPU plugin did not load: {brief(error)}.") from error
-    return registered()

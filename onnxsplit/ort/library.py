@@ -8,8 +8,8 @@ from typing import Any
 
 from ..errors import DeviceError
 
-INSTALL_FOR_CUDA = (  # cmd.exe knows no single quotes
-    'pip uninstall -y onnxruntime onnxruntime-gpu && pip install "onnxruntime-gpu[cuda,cudnn]"'
+INSTALL_FOR_CUDA = (
+    "pip uninstall -y onnxruntime onnxruntime-gpu && pip install -r requirements-gpu.txt"
 )
 NO_MEMORY = "not enough memory"
 _OUT_OF_MEMORY = re.compile("out of memory|Failed to allocate|ALLOC_FAILED|Available memory of")
@@ -25,7 +25,7 @@ def import_ort() -> Any:
     except (ImportError, AttributeError) as error:
         raise DeviceError(
             f"onnxruntime is missing or damaged ({error}). Run `pip install --force-reinstall "
-            f"onnxruntime`, or for a GPU `{INSTALL_FOR_CUDA}`."
+            f"onnxruntime`, or for a GPU, in onnxsplit's repository, `{INSTALL_FOR_CUDA}`."
         ) from error
     return module
 

@@ -1,22 +1,22 @@
 """Creating onnxruntime sessions. Only an export's standalone runner creates any elsewhere."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..errors import DeviceError, InputError, RunError
+from .cuda_kernels import PREPACKED_MATMUL, kernels_for
 from .devices import (
     CPU_PROVIDER,
     CUDA_PROVIDER,
     DIRECTML_PROVIDER,
     TENSORRT_PROVIDER,
-    WEBGPU_PROVIDER,
     Device,
     install_advice,
     require,
-    webgpu_devices,
 )
 from .library import brief, import_ort
 
@@ -24,6 +24,7 @@ Libraries = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Session = Any
 """An onnxruntime.InferenceSession; that package has no type hints."""
 _SHORT_SPINS_FROM = (1, 32)  # the oldest version on which the setting was seen to work
+_WITHOUT = "optimization.disable_specified_optimizers"
 _FATAL_ONLY = 4  # errors reach us as exceptions, so the log would only repeat them
 
 
@@ -39,6 +40,13 @@ class Settings:
     """Whether CPU kernels may copy weights into a faster layout, which loads them into memory."""
     lean: bool = False
     """Whether to keep to the estimated memory on the CPU: no memory patterns or new layouts."""
+    in_file_order: bool = False
+    """Whether the CPU runs nodes in the file's order, and casts each float16 weight as it is used.
+
+    By default it keeps float32 copies of all such weights, or makes them all before the first node.
+    """
+    cuda_kernels: Collection[str] = ()
+    """The kernels of `cuda_kernels` that the model may use."""
     threads: int | None = None
     custom_ops: Sequence[str] = ()
     profile_prefix: str | None = None
@@ -72,19 +80,14 @@ def library_paths(libraries: Libraries | None) -> tuple[str, ...]:
 def open_session(model: Path | InMemoryModel, device: Device, settings: Settings) -> Session:
     """Open a session on a device, or raise. The session never silently falls back to the CPU."""
     require(device)
-    options = _session_options(settings, device)
-    providers: list[Any] | None = None
-    precise = {} if settings.tf32 and not settings.exact else {"use_tf32": "0"}
-    if device.provider == WEBGPU_PROVIDER and webgpu_devices():
-        options.add_provider_for_devices(webgpu_devices()[:1], dict(device.options))
-    else:
-        defaults = precise if device.provider == CUDA_PROVIDER else {}
-        providers = [(device.provider, {**defaults, **device.options})]
-    if providers and device.provider == TENSORRT_PROVIDER:  # or else the CPU gets the other nodes
-        providers.append((CUDA_PROVIDER, {**precise, "device_id": str(device.index)}))
+    if PREPACKED_MATMUL in settings.cuda_kernels and device.memory != "cuda":
+        raise RunError("its weights are packed for CUDA, and any other device would misread them")
+    options, plugin = _session_options(settings, device), device.plugin
+    if plugin:
+        options.add_provider_for_devices([plugin], dict(device.options))
     if device.memory == "cuda":  # the arena grows by doubling, which is no place for weights
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
-    if device.provider != CPU_PROVIDER:
+    if not device.is_cpu:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if isinstance(model, InMemoryModel) and model.data_folder:
         key = "session.model_external_initializers_file_folder_path"
@@ -92,14 +95,27 @@ def open_session(model: Path | InMemoryModel, device: Device, settings: Settings
     if settings.customise:
         settings.customise(options)
     source = model.encoded if isinstance(model, InMemoryModel) else str(model)
+    providers = None if plugin else _providers(device, settings)
+    kernels = settings.cuda_kernels if device.memory == "cuda" else ()
     try:
-        with device.lock:
+        with device.lock, kernels_for(device.index, kernels) if kernels else nullcontext():
             session = import_ort().InferenceSession(source, options, providers, enable_fallback=0)
     except Exception as error:
-        raise RunError(brief(error)) from error
-    if device.provider not in session.get_providers():
+        # Its traceback would keep the half-loaded session, and that session's memory.
+        raise RunError(brief(error)) from error.with_traceback(None)
+    if (plugin.ep_name if plugin else device.provider) not in session.get_providers():
         raise DeviceError(f"onnxruntime could not start {device.name}. {install_advice(device)}")
     return session
+
+
+def _providers(device: Device, settings: Settings) -> list[tuple[str, dict[str, str]]]:
+    """Return the providers for a device that is built into onnxruntime, with their options."""
+    precise = {} if settings.tf32 and not settings.exact else {"use_tf32": "0"}
+    defaults = precise if device.provider == CUDA_PROVIDER else {}
+    providers = [(device.provider, {**defaults, **device.options})]
+    if device.provider == TENSORRT_PROVIDER:  # or else the CPU gets the other nodes
+        providers.append((CUDA_PROVIDER, {**precise, "device_id": str(device.index)}))
+    return providers
 
 
 def options_for(device: Device, settings: Settings) -> Any:
@@ -110,13 +126,17 @@ def options_for(device: Device, settings: Settings) -> Any:
     return options
 
 
-def uses_device(session: Session, device: Device) -> bool:
-    """Tell whether any node runs on the device, as far as this onnxruntime can say."""
-    if device.provider == CPU_PROVIDER or not hasattr(
-        session, "get_provider_graph_assignment_info"
-    ):
-        return True
-    return any(s.ep_name == device.provider for s in session.get_provider_graph_assignment_info())
+def operators_left_to_the_cpu(session: Session, device: Device) -> set[str]:
+    """Return all of a session's operators if its device took no node, and otherwise none.
+
+    An onnxruntime that cannot say where nodes run is taken to use the device.
+    """
+    if device.is_cpu or not hasattr(session, "get_provider_graph_assignment_info"):
+        return set()
+    placed = session.get_provider_graph_assignment_info()
+    if any(each.ep_name != CPU_PROVIDER for each in placed):
+        return set()
+    return {node.op_type for each in placed for node in each.get_nodes()}
 
 
 def _session_options(settings: Settings, device: Device) -> Any:
@@ -136,9 +156,15 @@ def _session_options(settings: Settings, device: Device) -> Any:
     elif settings.lean and device.is_cpu:  # the arena stays, since malloc would waste more
         options.graph_optimization_level = import_ort().GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         options.enable_mem_pattern = False
-    if device.provider == DIRECTML_PROVIDER:
+    # DirectML cannot have them. On CUDA, each pattern's block would double the arena once more.
+    if device.provider == DIRECTML_PROVIDER or device.memory == "cuda":
         options.enable_mem_pattern = False
-    if settings.exact or (device.is_cpu and not settings.prepack):
+    if settings.in_file_order and device.is_cpu:
+        options.execution_order = import_ort().ExecutionOrder.PRIORITY_BASED
+        options.add_session_config_entry(_WITHOUT, "FuseFp16InitializerToFp32NodeTransformer")
+    if PREPACKED_MATMUL in settings.cuda_kernels:  # it must prepack, and takes no fused bias
+        options.add_session_config_entry(_WITHOUT, "MatMulNBitsFusion")
+    elif settings.exact or (device.is_cpu and not settings.prepack):
         options.add_session_config_entry("session.disable_prepacking", "1")
     if settings.profile_prefix:
         options.enable_profiling, options.profile_file_prefix = True, settings.profile_prefix

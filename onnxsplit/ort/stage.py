@@ -9,14 +9,23 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ..errors import DeviceError, RunError
+from ..units import first_few
 from .buffers import Buffer, Extension, capacity_for, first
 from .devices import Device
 from .fields import plain_fields, run_options_with
 from .library import brief, import_ort
 from .ports import Port, element_of, is_host_only, is_native, numpy_lacks, numpy_type
-from .sessions import InMemoryModel, Session, Settings, open_session, uses_device
+from .sessions import InMemoryModel, Session, Settings, open_session, operators_left_to_the_cpu
 from .stacks import DeviceStacker, Patch, Stack, place_of, stack_on_the_host
 from .values import Values, from_ml_dtypes, shape_of, to_host
+
+MOVE_DATA = frozenset(
+    {
+        *("Cast", "Concat", "Constant", "ConstantOfShape", "Expand", "Flatten", "Gather"),
+        *("Identity", "Reshape", "Shape", "Size", "Slice", "Split", "Squeeze", "Unsqueeze"),
+    }
+)
+"""Operators that compute nothing. A device may leave a part that has only these to the CPU."""
 
 
 class Blank(NamedTuple):
@@ -91,6 +100,14 @@ class Stage:
             self._session = open_session(model, device, settings)
         except RunError as error:
             raise RunError(f"onnxruntime cannot load {self._label}: {error}") from error
+        on_the_cpu = operators_left_to_the_cpu(self._session, device)
+        self.uses_device = not on_the_cpu
+        if (work := on_the_cpu - MOVE_DATA) and not device.asks_for_a_cpu:
+            self.close()
+            raise DeviceError(
+                f"{device.name} takes no node of {label}, so the CPU would run all of it: "
+                f"{first_few(sorted(work), 4)}. Put it on the CPU, or on a device that has those."
+            )
         inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
         self._types = {port.name: port.type for port in (*inputs, *self._session.get_outputs())}
         self._outputs = list({port.name: None for port in self._session.get_outputs()})
@@ -104,10 +121,6 @@ class Stage:
     @property
     def outputs(self) -> list[Port]:
         return [Port(port.name, port.type, port.shape) for port in self._session.get_outputs()]
-
-    @property
-    def uses_device(self) -> bool:
-        return uses_device(self._session, self.device)
 
     def run(self, inputs: Mapping[str, Any], call: Call = PLAIN) -> Values:
         # onnxruntime would alias what passes straight through, without keeping it alive.

@@ -15,6 +15,7 @@ from ..folder.manifest import (
     part_names,
     to_ranges,
 )
+from ..graph.attention import cuda_kernels, prepacked_kernels
 from ..graph.flow import Flow
 from ..graph.interface import input_ports, output_ports
 from ..graph.operators import NEED_PREPACKING, SHAPE_READERS
@@ -63,6 +64,8 @@ def describe(
         prepack = not lean or any(
             node.op_type in NEED_PREPACKING for node in every_node(part.model)
         )
+        tasks = partition.contents[index].tasks
+        kernels = cuda_kernels(flow, tasks, analysis.types, analysis.shapes)
         entries.append(
             PartEntry(
                 files=list(files.files),
@@ -73,6 +76,7 @@ def describe(
                 weights=to_ranges(part.weights),
                 lean=lean,
                 prepack=prepack,
+                cuda_kernels=sorted(kernels | prepacked_kernels(part.model)),
                 cpu_only=bool(partition.forced_by(index)),
                 forced_by=list(partition.forced_by(index)),
             )

@@ -8,9 +8,11 @@ from typing import NoReturn, TypeVar
 
 from ..errors import InputError
 from ..folder.manifest import Manifest, PartEntry
+from ..graph.attention import prepacked_kernels
 from ..graph.interface import input_ports, output_ports
 from ..model.model import Model
 from ..model.read import read_file
+from ..ort.cuda_kernels import ONE_GPU_KERNELS
 from ..ort.ports import Port
 
 P = TypeVar("P", bound=Port)
@@ -56,6 +58,7 @@ def edited_entry(folder: Path, entry: PartEntry, part: Model) -> PartEntry:
         nodes="",
         weights="",
         prepack=True,  # quantised weights need it
+        cuda_kernels=[*ONE_GPU_KERNELS, *prepacked_kernels(part)],
         edited=True,
     )
 

@@ -19,7 +19,7 @@ from ..units import format_size, round_up_size
 from .accelerator import alternating_turns, with_placement
 from .goal import Goal
 from .loads import Costs
-from .refusal import refusal
+from .refusal import assumptions, refusal
 from .search import Search
 
 _ROUNDS = 48
@@ -132,7 +132,7 @@ def _at_named_cuts(orderings: Orderings, goal: Goal) -> Partition:
         _check_caps("max_size", _file_sizes(partition, goal), [goal.max_size] * len(groups))
     if goal.max_memory:
         needs = [ordering.memory.between(*span) for span in partition.spans]
-        _check_caps("max_memory", needs, goal.memory_for(len(groups)))
+        _check_caps("max_memory", needs, goal.memory_for(len(groups)), assumptions(analysis))
     return partition
 
 
@@ -150,10 +150,10 @@ def _check_boundary(analysis: Analysis, goal: Goal, cut: str, boundary: Sequence
         )
 
 
-def _check_caps(name: str, needs: Sequence[float], caps: Sequence[int]) -> None:
+def _check_caps(name: str, needs: Sequence[float], caps: Sequence[int], assumed: str = "") -> None:
     for part, (need, cap) in enumerate(zip(needs, caps, strict=True)):
         if need > cap:
             raise InfeasibleError(
                 f"with these cuts, part {part} needs {format_size(need)}. "
-                f"Raise {option(name)} to {round_up_size(need)}, or move the cuts."
+                f"Raise {option(name)} to {round_up_size(need)}, or move the cuts.{assumed}"
             )

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict, cast
 from ..model.write import ExternalData
 from ..ort.feeds import FeedSource
 from ..ort.sessions import Libraries
-from ..probe.workload import Providers
+from ..probe.workload import EstimateFor, Providers
 
 Strategy = Literal["auto", "single", "best"]
 Balance = Literal["size", "flops", "time"]
@@ -41,6 +41,7 @@ class Options(TypedDict, total=False):
     unsupported: Names | None
     supported: Names | None
     max_parts: int | None
+    estimate_for: EstimateFor | None
 
 
 def options_among(arguments: Mapping[str, Any]) -> Options:

@@ -8,10 +8,12 @@ import numpy as np
 from ..arguments import option
 from ..balance.balancer import Limit, any_plan, least_max_load
 from ..balance.load import Load
+from ..cuts.analysis import Analysis
 from ..cuts.ordering import Ordering
 from ..cuts.preferences import with_both_ends
 from ..errors import InfeasibleError
-from ..units import format_size, plural, round_up_size
+from ..graph.interface import port_of
+from ..units import format_shapes, format_size, plural, round_up_size
 from .bound import culprit
 from .search import Search
 
@@ -89,17 +91,33 @@ def _over_cap(search: Search, cap_name: str, overhead: int) -> InfeasibleError:
         f"cannot fit {analysis.model.name!r} in {wanted} of "
         f"{', '.join(map(format_size, caps))}{'' if by_size else ' of memory'}: "
     )
-    alone = capped_load(ordering).alone
+    alone, assumed = capped_load(ordering).alone, "" if by_size else assumptions(analysis)
     if alone.max() > max(caps):
         blocker = culprit(analysis, ordering.order[int(alone.argmax())])
         return InfeasibleError(
             f"{text}the {blocker} alone needs {format_size(alone.max())}. "
-            f"Raise {option(cap_name)} to {nearest}."
+            f"Raise {option(cap_name)} to {nearest}.{assumed}"
         )
     total = format_size(capped_load(ordering).between(0, len(ordering)))
     enough = search.fewest_parts() if len(caps) == 1 else None
     more = f", or ask for {enough} parts" if enough and enough > (goal.n_parts or enough) else ""
     return InfeasibleError(
         f"{text}it needs {total} in all, and no cuts divide that finely enough. "
-        f"Raise {option(cap_name)} to {nearest}{more}."
+        f"Raise {option(cap_name)} to {nearest}{more}.{assumed}"
+    )
+
+
+def assumptions(analysis: Analysis) -> str:
+    """Return the sentences, to follow a refusal, on what the estimate of memory assumed."""
+    device = "CUDA" if analysis.is_for_cuda else "the CPU"
+    declared = (port_of(analysis.flow.declared_inputs[name]) for name in analysis.flow.inputs)
+    open_inputs = [
+        p.name for p in declared if not all(isinstance(d, int) for d in p.shape or [None])
+    ]
+    shapes = {name: shape for name, shape in analysis.input_shapes.items() if name in open_inputs}
+    if not shapes:
+        return f" Memory is estimated for {device}."
+    return (
+        f" Memory is estimated for {device}, at {format_shapes(shapes)}. Give the sizes that you "
+        f"will feed with {option('dims')}."
     )

@@ -27,6 +27,7 @@ from ..ort.sessions import InMemoryModel, Settings
 from ..ort.stage import Call, Stage
 from ..parts.build import build_parts
 from ..parts.describe import describe, encode_parts
+from ..probe.host_memory import is_best_run_in_file_order
 from ..probe.profile import load_profile, profile_nodes, save_profile
 from ..probe.workload import Workload
 from ..progress import note, phase
@@ -57,8 +58,8 @@ def balance_by_time(candidate: Candidate, workload: Workload) -> Candidate:
         model = with_weights_in_files(flow.model, Path(scratch))
         with phase("profile"):
             first_estimate = _profiled if workload.device.is_cpu else _from_flops
-            feeds, seconds = workload.first_accepted(
-                flow, roles, partial(first_estimate, candidate, model, workload, settings)
+            feeds, seconds = workload.sampler(flow, roles, workload.device.is_cpu).first_accepted(
+                partial(first_estimate, candidate, model, workload, settings)
             )
         time_parts = partial(_time_parts, model, feeds, workload, settings)
         return correct_until_even(candidate, seconds, time_parts)
@@ -101,8 +102,9 @@ def correct_until_even(
 def _profiled(
     candidate: Candidate, model: Model, workload: Workload, settings: Settings, feeds: Feeds
 ) -> Sequence[float]:
-    tasks = candidate.analysis.flow.tasks
-    return profile_nodes(model, tasks, partial(_trace, feeds, workload, settings))
+    flow = candidate.analysis.flow
+    settings = replace(settings, in_file_order=is_best_run_in_file_order(flow))
+    return profile_nodes(model, flow.tasks, partial(_trace, feeds, workload, settings))
 
 
 def _from_flops(
@@ -168,7 +170,7 @@ def _time_parts(
                     encode_mapped(mapped),
                     f"part {index}",
                     CPU if manifest.parts[index].cpu_only else workload.device,
-                    settings,
+                    manifest.parts[index].settings(settings),
                     manifest.parts[index].shape_only_inputs,
                 )
                 stages.callback(stage.close)

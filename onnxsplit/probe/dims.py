@@ -47,6 +47,7 @@ class Scale(NamedTuple):
 
 
 PLANNING = Scale(1, 32, 32, 224, 16000)
+LATENT_SIDE = 64
 _UNLIKE_PLANNING = Scale(2, 33, 35, 256, 8000, channels=4)
 SMALL = Scale(1, 4, 4, 64, 4000)
 UNLIKE = [
@@ -64,7 +65,9 @@ _OTHERS = [
 ]
 _SINGLE = Scale(1, 1, 1, 1, 1)
 """The last resort. A 1 broadcasts to any built-in length, so it often runs but shows little."""
-_MOST_UNLIKE = 4
+_UNLIKE_SIDES = (3, 5, 6, 7)
+"""Sides that differ, in halves of a scale's. None is a power of two, as a first sample's is."""
+_MOST_UNLIKE = len(_UNLIKE_SIDES)
 _AUDIO_LENGTHS = (4000, 512, 576, 16000)
 """The lengths to try on an axis of audio. 512 is second, as it is one frame to most encoders."""
 _MOST_TABLES = 3
@@ -299,5 +302,6 @@ class Sizer:
         steps = by_kind[scale.unlike]
         self._free_axes += 1
         if rank > 3 and not names.is_along_time(dim):
-            return scale.image_side + IMAGE_STRIDE * (steps % _MOST_UNLIKE + bool(scale.unlike))
+            halves = _UNLIKE_SIDES[steps % _MOST_UNLIKE] if scale.unlike else 2
+            return scale.image_side // 2 * halves
         return scale.length + 2 * steps

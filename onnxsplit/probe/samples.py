@@ -1,7 +1,7 @@
-"""Making sample inputs for a model, from its declarations and from the nodes that read them."""
+"""Making sample inputs for a model: anew, or by resizing a sample that it accepted."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from ..arguments import option
 from ..errors import InfeasibleError
 from ..graph.arithmetic import Array
 from ..graph.flow import Flow
-from ..graph.value_type import Shape
+from ..graph.interface import port_of
+from ..graph.value_type import Dim, Shape
 from ..inputs.plain import plain_value
 from ..inputs.roles import COUNTS, HAS_PAST, MASK, POSITIONS, Role, Roles, StepSize
 from ..limits import MAX_SAMPLE_BYTES
@@ -21,25 +22,21 @@ from ..ort.feeds import Feeds
 from ..roles import names
 from ..roles.uses import uses_of
 from ..units import format_size
-from .dims import Scale, Sizer
+from .dims import IMAGE_STRIDE, Sizer, counts_rows
 
 _KEY_LISTS = ("keys_", "cats_", "pool_", "string_vocabulary", "int64_vocabulary")
 
 
-def generated(
-    flow: Flow, roles: Roles, dims: Mapping[str, int], scales: Iterable[Scale]
-) -> Iterator[Feeds]:
-    """Yield a seeded sample for each scale that gives new shapes."""
-    types, tried = {name: flow.declared_inputs[name].type for name in flow.inputs}, []
-    for scale in scales:
-        sizer = Sizer(flow, roles, dims, scale)
-        if (shapes := sizer.shapes) not in tried:
-            tried.append(shapes)
-            _check_size(
-                sum(byte_size(types[n].tensor_type.elem_type, s) for n, s in shapes.items())
-            )
-            maker = _Maker(flow, roles, shapes, sizer.step)
-            yield {name: maker.value(name, types[name]) for name in flow.inputs}
+def make_sample(flow: Flow, roles: Roles, sizer: Sizer) -> Feeds:
+    """Return a seeded sample of the sizes that a `sizer` chose."""
+    types, shapes = {name: flow.declared_inputs[name].type for name in flow.inputs}, sizer.shapes
+    _check_size(sum(byte_size(types[n].tensor_type.elem_type, s) for n, s in shapes.items()))
+    maker = _Maker(flow, roles, shapes, sizer.step)
+    return {name: maker.value(name, types[name]) for name in flow.inputs}
+
+
+def shapes_of(feeds: Feeds) -> dict[str, Shape]:
+    return {name: value.shape for name, value in feeds.items() if isinstance(value, np.ndarray)}
 
 
 def _check_size(size: int) -> None:
@@ -144,3 +141,45 @@ class _Maker:
                     words = [key.decode(errors="replace") for key in keys.strings[:1000]]
                     return words or keys.ints[:1000] or keys.floats[:1000]
         return []
+
+
+class FreeAxes:
+    """The axes of a sample that the model does not fix."""
+
+    def __init__(self, flow: Flow, roles: Roles, feeds: Feeds) -> None:
+        self._feeds, self._roles, self._shapes = feeds, roles.by_name, shapes_of(feeds)
+        self._axes: dict[tuple[str, int], Dim] = {}
+        for name in (name for name in self._shapes if name in flow.inputs):
+            declared = port_of(flow.declared_inputs[name]).shape or [None] * feeds[name].ndim
+            self._axes |= {(name, k): d for k, d in enumerate(declared) if not isinstance(d, int)}
+        batches = (
+            self._shapes[name][axis]
+            for (name, axis), dim in self._axes.items()
+            if counts_rows(self._roles[name], axis, dim) and feeds[name].ndim > 1
+        )
+        self.batch = min(batches, default=None)
+
+    def resized(self, batch: int, grow: bool) -> dict[str, Shape]:
+        """Return the sample's shapes with another batch and, with `grow`, longer free axes."""
+        shapes = {name: list(shape) for name, shape in self._shapes.items()}
+        grown: dict[Hashable, int] = {}
+        for (name, axis), dim in self._axes.items():
+            size = shapes[name][axis]
+            is_batch = size == self.batch and (
+                dim is None or counts_rows(self._roles[name], axis, dim)
+            )
+            if size and is_batch:
+                shapes[name][axis] = batch
+            elif grow and size > 1:
+                step = IMAGE_STRIDE if size % IMAGE_STRIDE == 0 else 2
+                longer = size + step * (len(grown) % 6 + 1)
+                shapes[name][axis] = grown.setdefault(dim or (axis, size), longer)
+        return {name: tuple(shape) for name, shape in shapes.items()}
+
+    def filled(self, shapes: Mapping[str, Shape]) -> Feeds:
+        """Return the sample at other shapes, by repeating or dropping its elements."""
+        feeds = dict(self._feeds)
+        for name, axis in self._axes:
+            if shapes[name][axis] != self._shapes[name][axis]:
+                feeds[name] = feeds[name].take(range(shapes[name][axis]), axis, mode="wrap")
+        return feeds

@@ -1,15 +1,13 @@
 """What a model is run with: inputs, dimensions, roles, providers and operator libraries."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
-
-import numpy as np
+from typing import Literal
 
 from ..arguments import listed, option, whole_number
 from ..cuts.analysis import Analysis
-from ..errors import InputError, InputTypeError, RunError
+from ..errors import InputError, InputTypeError
 from ..graph.axis_names import axis_names
 from ..graph.flow import Flow
 from ..graph.inference import Inference
@@ -18,17 +16,16 @@ from ..inputs.corrections import Corrections, parse_roles
 from ..inputs.initial import load_step
 from ..inputs.roles import Roles
 from ..model.model import Model
-from ..ort.devices import CPU, Device, DeviceSpec, parse_device
+from ..ort.devices import CPU, Device, DeviceSpec, cuda_works, parse_device
 from ..ort.feeds import Feeds, FeedSource
 from ..ort.ports import Port
 from ..ort.sessions import Libraries, library_paths
-from ..progress import note
 from ..roles.find import find_roles
-from .dims import PLANNING, Scale, input_shapes, scales_to_try
 from .ort_types import ort_types
-from .samples import generated
+from .sampler import Sampler
 
 Providers = str | Sequence[DeviceSpec]
+EstimateFor = Literal["cpu", "cuda"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +38,7 @@ class Workload:
     providers: Sequence[Device] | None
     custom_ops: Sequence[str]
     corrections: Corrections
+    estimate_for: EstimateFor | None = None
     _loaded: list[Feeds] = field(default_factory=list)
 
     @classmethod
@@ -77,6 +75,13 @@ class Workload:
         """The device on which times are measured: the first provider, or else the CPU."""
         return self.providers[0] if self.providers else CPU
 
+    @property
+    def is_for_cuda(self) -> bool:
+        """Whether to estimate memory for CUDA: as asked, by the providers, or if it works."""
+        if self.estimate_for:
+            return self.estimate_for == "cuda"
+        return any(d.memory == "cuda" for d in self.providers) if self.providers else cuda_works()
+
     def for_open_axes(self, flow: Flow) -> "Workload":
         """Return the workload without the `dims` that a model no longer has, as they were fixed."""
         names = axis_names(flow)
@@ -85,12 +90,12 @@ class Workload:
 
     def analyse(self, model: Model) -> Analysis:
         """Return the analysis of a model at this workload's shapes, with its corrections."""
-        return Analysis(model, self.shapes, partial(ort_types, self.custom_ops), self.corrections)
+        ask = partial(ort_types, self.custom_ops)
+        return Analysis(model, self._shapes, ask, self.corrections, self.is_for_cuda)
 
     def find_roles(self, flow: Flow) -> Roles:
         """Return the roles of a model that is only to be run, and so needs no analysis."""
-        inference = Inference(flow.model, partial(ort_types, self.custom_ops))
-        return find_roles(flow, inference, self.corrections)
+        return find_roles(flow, self._inference(flow), self.corrections)
 
     def feeds(self, roles: Roles) -> Feeds | None:
         """Return the user's inputs, with empty caches if they have none, or None if not given.
@@ -101,30 +106,13 @@ class Workload:
             self._loaded.append(load_step(self.inputs, self.ports, roles))
         return next(iter(self._loaded), None)
 
-    def shapes(self, flow: Flow, roles: Roles) -> Mapping[str, Shape]:
-        """Return the input shapes at which costs are estimated."""
-        if (feeds := self.feeds(roles)) is None:
-            return input_shapes(flow, roles, self.dims, PLANNING)
-        return {name: v.shape for name, v in feeds.items() if isinstance(v, np.ndarray)}
+    def sampler(self, flow: Flow, roles: Roles, on_the_host: bool = True) -> Sampler:
+        """Return the source of a model's samples."""
+        given, inference = self.feeds(roles), self._inference(flow)
+        return Sampler(flow, roles, inference, self.dims, given, on_the_host)
 
-    def samples(self, flow: Flow, roles: Roles, first: Iterable[Scale] = ()) -> Iterator[Feeds]:
-        """Yield the user's inputs, or else generated samples at one size after another."""
-        if (feeds := self.feeds(roles)) is not None:
-            return iter([feeds])
-        return generated(flow, roles, self.dims, [*first, *scales_to_try(flow, roles)])
+    def _shapes(self, flow: Flow, roles: Roles) -> Mapping[str, Shape]:
+        return self.sampler(flow, roles).planning_shapes()
 
-    def first_accepted(
-        self, flow: Flow, roles: Roles, run: Callable[[Feeds], Any]
-    ) -> tuple[Feeds, Any]:
-        """Return the first sample that `run` accepts, and what `run` gave for it.
-
-        The shapes that costs are estimated at are tried first. Raise RunError if all are refused.
-        """
-        faults = []
-        for feeds in self.samples(flow, roles, [PLANNING]):
-            try:
-                return feeds, run(feeds)
-            except RunError as error:
-                note(f"a sample was refused: {error}")
-                faults.append(error)
-        raise RunError(f"{faults[0]}. Pass {option('inputs')} that the model accepts.")
+    def _inference(self, flow: Flow) -> Inference:
+        return Inference(flow.model, partial(ort_types, self.custom_ops))

@@ -93,6 +93,7 @@ class PlanFigures:
     context: int | None = None
     proven_best: bool = False
     accelerator_share: float | None = None
+    estimate_for: str = "cpu"
 
     @property
     def gap(self) -> float:

@@ -33,6 +33,7 @@ class Plan(PlanFigures):
         proven_best: Whether no order of the same nodes has a plan that is over 0.1% lighter.
         accelerator_share: In a plan for an accelerator, the share of the FLOPs that it runs.
             Otherwise None.
+        estimate_for: The device that memory was estimated for: ``"cpu"`` or ``"cuda"``.
     """
 
     def to_dict(self) -> dict[str, Any]:

@@ -51,6 +51,7 @@ def summarise(candidate: Candidate) -> Plan:
             context=_context_length(analysis),
             proven_best=not pieces and _is_proven_best(candidate, bound.value),
             accelerator_share=partition.placement.share if partition.placement else None,
+            estimate_for="cuda" if analysis.is_for_cuda else "cpu",
         )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import accumulate, compress
 
-from ..units import first_few, format_flops, format_seconds, format_size, plural
+from ..units import first_few, format_flops, format_seconds, format_shapes, format_size, plural
 from .figures import PlanFigures
 from .text import columns, printable, shortened, wrapped
 
@@ -74,8 +74,7 @@ def remarks(plan: PlanFigures) -> list[str]:
     per_speed = " over its speed" if any(part.speed != 1 for part in plan.parts) else ""
     links = ", with its links" if _has_links(plan) else ""
     cause = f"held up by {plan.held_by}" if plan.held_by else "which is an even share"
-    shapes = [f"{name} {list(shape)}" for name, shape in plan.input_shapes.items()]
-    at = f", at {first_few(shapes, 2, ', ')}" if shapes else ""
+    at = f", at {format_shapes(plan.input_shapes)}" if plan.input_shapes else ""
     placed = plural(sum(not part.cpu_only for part in plan.parts), "part")
     return [
         f"Heaviest part{per_speed}{links}: {amount(plan.heaviest)}, {plan.gap:.1%} above the "
@@ -84,7 +83,7 @@ def remarks(plan: PlanFigures) -> list[str]:
         else f"The accelerator runs {plan.accelerator_share:.1%} of the FLOPs, in {placed}.",
         *(["It is proven the best plan over all orders of the nodes."] if plan.proven_best else []),
         f"Predicted speed-up as a pipeline: {plan.speedup:.2f}x{at}.",
-        *_context(plan),
+        _memory(plan),
         *([f"Rewrites: {first_few(plan.rewrites, _MOST_LISTED, '; ')}."] if plan.rewrites else []),
         *plan.notes,
     ]
@@ -94,15 +93,16 @@ def _has_links(plan: PlanFigures) -> bool:
     return any(part.link_cost for part in plan.parts)
 
 
-def _context(plan: PlanFigures) -> list[str]:
-    """Return the remark on how a decoder's memory grows with its context, if it has one."""
+def _memory(plan: PlanFigures) -> str:
+    """Say which device memory is estimated for and how a decoder's grows with its context."""
+    estimated = f"Memory is estimated for {'CUDA' if plan.estimate_for == 'cuda' else 'the CPU'}"
     if plan.context is None:
-        return []
+        return f"{estimated}."
     added = [part.memory_per_token for part in plan.parts]
-    return [
-        f"Memory is estimated at a context of {plural(plan.context, 'token')}. Each further token "
-        f"adds {format_size(sum(added))} of caches, at most {format_size(max(added))} to a part."
-    ]
+    return (
+        f"{estimated}, at a context of {plural(plan.context, 'token')}. Each further token adds "
+        f"{format_size(sum(added))} of caches, at most {format_size(max(added))} to a part."
+    )
 
 
 def cost_format(plan: PlanFigures) -> Callable[[float], str]:

@@ -44,7 +44,7 @@ class MicroBatches:
         rows = self._roles.rows_in(feeds)
         if rows <= self._rows or not self._is_one_batch(feeds, rows):
             return (yield from through(chain, request))
-        run = partial(_run_for_all_outputs, chain, request)
+        run = partial(chain.outputs_for, options=request.call.options)
         trial = partial(try_rows, run, self._roles, feeds, self._divisions.tolerance)
         try:
             proof = self._divisions.proof(ROWS, self._peculiarity(feeds, rows), trial)
@@ -56,8 +56,8 @@ class MicroBatches:
             results = yield from through(chain, request)  # warn only if the feeds are valid
             self._divisions.warn_once(ROWS, f"a batch runs whole, since {cause}.")
             return results
-        starts = range(0, rows, self._rows)
-        batches = [list(range(start, min(start + self._rows, rows))) for start in starts]
+        # Equal sizes keep the stages in step, and cuDNN plans a convolution anew for each size.
+        batches = [each.tolist() for each in np.array_split(range(rows), -(-rows // self._rows))]
         if len(batches[-1]) == 1:
             _check_single_rows(proof, request.wanted)
         requests = [replace(request, values=take_rows(self._roles, feeds, b)) for b in batches]
@@ -133,11 +133,6 @@ class MicroBatches:
         ):
             _refuse(f"{name!r} differs from one micro-batch to the next")
         return whole
-
-
-def _run_for_all_outputs(chain: Chain, like: Request, feeds: Values) -> Values:
-    request = chain.request(None, feeds, like.call.options)
-    return dict(zip(request.wanted, chain.run(request), strict=True))
 
 
 def _check_single_rows(proof: Proof, wanted: Sequence[str]) -> None:

@@ -13,6 +13,7 @@ from ..ort.devices import CPU
 from ..ort.feeds import Feeds
 from ..ort.stacks import Patch, Stack
 from ..ort.stage import AnyStage, Stage
+from ..ort.values import Values
 from .routing import Request, Router
 
 
@@ -87,6 +88,11 @@ class Chain:
         for index in range(len(self.stages)):
             self.advance(index, request)
         return self.results(request)
+
+    def outputs_for(self, feeds: Feeds, options: Any = None) -> Values:
+        """Run all stages on some feeds in this thread, and return the model's outputs by name."""
+        request = self.request(None, feeds, options)
+        return dict(zip(request.wanted, self.run(request), strict=True))
 
     def close(self) -> None:
         for stage in self.stages:

@@ -29,6 +29,9 @@ class Engine:
         stages = self._chain.stages
         self._on_this_cpu = all(isinstance(s, Stage) and s.device.is_cpu for s in stages)
         self._has_thread_pools = any(isinstance(s, Stage) and s.threads != 1 for s in stages)
+        if any(isinstance(s, Stage) and s.device.memory == "cuda" for s in stages):
+            self.scheduler.workers.stay = True  # cuDNN's plans belong to the thread that made them
+            weakref.finalize(self, self.scheduler.workers.release)
         _ENGINES.add(self)
 
     @property

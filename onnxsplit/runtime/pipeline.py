@@ -40,7 +40,7 @@ class Pipeline(SessionFacts):
             ``"webgpu"``, or any provider as ``(name, options)``. The default is an export's own
             devices, or else the CPU.
         threads: The threads of all stages, or of each. By default each may use every core.
-        micro_batch: Send a larger batch through the stages this many rows at a time.
+        micro_batch: Send a larger batch through the stages at most this many rows at a time.
         session_options: A function that is called with each stage's ``SessionOptions``, and may
             change them.
         custom_ops: The paths of libraries of custom operators.

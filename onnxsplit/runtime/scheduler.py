@@ -145,6 +145,7 @@ class Scheduler:
         with self._lock:
             self._changed.wait_for(lambda: self.idle)
             threads = list(self._calling_back)
+        self.workers.release()
         self.workers.dismiss(None)
         if threading.current_thread() not in threads:  # one callback may be waiting for another
             for thread in threads:

@@ -24,6 +24,8 @@ class Workers:
         """The lock, shared with the scheduler: a finalizer could take two in the wrong order."""
         self._threads: dict[int, threading.Thread] = {}
         self._alarms: dict[Item, float] = {}
+        self.stay = False
+        """Whether idle workers wait for more work, until they are released or the program ends."""
 
     def start(self) -> None:
         """Start every worker that is not running.
@@ -56,12 +58,15 @@ class Workers:
         """
         self._alarms[item] = moment
 
+    def release(self) -> None:
+        self.stay = False
+
     def dismiss(self, patience: float | None) -> None:
-        """End the workers now, unless there is work.
+        """End the workers now, unless there is work or they are to stay.
 
         Wait up to `patience` seconds for each to end, or without a limit if that is None.
         """
-        threads = dict(self._threads)
+        threads = {} if self.stay else dict(self._threads)
         for stage in threads:
             self.queues[stage].put(None)
         for thread in threads.values():
@@ -79,6 +84,8 @@ class Workers:
             if item := self._next(stage):
                 item()
                 del item  # to free the request's values
+                continue
+            if self.stay and threading.main_thread().is_alive():
                 continue
             with self.lock:
                 if self._is_idle() and self.queues[stage].empty():

@@ -4,6 +4,7 @@ The parts' contents and the manifest's claims are checked first. If they hold, t
 compared on each device. A model that carries caches or states is then also run in steps.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -18,8 +19,7 @@ from ..graph.interface import input_ports
 from ..inputs.corrections import given_in
 from ..inputs.proofs import Proof
 from ..model.walk import every_node
-from ..ort.devices import CPU, Device, count_gpus, parse_device
-from ..ort.sessions import Settings
+from ..ort.devices import CPU, CUDA, Device, count_gpus
 from ..plan.goal import Goal
 from ..probe.workload import Workload
 from ..progress import in_background
@@ -31,19 +31,18 @@ from .claims import (
     check_sizes,
     check_wiring,
 )
-from .compare import Inconclusive, Mismatch
+from .compare import CannotRun, Inconclusive, Mismatch
 from .contents import check_alone, check_contents
 from .declarations import check_declarations
 from .fixed_dims import as_it_was_split, check_fixed_shapes
 from .forests import FORESTS
 from .outputs import OutputCheck
-from .runs import RejectedInputs, Runs
+from .runs import RejectedInputs, Runs, exact_settings
 from .seeding import has_random_nodes
 from .steps import StepsCheck
 from .tolerances import OPTIMISED, SLICED_SUMS, half_tolerance
 from .verdict import CONTENTS, STEPS, Check, Verification
 
-_CUDA = parse_device("cuda")
 _STEPS_IN_DEFAULT_SESSIONS_UP_TO = 2**30
 """The bytes of the largest model whose steps are first tried in default sessions.
 
@@ -134,26 +133,29 @@ def _verify(
     threads = (
         1 if reorders_sums and any(n.op_type in FORESTS for n in every_node(source.model)) else None
     )
-    steps = StepsCheck(folder, manifest, roles)
+    runs = Runs(folder, manifest, source, roles, workload)
+    steps = StepsCheck(folder, manifest, roles, runs)
     outputs = OutputCheck(
-        Runs(folder, manifest, source, roles, workload),
+        runs,
         source.model,
-        Settings(exact=True, threads=threads, custom_ops=workload.custom_ops),
+        replace(exact_settings(source, workload), threads=threads),
         max(half_tolerance(source.model, manifest), SLICED_SUMS if reorders_sums else 0),
         partial(check_declarations, manifest) if goal else None,
         None if roles.carried else steps.try_rows,
     )
-    devices = workload.providers or ([CPU, _CUDA] if count_gpus() else [CPU])
+    devices = workload.providers or ([CPU, CUDA] if count_gpus() else [CPU])
     same = "every node and weight is the model's, byte for byte"
     if manifest.rewrites:
         same = "every output traces to the model's nodes and weights, byte for byte"
-    checks = [Check(CONTENTS, "passed", same), *(_check(outputs, d, workload) for d in devices)]
-    if not workload.providers and _CUDA not in devices:
-        checks.append(Check(_CUDA.name, "not run", "this machine has no NVIDIA GPU"))
-    if roles.carried and not Verification(tuple(checks)).failed:
-        checks.append(_check_steps(steps, outputs))
+    on_devices = [_check(outputs, device, workload) for device in devices]
+    in_steps: list[Check] = []
+    if roles.carried and not Verification(tuple(on_devices)).failed:
+        on_devices, in_steps = _with_steps(steps, outputs, devices, on_devices)
     elif claim := steps.false_claim():
-        checks.append(Check(STEPS, "failed", claim))
+        in_steps = [Check(STEPS, "failed", claim)]
+    if not workload.providers and CUDA not in devices:
+        on_devices.append(Check(CUDA.name, "not run", "this machine has no NVIDIA GPU"))
+    checks = [Check(CONTENTS, "passed", same), *on_devices, *in_steps]
     try:
         if not Verification(tuple(checks)).failed:  # a failed check says more than a size can
             check_sizes(folder, manifest)
@@ -164,6 +166,42 @@ def _verify(
 
 def _failed(difference: str) -> Verification:
     return Verification((Check(CONTENTS, "failed", difference),))
+
+
+def _with_steps(
+    steps: StepsCheck, outputs: OutputCheck, devices: Sequence[Device], checks: Sequence[Check]
+) -> tuple[list[Check], list[Check]]:
+    """Run steps on the CPU and on CUDA. Return the devices' `checks`, and the check of steps.
+
+    CUDA's own check says how its steps went. They stand for the CPU's if that cannot run the model.
+    """
+    in_steps, on_devices = _check_steps(steps, outputs), []
+    for device, check in zip(devices, checks, strict=True):
+        if device.memory == "cuda" and device.name in outputs.accepted:
+            there = _check_steps_on(device, steps, outputs)
+            if check.status == there.status == "passed" and not outputs.ran_on_the_cpu:
+                in_steps = replace(there, detail=f"on {device.name}, {there.detail}")
+            status = "failed" if there.status == "failed" else check.status
+            check = Check(
+                check.name, status, f"{check.detail}; steps {there.status}: {there.detail}"
+            )
+        on_devices.append(check)
+    return on_devices, [in_steps]
+
+
+def _check_steps_on(device: Device, steps: StepsCheck, outputs: OutputCheck) -> Check:
+    """Run a sequence on GPUs, where it takes other kernels than a single run, and rounds apart."""
+    example, tolerance = outputs.accepted[device.name], outputs.tolerance_on(device)
+    try:
+        return Check(
+            STEPS, "passed", steps.describe_match_on(device, example, outputs.optimised, tolerance)
+        )
+    except CannotRun as error:
+        return Check(STEPS, "failed", str(error))
+    except Mismatch as error:
+        return Check(STEPS, "not run", f"{error}, which rounding may explain")
+    except (Inconclusive, RunError, DeviceError) as error:
+        return Check(STEPS, "not run", str(error))
 
 
 def _check_steps(steps: StepsCheck, outputs: OutputCheck) -> Check:
@@ -186,7 +224,7 @@ def _describe_steps(steps: StepsCheck, outputs: OutputCheck) -> str:
     Steps take many runs, which are far faster in default sessions, so a small model tries those
     first. If they show no match, exact sessions decide.
     """
-    describe = partial(steps.describe_match, outputs.runs, outputs.cpu_reference)
+    describe = partial(steps.describe_match, outputs.cpu_reference)
     if outputs.model.size <= _STEPS_IN_DEFAULT_SESSIONS_UP_TO:
         with suppress(Mismatch, Inconclusive, RunError):
             return describe(outputs.optimised, max(outputs.tolerance, OPTIMISED))

@@ -11,6 +11,10 @@ class Mismatch(Exception):
     """A difference in an output. The message says which output differs, and how."""
 
 
+class CannotRun(Mismatch):
+    """The failure of a part to load, or to run a sample that the model accepts."""
+
+
 class Inconclusive(Exception):
     """A comparison that neither proves nor refutes anything. The message says why."""
 

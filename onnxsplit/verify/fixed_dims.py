@@ -18,10 +18,10 @@ from ..model.model import copy_of
 from ..model.write import encode_mapped
 from ..ort.devices import CPU
 from ..ort.ports import Port
-from ..ort.sessions import Settings
 from ..ort.stage import Stage
 from ..probe.workload import Workload
 from ..rewrite.fix_dims import FixDims
+from .runs import exact_settings
 
 Declared = list[int | str | None] | None
 
@@ -51,12 +51,13 @@ def check_fixed_shapes(
     del header.graph.output[:]
     header.graph.output.extend(ValueInfoProto(name=name) for name in shapes)
     model = encode_mapped(replace(source.model, header=header))
-    settings = Settings(exact=True, custom_ops=workload.custom_ops)
+    settings = exact_settings(source, workload)
     with (
         suppress(RunError, InfeasibleError),
         closing(Stage(model, "the model", CPU, settings)) as stage,
     ):
-        for name, shape in workload.first_accepted(source, roles, stage.run_to_host)[1].items():
+        _, found = workload.sampler(source, roles).first_accepted(stage.run_to_host)
+        for name, shape in found.items():
             if not np.array_equal(shape, shapes[name]):
                 raise VerificationError(
                     f"{name!r} is {shape.tolist()} in the model, and "

@@ -10,25 +10,28 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NoReturn
 
 import numpy as np
 
+from ..errors import InfeasibleError, RunError
 from ..model.model import Model
 from ..ort.devices import CPU, Device, require
-from ..ort.difference import bytes_in
 from ..ort.feeds import Feeds
+from ..ort.library import NO_MEMORY
 from ..ort.sessions import Settings
 from ..ort.values import Values
+from ..probe.samples import shapes_of
 from ..progress import in_background
 from ..units import plural
-from .compare import Inconclusive, Mismatch, largest_error
+from .compare import CannotRun, Inconclusive, Mismatch, largest_error
 from .repeatable import Unsteady
 from .runs import Reference, Results, Runs, Then
 from .tolerances import ANOTHER_DEVICE, OPTIMISED, OPTIMISED_COARSELY, rounds_coarsely
 
 _PREPACKED_UP_TO = 2**28
 """The bytes of the largest model whose optimised sessions prepack, which loads the weights."""
-_SMALL_OUTPUTS = 2**24
+_SMALL_RUNS = 2**28  # bytes
 _AS_FAR_AS_THE_MODEL = 10
 """How many times as far as the model's own outputs the parts' may move, if optimised or rerun."""
 
@@ -48,6 +51,8 @@ class OutputCheck:
 
     def __post_init__(self) -> None:
         self._references: dict[str, Reference] = {}
+        self.accepted: dict[str, Feeds] = {}
+        """For each device by name, a sample that the parts ran on there, however closely."""
         self.unsteady: Unsteady | None = None
         """The outputs that vary between runs of the model on the CPU, sought after a mismatch."""
 
@@ -98,17 +103,18 @@ class OutputCheck:
         if device.is_cpu:
             reference, against = self._reference(CPU), ""
             optimised = partial(self._run_optimised, device, reference)
-            # Sessions load on one core, so two are loaded at a time, if their outputs are small.
-            is_small = sum(map(bytes_in, reference.outputs)) <= _SMALL_OUTPUTS
+            # Sessions load on one core, so two are loaded at a time, if their runs are small.
+            needs = (self.runs.sampler.memory(shapes_of(each)) for each in reference.samples)
+            is_small = sum(need.needed() for need in needs) <= _SMALL_RUNS
             with in_background(optimised) if is_small else nullcontext(optimised) as finish:
                 error, results = self._as_written(device, reference), finish()
         else:
             model_device, error = self._as_written_on(device)
             reference = self._reference(model_device)
-            against = f", against the model on {model_device.name}"
+            against = f"{self._spread(device)}, against the model on {model_device.name}"
             results = self._run_optimised(device, reference)
         outputs = plural(len(reference.outputs[0]), "output")
-        closeness = _closeness(error, self._tolerance(device))
+        closeness = _closeness(error, self.tolerance_on(device))
         as_written = f"{outputs} {closeness} on {_described(reference.samples)}{against}"
         return f"{as_written}; {self._judge_optimised(device, reference, results)}"
 
@@ -122,14 +128,19 @@ class OutputCheck:
         return replace(self.exact, exact=False, tf32=False, prepack=prepack)
 
     @property
+    def ran_on_the_cpu(self) -> bool:
+        return CPU.name in self._references
+
+    @property
     def cpu_reference(self) -> Reference:
         """The model's samples and outputs on the CPU. It raises Inconclusive if there are none."""
-        if CPU.name not in self._references:
+        if not self.ran_on_the_cpu:
             raise Inconclusive("the model did not run on the CPU")
         return self._references[CPU.name]
 
     def _run_optimised(self, device: Device, reference: Reference) -> Results:
-        return self._steady(self.runs.parts(device, self.optimised, reference.samples), reference)
+        run = self.runs.as_a_pipeline if device.memory == "cuda" else self.runs.parts
+        return self._steady(run(device, self.optimised, reference.samples), reference)
 
     def _reference(self, device: Device) -> Reference:
         if device.name not in self._references:
@@ -137,7 +148,7 @@ class OutputCheck:
             self._references[device.name] = self.runs.reference(device, self.exact, then)
         return self._references[device.name]
 
-    def _tolerance(self, device: Device) -> float:
+    def tolerance_on(self, device: Device) -> float:
         return self.tolerance if device.is_cpu else max(self.tolerance, ANOTHER_DEVICE)
 
     def _as_written_on(self, device: Device) -> tuple[Device, float]:
@@ -153,16 +164,45 @@ class OutputCheck:
             try:
                 reference = self._reference(device)
             except Inconclusive as on_the_device:
+                if not self.ran_on_the_cpu:
+                    self._only_run_parts(device, str(against_the_cpu), str(on_the_device))
                 if isinstance(against_the_cpu, Inconclusive | CannotRun):
                     raise Inconclusive(str(against_the_cpu)) from None
                 raise Inconclusive(_not_proven(against_the_cpu, str(on_the_device))) from None
         return device, self._as_written(device, reference)
 
+    def _only_run_parts(self, device: Device, on_the_cpu: str, on_the_device: str) -> NoReturn:
+        """Raise Inconclusive for a model that runs nowhere, and say whether its parts do."""
+        reasons = ". ".join(dict.fromkeys(why.rstrip(".") for why in (on_the_device, on_the_cpu)))
+        if NO_MEMORY not in on_the_device:
+            raise Inconclusive(reasons)
+
+        def run(feeds: Feeds) -> None:
+            if isinstance(result := self.runs.parts(device, self.exact, [feeds])[0], str):
+                raise RunError(result)
+
+        try:
+            sample, _ = self.runs.sampler.first_accepted(run)
+        except (RunError, InfeasibleError) as error:
+            raise Inconclusive(str(error)) from None
+        self.accepted[device.name] = sample
+        raise Inconclusive(
+            f"not proven: the parts run on {_described([sample])}{self._spread(device)}, but the "
+            f"whole model runs nowhere to be compared with them: {reasons}"
+        )
+
+    def _spread(self, device: Device) -> str:
+        """Return a clause that counts the GPUs which share the parts, if there are several."""
+        gpus = {own.name for own in self.runs.placed_on(device) if not own.is_cpu}
+        return f", over {len(gpus)} GPUs" if len(gpus) > 1 else ""
+
     def _as_written(self, device: Device, reference: Reference) -> float:
         """Run the parts in exact sessions, and return their largest error or raise Mismatch."""
         results = self.runs.parts(device, self.exact, reference.samples, self.watch)
+        if not isinstance(results[0], str):
+            self.accepted[device.name] = reference.samples[0]
         return max(
-            _error(expected, result, self._tolerance(device))
+            _error(expected, result, self.tolerance_on(device))
             for expected, result in zip(
                 reference.outputs, self._steady(results, reference), strict=True
             )
@@ -176,7 +216,7 @@ class OutputCheck:
         """
         where = "in default sessions" + ("" if self.optimised.prepack else " without prepacking")
         coarse = rounds_coarsely(self.model)
-        tolerance = max(self._tolerance(device), OPTIMISED_COARSELY if coarse else OPTIMISED)
+        tolerance = max(self.tolerance_on(device), OPTIMISED_COARSELY if coarse else OPTIMISED)
         error = max(map(_distance, reference.outputs, results))
         if error <= tolerance:
             return f"{where}, {_closeness(error, tolerance)}"
@@ -205,10 +245,6 @@ class OutputCheck:
             return f"{where}, the parts run on each sample that the model itself runs on"
         ours, theirs = _amount(error), _amount(max(map(_distance, reference.outputs, own)))
         return f"{where}, off by {ours}, as the model itself is by {theirs}"
-
-
-class CannotRun(Mismatch):
-    """The failure of a part to load, or to run a sample that the model accepts."""
 
 
 def _error(expected: Values, result: Values | str, tolerance: float) -> float:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from ..arguments import option
 from ..errors import DeviceError, InfeasibleError, RunError
-from ..folder.manifest import Manifest, PartEntry
+from ..folder.manifest import Manifest
+from ..graph.attention import prepacked_kernels
 from ..graph.flow import Flow
 from ..inputs.plain import without_unwritten_rows
 from ..inputs.roles import Roles
@@ -17,14 +19,15 @@ from ..model.write import encode_mapped
 from ..ort.devices import CPU, Device
 from ..ort.difference import says_something
 from ..ort.feeds import Feeds
+from ..ort.library import NO_MEMORY
 from ..ort.sessions import Settings
 from ..ort.stage import Stage
 from ..ort.values import Values
-from ..probe.variants import other_samples
+from ..probe.host_memory import is_best_run_in_file_order
 from ..probe.workload import Workload
 from ..progress import note, phase
 from ..runtime.chain import Chain
-from ..runtime.placement import open_all
+from ..runtime.placement import open_all, shared_out
 from ..runtime.routing import Router
 from .compare import Inconclusive
 from .seeding import has_random_nodes, needs_seeds, seeded
@@ -48,6 +51,16 @@ Then = Callable[[Callable[[Values], Values], Reference], None]
 """A callback that gets the model's run function and the reference, to reuse its open session."""
 
 
+def exact_settings(source: Flow, workload: Workload) -> Settings:
+    """Return the settings in which a model and its parts run as written, in little memory."""
+    return Settings(
+        exact=True,
+        in_file_order=is_best_run_in_file_order(source),
+        cuda_kernels=prepacked_kernels(source.model),
+        custom_ops=workload.custom_ops,
+    )
+
+
 class Runs:
     """A runner of a model and of its parts, which gives their random nodes the same seeds."""
 
@@ -63,7 +76,8 @@ class Runs:
         """`is_a_file` is false for a merged model, whose path is only that of one of its parts."""
         self._is_a_file = is_a_file
         self._folder, self._manifest = folder, manifest
-        self._source, self._roles, self._workload = source, roles, workload
+        self._source, self._roles = source, roles
+        self.sampler = workload.sampler(source, roles)
         self._needs_seeds = needs_seeds(source.model)
         self._skipped = False
         """Whether the last search for a reference ran a sample that it did not keep."""
@@ -81,9 +95,9 @@ class Runs:
             with closing(stage):
                 first, outputs = self._first_accepted(stage)
                 found = Reference([first], [outputs])
-                for alternatives in other_samples(self._source, self._roles, first):
+                for alternatives in self.sampler.others(first):
                     for feeds in alternatives:
-                        if not isinstance(result := self._attempt(stage, feeds), str):
+                        if not isinstance(result := self._attempt(stage.run_to_host, feeds), str):
                             found.samples.append(feeds)
                             found.outputs.append(result)
                             break
@@ -106,7 +120,7 @@ class Runs:
             except RunError as error:
                 return [str(error)] * len(samples)
             with closing(stage):
-                return [self._attempt(stage, feeds) for feeds in samples]
+                return [self._attempt(stage.run_to_host, feeds) for feeds in samples]
 
     def parts(
         self,
@@ -118,19 +132,19 @@ class Runs:
         """Run the samples through the parts as a pipeline does, with one part open at a time.
 
         `watch` is called with a part's index, the sample and the part's inputs before each run.
-        Raise DeviceError if no node ran on `device`.
+        Raise DeviceError if no node ran on `device`, and Inconclusive if a part does not fit.
         """
-        router, entries, used = Router(self._manifest), self._manifest.parts, False
+        router, devices, used = Router(self._manifest), self.placed_on(device), False
         requests = [router.request(None, feeds) for feeds in samples]
         faults: dict[int, str] = {}
-        with phase(f"run the parts on {device.name}", len(entries), "part") as advance:
-            for index, entry in enumerate(entries):
+        with phase(f"run the parts on {device.name}", len(devices), "part") as advance:
+            for index, own in enumerate(devices):
                 try:
-                    stage = self._open_part(entry, device, settings)
+                    stage = self._open_part(index, own, settings)
                 except RunError as error:
-                    return [str(error)] * len(samples)
+                    return [fault_of(error)] * len(samples)
                 with closing(stage):
-                    used |= stage.uses_device and stage.device == device
+                    used |= stage.uses_device and own.provider == device.provider
                     for place, request in enumerate(requests):
                         if place in faults:
                             continue
@@ -139,7 +153,7 @@ class Runs:
                         try:
                             router.advance(index, request, stage.run_to_host)
                         except RunError as error:
-                            faults[place] = str(error)
+                            faults[place] = fault_of(error)
                 advance(1)
         if not used:
             raise DeviceError(f"onnxruntime placed no node on {device.name}; all ran on the CPU")
@@ -151,15 +165,38 @@ class Runs:
             for place, each in enumerate(requests)
         ]
 
-    def chain(self, settings: Settings) -> Chain:
-        """Open all parts at once on the CPU, as a sequence needs them."""
-        openers = (partial(self._open_part, part, CPU, settings) for part in self._manifest.parts)
+    def as_a_pipeline(
+        self, device: Device, settings: Settings, samples: Sequence[Feeds]
+    ) -> Results:
+        """Run the samples with all parts open, so that tensors pass from device to device.
+
+        If the parts do not fit together, they are run one at a time.
+        """
+        with phase(f"run the parts on {device.name}"):
+            try:
+                with closing(self.chain(device, settings)) as chain:
+                    results = [self._attempt(chain.outputs_for, feeds) for feeds in samples]
+            except RunError as error:
+                results = [str(error)] * len(samples)
+        if any(isinstance(result, str) and NO_MEMORY in result for result in results):
+            return self.parts(device, settings, samples)
+        return results
+
+    def chain(self, device: Device, settings: Settings) -> Chain:
+        """Open all parts at once, as a pipeline does."""
+        places = enumerate(self.placed_on(device))
+        openers = (partial(self._open_part, index, own, settings) for index, own in places)
         return Chain(self._manifest, open_all(openers))
 
-    def _attempt(self, stage: Stage, feeds: Feeds) -> Values | str:
+    def placed_on(self, device: Device) -> list[Device]:
+        """Return each part's device, as a pipeline would share `device` out."""
+        devices = device.spread(len(self._manifest.placed_parts))
+        return [own or CPU for own in shared_out(devices, self._manifest)]
+
+    def _attempt(self, run: Callable[[Feeds], Values], feeds: Feeds) -> Values | str:
         """Return the outputs for one sample, or the reason why it was refused."""
         try:
-            return without_unwritten_rows(self._roles, feeds, stage.run_to_host(feeds))
+            return without_unwritten_rows(self._roles, feeds, run(feeds))
         except RunError as error:
             note(f"a sample was refused: {error}")
             return str(error)
@@ -168,8 +205,8 @@ class Runs:
         """Return the first sample whose outputs are not all NaN or empty, and those outputs."""
         refusal, ran, self._skipped = "", False, False
         try:
-            for feeds in self._workload.samples(self._source, self._roles):
-                result = self._attempt(stage, feeds)
+            for feeds in self.sampler.candidates():
+                result = self._attempt(stage.run_to_host, feeds)
                 if isinstance(result, str):
                     refusal = refusal or result
                 elif says_something(result):
@@ -178,13 +215,16 @@ class Runs:
                     ran = True
                 self._skipped = True
         except InfeasibleError as error:
-            if not self._skipped:
-                raise Inconclusive(str(error)) from error
+            refused = f"{refusal}. Another sample was not tried: " if refusal else ""
+            if not ran:
+                raise Inconclusive(f"{refused}{error}") from error
         if ran:
             raise Inconclusive(
                 "the model's outputs are all NaN or empty, which proves nothing. "
                 f"Pass {option('inputs')}."
             )
+        if NO_MEMORY in refusal:
+            raise Inconclusive(refusal)
         raise RejectedInputs(f"{refusal}. Pass valid {option('inputs')}.")
 
     def open_model(self, device: Device, settings: Settings) -> Stage:
@@ -193,12 +233,22 @@ class Runs:
         The file itself is opened wherever possible, so that the proof does not rest on our reader.
         """
         model = self._source.model
+        kernels = {*settings.cuda_kernels, *self._manifest.cuda_kernels}
+        settings = replace(settings, cuda_kernels=kernels)
         if self._needs_seeds or not self._is_a_file:
             return Stage(encode_mapped(seeded(model)), "the model", device, settings)
         return Stage(model.path or encode_mapped(model), "the model", device, settings)
 
-    def _open_part(self, entry: PartEntry, device: Device, settings: Settings) -> Stage:
+    def _open_part(self, index: int, device: Device, settings: Settings) -> Stage:
+        entry = self._manifest.parts[index]
         path = self._folder / entry.files[0]
         part = encode_mapped(seeded(read_file(path))) if self._needs_seeds else path
-        device = CPU if entry.cpu_only else device
+        settings = replace(settings, cuda_kernels={*settings.cuda_kernels, *entry.cuda_kernels})
         return Stage(part, entry.files[0], device, settings, entry.shape_only_inputs)
+
+
+def fault_of(error: RunError) -> str:
+    """Return why a part failed. Raise Inconclusive if it only lacked memory, which is no fault."""
+    if NO_MEMORY in str(error):
+        raise Inconclusive(str(error)) from error
+    return str(error)

@@ -30,11 +30,12 @@ from ..inputs.proofs import (
     Proof,
 )
 from ..inputs.roles import APPENDED_CACHE, FIXED, STATE, Roles
-from ..ort.devices import CPU
+from ..ort.devices import CPU, Device
 from ..ort.difference import bytes_in, says_something
 from ..ort.feeds import Feeds
 from ..ort.sessions import Settings
 from ..ort.values import Values, shape_of
+from ..probe.samples import shapes_of
 from ..progress import in_background, phase
 from ..runtime.divisions import Divisions, single_axes
 from ..runtime.engine import Engine
@@ -42,8 +43,8 @@ from ..runtime.portions import judge, limits_for
 from ..runtime.sequence import CachedSequence
 from ..runtime.steps import Stepper
 from ..runtime.trials import NoTrial, Run, try_chunks, try_joining, try_rewind, try_rows
-from .compare import Inconclusive, Mismatch, largest_error
-from .runs import Reference, Runs
+from .compare import CannotRun, Inconclusive, Mismatch, largest_error
+from .runs import Reference, Runs, fault_of
 
 _UNLIKE, _COINCIDING, _ONE_BY_ONE = (5, 1, 1), (2, 1), (1, 1, 1)
 """The number of tokens in each step of a loop.
@@ -72,21 +73,20 @@ class _Loop(NamedTuple):
 class StepsCheck:
     """The comparison of a sequence with the model, and the proofs of the divisions tried."""
 
-    def __init__(self, folder: Path, manifest: Manifest, roles: Roles) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, roles: Roles, runs: Runs) -> None:
         self._folder, self._manifest, self._roles = folder, replace(manifest, roles=roles), roles
+        self._runs = runs
         self.divisions: dict[str, Proof] = {}
         self._loops: list[_Loop] = []
         self._refusal = self._single_pass = ""
 
-    def describe_match(
-        self, runs: Runs, reference: Reference, settings: Settings, tolerance: float
-    ) -> str:
+    def describe_match(self, reference: Reference, settings: Settings, tolerance: float) -> str:
         """Run the model and then the parts in steps, and say what matched and what may be divided.
 
         Raise Mismatch if a step differs, and Inconclusive if the steps cannot be run.
         """
-        self.divisions, self._loops = {}, []
-        open_parts: Callable[[], Engine] = partial(Engine, partial(runs.chain, settings))
+        runs, self.divisions = self._runs, {}
+        open_parts: Callable[[], Engine] = partial(Engine, partial(runs.chain, CPU, settings))
         with ExitStack() as stack:
             if not settings.exact:  # the model is small then, and a session loads on one core
                 open_parts = stack.enter_context(in_background(open_parts))
@@ -99,12 +99,33 @@ class StepsCheck:
         with phase("run the parts in steps"), closing(engine):
             error = max(self._follow(engine, loop, tolerance) for loop in self._loops)
             self._try_divisions(Stepper(engine, self._roles))
-        lengths = "+".join(str(self._roles.tokens_in(each)) for each in self._loops[0].feeds)
-        steps = (
-            f"{lengths} tokens" if self._roles.has_tokens else f"{len(self._loops[0].feeds)} steps"
-        )
-        closeness = f"within {error:.1e} of" if error else "bit-identical to"
-        return f"{steps} {closeness} the model in a loop{self._single_pass}; {self._divided()}"
+        return f"{self._match(error)} the model in a loop{self._single_pass}; {self._divided()}"
+
+    def describe_match_on(
+        self, device: Device, example: Feeds, settings: Settings, tolerance: float
+    ) -> str:
+        """Say how closely a sequence on GPUs matches the same parts in a plain loop there.
+
+        The parts' single runs are compared with the model elsewhere, so this needs room only for
+        them. It shows what a sequence adds: caches that stay on their GPUs and grow in place, and
+        the kernels for those. Raise as `describe_match` does.
+        """
+        with (
+            phase(f"run the parts in steps on {device.name}"),
+            closing(Engine(partial(self._runs.chain, device, settings))) as engine,
+        ):
+            self._run_loops(engine.chain.outputs_for, example)
+            if not self._loops:
+                raise Inconclusive(self._refusal)
+            error = max(self._follow(engine, loop, tolerance) for loop in self._loops)
+        return f"{self._match(error)} the parts in a loop"
+
+    def _match(self, error: float) -> str:
+        """Return the start of a sentence on the steps that were compared, and their error."""
+        feeds, roles = self._loops[0].feeds, self._roles
+        lengths = "+".join(str(roles.tokens_in(each)) for each in feeds)
+        steps = f"{lengths} tokens" if roles.has_tokens else f"{len(feeds)} steps"
+        return f"{steps} within {error:.1e} of" if error else f"{steps} bit-identical to"
 
     def false_claim(self) -> str | None:
         """Say which division the manifest records as proven but the trials refute, if any."""
@@ -122,6 +143,7 @@ class StepsCheck:
 
     def _run_loops(self, run: Run, example: Feeds) -> None:
         """Record a loop of the model with one row and, if it takes a batch, another with two."""
+        self._loops = []
         has_rows = any(role.batch is not None for role in self._roles.fed)
         text = MadeUpText(self._roles, example, 1 if has_rows else None)
         plans = [(text.fixed_length,) * 3] if text.fixed_length else [_UNLIKE, _ONE_BY_ONE]
@@ -205,7 +227,9 @@ class StepsCheck:
                 error = max(error, largest_error(expected, actual, tolerance))
             except InputError as refusal:
                 raise Inconclusive(f"a sequence refuses step {number + 1}: {refusal}") from refusal
-            except (Mismatch, RunError) as fault:
+            except RunError as fault:
+                raise CannotRun(f"in step {number + 1} of a sequence, {fault_of(fault)}") from fault
+            except Mismatch as fault:
                 raise Mismatch(f"in step {number + 1} of a sequence, {fault}") from fault
         return error
 
@@ -250,6 +274,7 @@ class StepsCheck:
             feeds
             for size, feeds in sorted(sized, key=lambda each: each[0])
             if size <= _LARGEST_ROWS_TRIAL
+            if self._runs.sampler.fits(shapes_of(feeds), 3 / max(roles.rows_in(feeds), 1))
         ]
         if self._loops:  # GroupQueryAttention takes several rows of several tokens only in step 1
             loop = self._loops[0]

@@ -8,10 +8,9 @@ from ..folder.manifest import Manifest
 from ..graph.flow import Flow
 from ..model.model import Model
 from ..ort.devices import CPU
-from ..ort.sessions import Settings
 from ..probe.workload import Workload
 from .compare import Inconclusive, Mismatch, largest_error
-from .runs import Runs
+from .runs import Runs, exact_settings
 from .tolerances import OPTIMISED, OPTIMISED_COARSELY, half_tolerance, rounds_coarsely
 
 
@@ -21,7 +20,8 @@ def check_upgrade(folder: Path, manifest: Manifest, merged: Model) -> None:
     onnx's converter does not keep the meaning of every operator. If the model does not run on the
     CPU, nothing is shown, and the merge stays as unverified as its parts are.
     """
-    flow, workload, settings = Flow(merged), Workload.of(manifest.inputs), Settings(exact=True)
+    flow, workload = Flow(merged), Workload.of(manifest.inputs)
+    settings = exact_settings(flow, workload)
     runs = Runs(folder, manifest, flow, workload.find_roles(flow), workload, is_a_file=False)
     rounding = OPTIMISED_COARSELY if rounds_coarsely(merged) else OPTIMISED
     tolerance = max(rounding, half_tolerance(merged, manifest))

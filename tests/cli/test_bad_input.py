@@ -284,4 +284,4 @@ class TestLimits:
     def test_too_large_a_sample(self, tmp_path):
         model = parse("g (float[900000,900000] x) => (float[?,?] y) { a = Neg(x)  y = Abs(a) }")
         result = self.run_capped(saved(model, tmp_path / "m.onnx"), "--verify")
-        assert result.returncode == 3 and "1 GiB" in result.stderr
+        assert result.returncode == 3 and "not enough memory" in result.stderr

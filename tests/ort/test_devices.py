@@ -214,3 +214,29 @@ def test_parts_for_the_cpu_only_stay_there(tmp_path, device):
         feeds = {"x": normal(2, 64)}
         assert_same(session(model).run(None, feeds), pipe.run(None, feeds), 1e-2)
     assert result.verification.passed
+
+
+class TestADeviceThatTakesNoNode:
+    """The Azure provider has no kernel for these operators, and connects to nothing."""
+
+    NAME = "AzureExecutionProvider"
+
+    def test_it_is_an_error_wherever_parts_run(self, cli, chain, parts):
+        with pytest.raises(DeviceError, match=r"takes no node of part-00\.onnx"):
+            Pipeline(parts, [self.NAME, "cpu"])
+        inputs = ["--inputs", chain.with_suffix(".inputs.npz"), "--devices", self.NAME]
+        for command in (
+            ["run", parts, "-o", "y.npz", *inputs],
+            ["bench", parts, *inputs],
+            ["compare", parts, parts, *inputs],
+            ["verify", parts, "--providers", self.NAME],
+        ):
+            status, _, error = cli(*command)
+            assert status and "takes no node" in error
+
+    def test_a_part_that_computes_nothing_is_let_through_and_proves_nothing(self, tmp_path):
+        model = parse("g (float[b,2,3] x) => (float[b,6] y) { a = Flatten(x)  y = Identity(a) }")
+        result = split_to_folder(model, tmp_path / "out", 2, providers=self.NAME)
+        assert not result.verification.passed
+        with Pipeline(tmp_path / "out", self.NAME) as pipe:
+            assert pipe.run(None, {"x": normal(1, 2, 3)})[0].shape == (1, 6)

@@ -7,6 +7,8 @@ import ctypes
 import gc
 import json
 import os
+import re
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,9 +25,11 @@ from onnxsplit import (
     split_to_folder,
     verify_folder,
 )
+from onnxsplit.cuts.memory import CUDA_CONTEXT
 from onnxsplit.ort import sessions
 from onnxsplit.ort.devices import CPU_PROVIDER, parse_device
 
+from ..models.attention import attention_twice, prepacked
 from ..models.decoder import (
     HEAD_SIZE,
     HEADS,
@@ -35,10 +39,11 @@ from ..models.decoder import (
     step_feeds,
     tiny_decoder,
 )
+from ..models.large import Builder, fused_transformer
 from ..runtime.crowd import joint_steps
 from ..runtime.soak import WIDTH, copying_parts, feeds_for, soak
 from ..runtime.test_under_load import FORK, PAST
-from ..support import held_up, normal, parse, python, saved, wait_until_idle
+from ..support import ROOT, held_up, normal, parse, python, saved, wait_until_idle
 
 if "STAND_IN_SYNC_US" not in os.environ:
     pytest.skip("runs under `.ci/run cuda`", allow_module_level=True)
@@ -309,7 +314,7 @@ def test_timing_needs_room_for_one_part_only(cuda, tmp_path):
     cuda.reset(40)
     feeds = {"x0": normal(8, 1024)}
     plan = plan_split(
-        path, 4, balance="time", providers="cuda", inputs=feeds, profile=profile, max_memory="30MB"
+        path, 4, balance="time", providers="cuda", inputs=feeds, profile=profile, max_memory="530MB"
     )
     assert len(plan.parts) == 4 and json.loads(profile.read_text())["device"] == "cuda"
 
@@ -344,3 +349,154 @@ def test_tensorrt_is_given_cuda_on_the_same_gpu(parts, monkeypatch):
             parts / "part-00.onnx", parse_device("TensorrtExecutionProvider:2"), sessions.Settings()
         )
     assert asked[0][1:] == [("CUDAExecutionProvider", {"device_id": "2"})]
+
+
+def decoder_with_real_heads(folder, layers=4):
+    """Llama 3's heads of 128 in groups of four, which XQA takes, but only a quarter as many."""
+    fused_transformer(Builder(folder, "m", external=True), layers, False, (8, 2, 128), 256, 64)
+    return folder / "m.onnx"
+
+
+GENERATE = """
+import sys, numpy as np, onnxsplit
+with onnxsplit.Pipeline(sys.argv[1], sys.argv[2:]) as pipe, pipe.sequence() as sequence:
+    for new, total in (5, 5), (1, 6):
+        ids, mask = np.ones((1, new), np.int64), np.ones((1, total), np.int64)
+        sequence.run(["logits"], {"input_ids": ids, "attention_mask": mask})
+"""
+ATTEND = """
+import sys, numpy as np, onnxsplit
+onnxsplit.Pipeline(sys.argv[1], sys.argv[2:]).run(None, {"x0": np.ones((1, 300, 512), np.float32)})
+"""
+
+
+class TestKernelsThatWorkOnOneGpu:
+    """A kernel's request lasts as long as its process, so each case has its own."""
+
+    def test_a_decoder_generates_on_several_gpus_unless_the_caller_insists_on_xqa(self, tmp_path):
+        split_to_folder(decoder_with_real_heads(tmp_path), tmp_path / "out", 4, verify=False)
+        command, insisting = (
+            ["-c", GENERATE, tmp_path / "out"],
+            os.environ | {"ORT_ENABLE_XQA": "1"},
+        )
+        assert python(*command, *GPUS[::-1]).returncode == 0
+        assert "on cuda:1 failed" in python(*command, *GPUS, env=insisting).stderr
+
+    def test_verification_takes_steps_over_all_gpus(self, tmp_path):
+        command = ["-m", "onnxsplit", decoder_with_real_heads(tmp_path), "-n", 4, "--json", "-o"]
+        checks = json.loads(python(*command, tmp_path / "out").stdout)["verification"]["checks"]
+        assert [check["status"] for check in checks] == ["passed"] * 4
+        assert "over 4 GPUs" in checks[2]["detail"] and "steps passed" in checks[2]["detail"]
+        failed = python(*command, tmp_path / "again", env=os.environ | {"ORT_ENABLE_XQA": "1"})
+        assert failed.returncode == 1 and "in step 2 of a sequence" in " ".join(
+            failed.stderr.split()
+        )
+
+    def test_wide_heads_run_on_several_gpus_in_a_pipeline_and_in_the_runner(self, tmp_path):
+        split_to_folder(attention_twice(128), tmp_path / "out", 2, verify=False)
+        export_folder(tmp_path / "out", tmp_path / "gpus", [1, 2])
+        np.savez(tmp_path / "x.npz", x0=normal(1, 300, 512))
+        insisting = os.environ | {"ORT_DISABLE_MEMORY_EFFICIENT_ATTENTION": "0"}
+        for command in (
+            ["-c", ATTEND, tmp_path / "out", *GPUS[:2]],
+            [tmp_path / "gpus/run.py", tmp_path / "x.npz", tmp_path / "y.npz"],
+        ):
+            assert python(*command).returncode == 0
+            assert python(*command, env=insisting).returncode
+        tritons = [f"cuda:{gpu}:sdpa_kernel={mask}" for gpu, mask in ((0, 27), (1, 25))]
+        assert python("-c", ATTEND, tmp_path / "out", *tritons, env=insisting).returncode == 0
+
+
+def test_weights_packed_for_cuda_are_checked_and_run_there(tmp_path):
+    verdict = split_to_folder(prepacked(), tmp_path / "out", 2).verification
+    assert [check.status for check in verdict.checks] == ["passed", "not run", "passed"]
+    feeds = {"x0": np.ones((1, 2, 256), np.float16)}
+    with Pipeline(tmp_path / "out", GPUS[:2]) as pipe:
+        assert pipe.run(None, feeds)[0].shape == (1, 2, 256)
+    export_folder(tmp_path / "out", tmp_path / "gpus", [0, 1])
+    np.savez(tmp_path / "x.npz", **feeds)
+    python(tmp_path / "gpus/run.py", tmp_path / "x.npz", tmp_path / "y.npz", check=True)
+
+
+def in_bfloat16(layers):
+    """A decoder that the CPU cannot run, with 2 MiB in each layer."""
+    body = " ".join(f"x{k + 1} = MatMul(x{k}, w{k})" for k in range(layers))
+    return parse(
+        f"""g (bfloat16[batch,seq,1024] x0, bfloat16[batch,past,1024] past)
+            => (bfloat16[batch,seq,1024] x{layers}, bfloat16[batch,total,1024] present)
+            {{ {body}  present = Concat<axis=1>(past, x{layers}) }}""",
+        **{f"w{k}": normal(1024, 1024, seed=k).astype(ml_dtypes.bfloat16) for k in range(layers)},
+    )
+
+
+def test_a_model_that_the_cpu_cannot_run_is_checked_on_cuda_with_its_steps(tmp_path):
+    verdict = split_to_folder(in_bfloat16(4), tmp_path / "out", 2).verification
+    assert [check.status for check in verdict.checks] == ["passed", "not run", "passed", "passed"]
+    assert verdict.checks[-1].detail.startswith("on cuda, 5+1+1 tokens")
+
+
+def test_the_parts_still_run_if_such_a_model_fits_no_gpu(cuda, tmp_path):
+    cuda.reset(max(map(cuda.stand_in_used, range(4))) // MIB + 30)
+    verdict = split_to_folder(in_bfloat16(24), tmp_path / "out", 4).verification
+    said = verdict.checks[2].detail
+    assert not (verdict.passed or verdict.failed) and cuda.stand_in_peak(3) > 12 * MIB
+    assert all(words in said for words in ("the parts run", "not enough memory", "steps passed"))
+
+
+def test_a_gpu_that_is_full_fails_no_split(cuda, tmp_path):
+    path = layers(4, tmp_path / "m.onnx")
+    with Pipeline(split_to_folder(path, tmp_path / "all", 1, verify=False).files[-1], "cuda:1"):
+        cuda.reset(cuda.stand_in_used(1) // MIB + 6)
+        verdict = split_to_folder(path, tmp_path / "out", 2).verification
+    assert verdict.passed and "on cuda:1: not enough memory" in verdict.checks[2].detail
+
+
+def workers():
+    return {thread for thread in threading.enumerate() if thread.name == "onnxsplit"}
+
+
+def test_workers_last_while_a_pipeline_is_open_and_no_longer(tmp_path):
+    parts, feeds = copying_parts(tmp_path / "out"), feeds_for(1) | PAST
+    with Pipeline(parts, GPUS) as pipe:
+        list(pipe.map([feeds]))
+        first = workers()
+        next(iter(first)).join(0.3)
+        list(pipe.map([feeds]))
+        assert workers() == first and len(first) == 4
+    assert not workers()
+    Pipeline(parts, GPUS).submit(feeds).result()
+    gc.collect()
+    for thread in workers():
+        thread.join(60)
+    assert not workers()
+
+
+def test_a_program_ends_though_its_pipeline_is_open(tmp_path):
+    split_to_folder(layers(2, tmp_path / "m.onnx"), tmp_path / "out", 2, verify=False)
+    program = """import sys, numpy, onnxsplit
+pipe = onnxsplit.Pipeline(sys.argv[1], "cuda")
+pipe.submit({"x0": numpy.ones((1, 1024), "f")}).result()"""
+    assert python("-c", program, tmp_path / "out").returncode == 0
+
+
+def test_memory_is_estimated_for_cuda_where_it_works(tmp_path):
+    path = layers(2, tmp_path / "m.onnx")
+    default, cpu = plan_split(path, 2), plan_split(path, 2, providers="cpu")
+    assert "estimated for CUDA" in str(default) and "estimated for the CPU" in str(cpu)
+    assert default.parts[0].memory > CUDA_CONTEXT > cpu.parts[0].memory
+
+
+@pytest.mark.parametrize(("name", "least"), [("llama", 0.7), ("llama_int4", 0.6)])
+def test_layers_of_llama_3_keep_to_their_estimate(tmp_path, name, least):
+    """The stand-in has no context, so that allowance is taken off.
+
+    A part of one int4 layer is mostly arena, which is known only within a factor of two.
+    """
+    model, parts = tmp_path / f"{name}.onnx", tmp_path / "parts"
+    fused_transformer(Builder(tmp_path, name, external=True), 4, name != "llama", vocabulary=8000)
+    split_to_folder(model, parts, 4, verify=False)
+    said = python(ROOT / "scripts/benchmark_large.py", "gpus", model, parts, check=True).stdout
+    figures = re.findall(r"estimate (\d+) MB, peak (\d+) MB", said)
+    shares = [int(peak) / (int(estimate) - CUDA_CONTEXT / 1e6) for estimate, peak in figures]
+    assert len(shares) == 4 and all(least <= share <= 1.05 for share in shares), said
+    shutil.rmtree(tmp_path)

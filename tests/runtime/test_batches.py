@@ -169,3 +169,15 @@ def test_bench_measures_micro_batches(cli, tmp_path):
         folder, demo_model(), dims={"batch": 4}, threads=[1, 1], micro_batch=1, seconds=0
     )
     assert found.latency > 0 and found.model_latency > 0
+
+
+@pytest.mark.parametrize(("rows", "sizes"), [(9, [3, 3, 3]), (10, [4, 3, 3]), (5, [3, 2])])
+def test_micro_batches_are_as_equal_as_they_can_be(tmp_path, rows, sizes):
+    model = parse("g (float[batch,4] x) => (float[batch,4] y) { a = Neg(x)  y = Abs(a) }")
+    split_to_folder(model, tmp_path / "out", 2)
+    with Pipeline(tmp_path / "out", micro_batch=4) as pipe:
+        seen, stage = [], pipe._engine.chain.stages[0]
+        run = stage.run
+        stage.run = lambda inputs, call: seen.append(len(inputs["x"])) or run(inputs, call)
+        pipe.run(None, {"x": normal(rows, 4)})
+    assert seen == sizes
