@@ -8,7 +8,7 @@ import networkx as nx
 from .support import ROOT
 
 PACKAGE = ROOT / "onnxsplit"
-LOOSE = ["errors", "limits", "progress", "units", "arguments"]
+LOOSE = ["errors", "limits", "progress", "units", "arguments", "runner"]
 FOLDERS = [
     *("ort", "inputs", "folder", "model", "graph", "roles", "balance", "cuts", "probe", "rewrite"),
     *("parts", "runtime", "plan", "verify", "export", "report", "api"),

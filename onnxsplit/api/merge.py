@@ -60,6 +60,11 @@ def merge_folder(
         path = Path(output)
         if path.is_dir():
             raise InputError(f"{str(path)!r} is a folder. Name a file with {option('output')}.")
+        if path.name != path.name.encode(errors="replace").decode():
+            raise InputError(
+                f"the name {path.name!r} is not UTF-8, in which a model names its data file. "
+                f"Name another file with {option('output')}."
+            )
         stored = StoredParts(folder, manifest, allow_edited)
         manifest = stored.manifest
         if allow_edited:
@@ -82,7 +87,7 @@ def merge_folder(
                     f"with {option('output')}."
                 )
         with staged_files(path.parent, list(encoded.files), encoded.size, "output") as staging:
-            write_files(staging, encoded.files)
+            write_files(staging, encoded.files, (folder / name for name in manifest.part_files))
         stored.warn_if_edited()
         return targets
 

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
 import numpy as np
 from onnx import ModelProto, NodeProto
@@ -12,24 +13,29 @@ from onnx import ModelProto, NodeProto
 from ..arguments import listed, whole_number
 from ..balance.balancer import best_cuts
 from ..balance.load import Span
-from ..cuts.ordering import Ordering, Orderings
+from ..cuts.ordering import Ordering
 from ..cuts.partition import Partition
 from ..cuts.preferences import penalties_at
 from ..errors import InfeasibleError, InputError, suggest
+from ..graph.flow import Flow
+from ..graph.interface import input_ports
 from ..model.read import ModelSource, read_model
 from ..model.write import ExternalData, node_proto, to_proto
 from ..ort.feeds import FeedSource
 from ..ort.sessions import Libraries
 from ..parts.build import build_parts
-from ..plan.goal import make_goal, plain_goal
+from ..plan.candidate import Candidate
+from ..plan.goal import Goal, make_goal, plain_goal
 from ..plan.options import Balance, CutPoints, Names, Options, Size, Strategy, options_among
 from ..plan.planner import choose_plan
 from ..plan.timing_loop import save_new_profile
 from ..probe.workload import EstimateFor, Providers, Workload
 from ..progress import showing_progress
 from ..report.summary import summarise
+from ..rewrite.duplicates import DuplicateFinder
 from ..units import format_size, plural
 from .plan import workload_of
+from .split import verified_types
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -103,12 +109,17 @@ class OnnxSplitting:
     """
 
     def __init__(self, onnx_model: ModelSource, verbose: int = 0, fLOG: Log | None = None) -> None:
-        ordering = Orderings(Workload.of(()).analyse(read_model(onnx_model))).first
-        self._adopt(ordering, _segment_ends(ordering), _logger(verbose, fLOG))
+        model = read_model(onnx_model)
+        workload = Workload.of(input_ports(model))
+        analysis = workload.analyse(model)
+        whole = Candidate.of(analysis, Goal(n_parts=1), DuplicateFinder(model.store))
+        builder = _Builder(analysis.flow, workload, _logger(verbose, fLOG))
+        self._adopt(whole, _segment_ends(whole.partition.ordering), builder)
 
-    def _adopt(self, ordering: Ordering, ends: Mapping[int, str], log: Log) -> None:
-        """Divide an ordering into segments. `ends` has the main tensor at each inner position."""
-        self._ordering, self._ends, self._log = ordering, ends, log
+    def _adopt(self, planned: Candidate, ends: Mapping[int, str], builder: "_Builder") -> None:
+        """Divide a plan's ordering into segments. `ends` has the main tensor between each two."""
+        ordering, log = planned.partition.ordering, builder.log
+        self._planned, self._ordering, self._ends, self._builder = planned, ordering, ends, builder
         self._positions = [0, *sorted(ends), len(ordering)]
         self.cutting_points = list(_articulation_tensors(ordering))
         self.segments = [
@@ -150,17 +161,19 @@ class OnnxSplitting:
         penalties = penalties_at(self._ordering, positions)
         return best_cuts(load, [1.0] * count, [], penalties) or []
 
-    def make_onnx(self, extremities: Iterable[int]) -> list[ModelProto]:
-        """Build the parts.
+    def make_onnx(self, extremities: Iterable[int], *, verify: bool = True) -> list[ModelProto]:
+        """Build the parts, and verify them as `split_onnx` does.
 
         Args:
             extremities: Rising indices of segments, as `split_segment` returns them.
+            verify: Compare the parts with the model, and warn if nothing could be proven.
 
         Returns:
             One model for each pair of neighbouring indices.
 
         Raises:
             InputError: The indices do not rise from 0 to ``len(segments)``.
+            VerificationError: The parts differ from the model.
         """
         count = len(self.segments)
         indices = [whole_number("an extremity", i, 0) for i in listed("extremities", extremities)]
@@ -168,7 +181,11 @@ class OnnxSplitting:
             raise InputError(f"extremities must rise from 0 to {count}, not {indices}.")
         positions = [self._positions[index] for index in indices]
         named = [[self._ends[position]] for position in positions[1:-1]]
-        return _protos(Partition(self._ordering, positions, named), self._log)
+        partition, goal = (
+            Partition(self._ordering, positions, named),
+            Goal(relay=self._ordering.relay),
+        )
+        return self._builder.parts(replace(self._planned, best_fit=partition, goal=goal), verify)
 
     def _index_of(self, name: str) -> int:
         ends = [segment.end for segment in self.segments]
@@ -189,6 +206,7 @@ def split_onnx(
     stats: Literal[False] = ...,
     fLOG: Log | None = ...,
     *,
+    verify: bool = ...,
     progress: bool = ...,
     **options: "Unpack[Options]",
 ) -> list[ModelProto]: ...
@@ -201,6 +219,7 @@ def split_onnx(
     *,
     stats: Literal[True],
     fLOG: Log | None = ...,
+    verify: bool = ...,
     progress: bool = ...,
     **options: "Unpack[Options]",
 ) -> tuple[list[ModelProto], dict[str, Any]]: ...
@@ -235,12 +254,13 @@ def split_onnx(
     supported: Names | None = None,
     max_parts: int | None = None,
     estimate_for: EstimateFor | None = None,
+    verify: bool = True,
     progress: bool = False,
 ) -> list[ModelProto] | tuple[list[ModelProto], dict[str, Any]]:
-    """Split a model, and return the parts in memory.
+    """Split a model, verify the parts, and return them in memory.
 
-    It takes the options of `plan_split`, where they are described, but for ``bare``. The parts are
-    not verified, and hold their weights in memory, so for a large model use `split_to_folder`.
+    It takes the options of `plan_split`, where they are described, but for ``bare``. The parts
+    hold their weights in memory, so for a large model use `split_to_folder`.
     External data that a ``ModelProto`` has not loaded stays a reference.
 
     Args:
@@ -250,6 +270,7 @@ def split_onnx(
         verbose: If not 0, print the plan and a line for each part.
         stats: Also return a description of the split.
         fLOG: A function that receives those lines instead of ``print``.
+        verify: Compare the parts with the model, and warn if nothing could be proven.
         progress: Show each phase on stderr.
 
     Returns:
@@ -263,6 +284,7 @@ def split_onnx(
         InfeasibleError: No plan meets the options.
         DeviceError: The balance is by time, and the device to measure on is not there.
         RunError: The balance is by time, and onnxruntime cannot run the model.
+        VerificationError: The parts differ from the model.
 
     Example:
         >>> import onnxsplit
@@ -274,22 +296,41 @@ def split_onnx(
     with showing_progress(progress):
         source = read_model(onnx_model)
         goal, workload = make_goal(n_parts, cut_points, options), workload_of(source, options)
-        chosen = choose_plan(workload.analyse(source), goal, workload)
-        save_new_profile(chosen, workload)
+        original = workload.analyse(source)
+        chosen = choose_plan(original, goal, workload)
         if verbose:
             for line in str(summarise(chosen)).splitlines():
                 log(line)
-        parts = _protos(chosen.partition, log)
-        return (parts, _stats(chosen.partition, log)) if stats else parts
+        builder = _Builder(original.flow, workload, log)
+        parts = builder.parts(chosen, verify)
+        save_new_profile(chosen, workload)
+        return (parts, _stats(chosen, builder)) if stats else parts
 
 
-def _stats(partition: Partition, log: Log) -> dict[str, Any]:
+class _Builder(NamedTuple):
+    """What turns plans of one model into parts in memory."""
+
+    original: Flow
+    workload: Workload
+    log: Log
+
+    def parts(self, chosen: Candidate, verify: bool) -> list[ModelProto]:
+        types = verified_types(chosen, self.original, self.workload) if verify else None
+        protos = []
+        for index, part in enumerate(build_parts(chosen.partition, types)):
+            self.log(f"[onnxsplit] part {index}: {plural(len(part.nodes), 'node')}")
+            protos.append(to_proto(part.model))
+        return protos
+
+
+def _stats(chosen: Candidate, builder: _Builder) -> dict[str, Any]:
     """Describe a split. Its segments end at articulation points and at the cuts in use."""
+    partition = chosen.partition
     mains = [next(iter(contents.boundary), "") for contents in partition.contents[:-1]]
     ends = {p: name for p, name in _segment_ends(partition.ordering).items() if name not in mains}
     ends |= zip(partition.positions[1:-1], mains, strict=True)
     splitting = OnnxSplitting.__new__(OnnxSplitting)
-    splitting._adopt(partition.ordering, ends, log)
+    splitting._adopt(chosen, ends, builder)
     return {
         "split": splitting,
         "segments": [
@@ -319,14 +360,6 @@ def _segment_ends(ordering: Ordering) -> dict[int, str]:
 
     points = _articulation_tensors(ordering)
     return {min(positions, key=crossing): name for name, positions in points.items()}
-
-
-def _protos(partition: Partition, log: Log) -> list[ModelProto]:
-    protos = []
-    for index, part in enumerate(build_parts(partition)):
-        log(f"[onnxsplit] part {index}: {plural(len(part.nodes), 'node')}")
-        protos.append(to_proto(part.model))
-    return protos
 
 
 def _logger(verbose: int, fLOG: Log | None) -> Log:

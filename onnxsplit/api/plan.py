@@ -126,9 +126,9 @@ def plan_split(
     with showing_progress(progress):
         source = read_to_split(model, bare)
         goal, workload = make_goal(n_parts, cut_points, options), workload_of(source, options)
-        chosen = plan_model(source, goal, workload).chosen
+        _, chosen, origin = plan_model(source, goal, workload)
         save_new_profile(chosen, workload)
-        return summarise(chosen)
+        return summarise(chosen, origin)
 
 
 def workload_of(source: Model, options: Options) -> Workload:
@@ -152,13 +152,17 @@ def plan_model(source: Model, goal: Goal, workload: Workload) -> Planned:
     A caller who named only a file has not asked for genai. The plan is then not limited, and
     genai's config is left behind if genai could not run the parts.
     """
-    folder = genai.checked(source.folder, partial(genai.check_goal, goal))
+    folder = genai.checked(source.folder, partial(genai.check_goal, goal, input_ports(source)))
     if folder and folder.genai_config and not folder.is_implied:
         goal = replace(goal, caches_may_cross=False)
     original = workload.analyse(source)
     chosen = choose_plan(original, goal, workload)
     folder = genai.checked(folder, lambda config: genai.check_cuts(chosen.partition))
-    notes = [*chosen.notes, *_notes_on_contexts(chosen), *(folder.notes if folder else ())]
+    notes = [
+        *chosen.notes,
+        *_notes_on_contexts(chosen),
+        *(folder.notes(source.files) if folder else ()),
+    ]
     if folder and folder.genai_config:
         notes += genai.caveats(folder.genai_config, input_ports(source))
     return Planned(original.flow, replace(chosen, notes=tuple(notes)), folder)

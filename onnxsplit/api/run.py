@@ -1,21 +1,23 @@
 """`run_folder`: some samples through the parts, with their outputs and each part's feeds saved."""
 
+import os
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..arguments import option
 from ..errors import InputError, RunError
-from ..export.runner import holds_arrays, save
 from ..folder.manifest import FolderPath, Manifest, part_names, real_path, source_of
-from ..folder.publish import check_result_file, file_in_the_way, staged_files, whole_file
+from ..folder.publish import check_result_file, file_in_the_way, not_ours, staged_files, whole_file
 from ..ort.feeds import FeedSource
 from ..ort.ports import element_of, numpy_lacks
 from ..ort.sessions import Libraries
 from ..ort.values import Values
 from ..progress import phase, showing_progress
+from ..runner import MARK, mark_of, save
 from ..runtime.divisions import roles_of
 from ..runtime.in_turn import Waiting, on_sample, run_in_turn
 from ..runtime.pipeline import Pipeline
@@ -36,6 +38,7 @@ def run_folder(
     micro_batch: int | None = None,
     custom_ops: Libraries | None = None,
     ray: str | None = None,
+    force: bool = False,
     progress: bool = False,
 ) -> Any:
     """Run samples through the parts, with only one part loaded at a time.
@@ -49,12 +52,14 @@ def run_folder(
             ``test_data_set`` folder. Many are a folder of ``.npz`` files.
         output: The ``.npz`` for one sample's outputs, or the folder for those of many.
         boundaries: A folder in which to write ``part-NN/SAMPLE.npz``, with exactly the feeds of
-            that part for that sample. A quantiser takes those as calibration data.
+            that part for that sample. A quantiser takes those as calibration data. The samples of
+            any other split are removed from it.
         devices: Where the parts run, as for `Pipeline`.
         threads: The threads of all parts, or of each.
         micro_batch: Divide each batch as `Pipeline` does. All parts are then loaded at once.
         custom_ops: Libraries of custom operators.
         ray: The address of a Ray cluster to run on. All parts are then loaded at once.
+        force: Replace files that do not show that onnxsplit wrote them.
         progress: Show each phase on stderr.
 
     Returns:
@@ -62,7 +67,7 @@ def run_folder(
         name or, for a folder of samples, a dict of those by the samples' names.
 
     Raises:
-        InputError: A sample does not fit the model, or a file is in the way.
+        InputError: A part is damaged, a sample does not fit the model, or a file is in the way.
         DeviceError: A device is not there.
         RunError: A part cannot be loaded, or fails on a sample.
 
@@ -77,7 +82,7 @@ def run_folder(
     with showing_progress(progress), ExitStack() as stack:
         folder, manifest = open_to_run(folder)
         samples = Samples(inputs)
-        targets = _Targets(folder, manifest, samples, output, boundaries)
+        targets = _Targets(folder, manifest, samples, output, boundaries, force)
         save_outputs, watch, scratch = stack.enter_context(targets.staged())
         waiting = stack.enter_context(waiting_room(samples, scratch))
         samples.load_into(waiting, manifest.inputs, roles_of(folder, manifest, {}))
@@ -135,6 +140,7 @@ class _Targets:
         samples: Samples,
         output: FolderPath | None,
         boundaries: FolderPath | None,
+        force: bool,
     ) -> None:
         self._output = None if output is None else Path(output)
         self._boundaries = None if boundaries is None else Path(boundaries)
@@ -150,51 +156,67 @@ class _Targets:
             names = [f"{part}/{file}" for part in self._parts for file in files]
             self._in_folders["boundaries"] = self._boundaries, names
         self.paths = [home / name for home, names in self._in_folders.values() for name in names]
+        split = zlib.crc32(repr((manifest.parts, manifest.checksums)).encode())
+        self._mark = f"{MARK} for the split {split:08x}"
+        earlier = set(self._boundaries.glob("part-*/*.npz") if self._boundaries else ())
+        self._stale = sorted(p for p in earlier.difference(self.paths) if mark_of(p) != self._mark)
+        """The boundaries of other splits, which would mislead a quantiser."""
         own = [folder / name for name in manifest.files]
         protected = [*samples.files, source_of(folder, manifest), *own]
-        _check_replaceable(self.paths, protected)
+        _check_replaceable([*self.paths, *self._stale], protected, force)
         if self._output and not samples.is_a_folder:
-            check_result_file(self._output, holds_arrays, lambda: [*protected, *self.paths], folder)
+            check_result_file(
+                self._output, mark_of, force, lambda: [*protected, *self.paths], folder
+            )
             self.paths.insert(0, self._output)
 
     @contextmanager
     def staged(self) -> Iterator[tuple[Callable[[str, Values], None], Watch | None, Path | None]]:
         """Yield what saves a sample's outputs, what saves a part's feeds, and a place on disk."""
         with ExitStack() as stack:
-            stagings = {
-                named_by: stack.enter_context(staged_files(home, names, 0, named_by))
-                for named_by, (home, names) in self._in_folders.items()
-            }
+            stagings = {}
+            for named_by, (home, names) in self._in_folders.items():
+                stale = [str(p.relative_to(home)) for p in self._stale if named_by == "boundaries"]
+                stagings[named_by] = stack.enter_context(
+                    staged_files(home, names, 0, named_by, stale)
+                )
             watch = partial(self._save_feeds, stagings["boundaries"]) if self._boundaries else None
             scratch = next(iter(stagings.values()), None)
             yield partial(self._save_outputs, stagings.get("output")), watch, scratch
+        for home in {path.parent for path in self._stale}:
+            with suppress(OSError):  # unless it is empty
+                home.rmdir()
 
     def _save_outputs(self, staging: Path | None, sample: str, outputs: Values) -> None:
         if staging:
-            _save(staging / f"{sample}.npz", outputs)
+            _save(staging / f"{sample}.npz", outputs, MARK)
         elif self._output:
             with whole_file(self._output) as file:
                 save(file, outputs)
 
     def _save_feeds(self, staging: Path, index: int, sample: str, feeds: Values) -> None:
         given = {name: value for name, value in feeds.items() if value is not None}
-        _save(staging / self._parts[index] / f"{sample}.npz", given)
+        _save(staging / self._parts[index] / f"{sample}.npz", given, self._mark)
 
 
-def _save(path: Path, values: Mapping[str, Any]) -> None:
+def _save(path: Path, values: Mapping[str, Any], mark: str) -> None:
     path.parent.mkdir(exist_ok=True)
     with path.open("wb") as file:
-        save(file, dict(values))
+        save(file, dict(values), mark)
 
 
-def _check_replaceable(paths: Sequence[Path], protected: Sequence[Path | None]) -> None:
-    """Raise InputError if writing some files would destroy a folder, or a file that is read."""
+def _check_replaceable(
+    paths: Sequence[Path], protected: Sequence[Path | None], force: bool
+) -> None:
+    """Raise InputError if a path is a folder, a file that is read or, without `force`, not ours."""
     taken = {real_path(path) for path in protected if path}
     for path in paths:
         if blocker := file_in_the_way(path.absolute().parent):
             raise InputError(f"{str(blocker)!r} is a file, and many samples need a folder.")
         if real_path(path) in taken or path.is_dir():
             raise InputError(f"writing {str(path)!r} would destroy it. Name another folder.")
+        if os.path.lexists(path) and not (force or mark_of(path)):
+            raise not_ours(path)
         taken.add(real_path(path))
 
 

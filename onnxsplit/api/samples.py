@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import InputError
-from ..export.runner import OnDisk, sample_files
 from ..inputs.initial import load_step
 from ..inputs.roles import Roles
 from ..ort.feeds import FeedSource
 from ..ort.ports import Port
 from ..progress import phase
+from ..runner import OnDisk, sample_files
 from ..runtime.in_turn import Waiting
 
 

@@ -1,6 +1,9 @@
 """`split_to_folder`: from a model to a verified parts folder."""
 
 import os
+import shutil
+import tempfile
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,8 +11,9 @@ from pathlib import Path
 
 from ..errors import InputError, VerificationError
 from ..export.genai import pipeline_files
-from ..folder.manifest import FolderPath, Manifest, real_path
+from ..folder.manifest import FolderPath, Manifest, path_from, real_path
 from ..folder.publish import Destination, check_writable
+from ..graph.flow import Flow
 from ..graph.types import loosened
 from ..graph.value_type import ValueType
 from ..model.companions import own_files
@@ -28,7 +32,7 @@ from ..plan.candidate import Candidate
 from ..plan.goal import make_goal
 from ..plan.options import Balance, CutPoints, Names, Size, Strategy, options_among
 from ..plan.timing_loop import save_new_profile
-from ..probe.workload import EstimateFor, Providers
+from ..probe.workload import EstimateFor, Providers, Workload
 from ..progress import note, phase, showing_progress
 from ..report.plan import Plan
 from ..report.summary import summarise
@@ -135,12 +139,33 @@ def split_to_folder(
             check_writable(goal.profile, Path(folder))
         original, chosen, origin = plan_model(source, goal, workload)
         check = partial(verify_new, source=original, workload=workload, goal=goal)
-        chosen, manifest, verification = _write_until_borne_out(
+        chosen, _, manifest, verification = _write_until_borne_out(
             chosen, origin, destination, check if verify else None
         )
         save_new_profile(chosen, workload)
         files = [Path(folder, name) for name in manifest.files]
-        return SplitResult(summarise(chosen), files, verification)
+        return SplitResult(summarise(chosen, origin), files, verification)
+
+
+def verified_types(
+    chosen: Candidate, original: Flow, workload: Workload
+) -> Mapping[str, ValueType]:
+    """Verify a plan's parts in a temporary folder, and return the types that they may declare.
+
+    Raise VerificationError if they differ from the model, and warn if nothing could be proven.
+    """
+    try:
+        _check_complete(original.model)
+    except InputError as error:
+        warnings.warn(f"NOT VERIFIED: {error}", stacklevel=4)
+        return chosen.analysis.types
+    check = partial(verify_new, source=original, workload=workload, goal=chosen.goal)
+    with tempfile.TemporaryDirectory(prefix="onnxsplit-", ignore_cleanup_errors=True) as scratch:
+        destination = Destination(Path(scratch, "parts"), "folder", force=False)
+        _, types, _, verification = _write_until_borne_out(chosen, None, destination, check)
+    if not verification:
+        warnings.warn(str(verification), stacklevel=4)
+    return types
 
 
 def _check_complete(source: Model) -> None:
@@ -155,7 +180,7 @@ def _check_complete(source: Model) -> None:
 
 def _write_until_borne_out(
     chosen: Candidate, origin: ModelFolder | None, destination: Destination, verify: Verify | None
-) -> tuple[Candidate, Manifest, Verification | None]:
+) -> tuple[Candidate, Mapping[str, ValueType], Manifest, Verification | None]:
     """Write the parts, and again without each declared shape that verification contradicts.
 
     A boundary tensor can lose its sizes and then its rank, which bounds the number of attempts.
@@ -164,7 +189,7 @@ def _write_until_borne_out(
     types = chosen.analysis.types
     for _ in range(2 * len(crossing) + 1):
         try:
-            return chosen, *_write(chosen, types, origin, destination, verify)
+            return chosen, types, *_write(chosen, types, origin, destination, verify)
         except Contradicted as found:
             name, what = found.name, "sizes" if found.rank_holds else "rank"
             types = loosened(chosen.analysis.flow, types, name, found.rank_holds, crossing)
@@ -191,12 +216,20 @@ def _write(
         lean = bool(chosen.goal.max_memory)
         manifest = describe(chosen.partition, parts, encoded, chosen.rewrites, lean)
     companions = _companions(origin, manifest) if origin else {}
-    editable = [name for name in companions if origin and name in origin.companions]
-    manifest = replace(manifest, extra_files=list(companions), editable=editable)
+    copied = (
+        {n: path for n, path in origin.companions.taken.items() if n in companions}
+        if origin
+        else {}
+    )
+    model = chosen.analysis.model
+    source = path_from(destination.folder, model.path) if model.path else None
+    manifest = replace(manifest, source=source, extra_files=list(companions), editable=list(copied))
     verification = None
     files = {name: data for part in encoded for name, data in part.files.items()} | companions
     with destination.staged(manifest.files, sum(data.size for data in files.values())) as staging:
-        write_files(staging, files)
+        write_files(staging, files, [model.path, *model.data_files] if model.path else [])
+        for name, path in copied.items():
+            shutil.copymode(path, staging / name)
         if verify:
             verification, manifest = verify(staging, manifest)
             if verification.failed:
@@ -219,7 +252,7 @@ def _without_files_already_in(output: Path, source: Model) -> Model:
     if not (folder and folder.is_implied):
         return source
     present = {path.name for path in own_files(output)}
-    for name, path in folder.companions.items():
+    for name, path in folder.companions.taken.items():
         top = name.partition("/")[0]
         if top in present and (os.path.lexists(output / name) or (output / top).is_file()):
             is_in_place = real_path(output / name) == real_path(path) and name != GENAI_CONFIG
@@ -229,8 +262,9 @@ def _without_files_already_in(output: Path, source: Model) -> Model:
 
 def _companions(origin: ModelFolder, manifest: Manifest) -> dict[str, Payload]:
     """Return the files that go beside the parts, with genai's config adapted to them."""
-    others = (name for name in origin.companions if name not in manifest.part_files)
-    files: dict[str, Payload] = {name: FileRange.of(origin.companions[name]) for name in others}
+    taken = origin.companions.taken
+    others = (name for name in taken if name not in manifest.part_files)
+    files: dict[str, Payload] = {name: FileRange.of(taken[name]) for name in others}
     if origin.genai_config:
         made = pipeline_files(origin.genai_config, manifest)
         files |= {name: InMemory(data) for name, data in made.items()}

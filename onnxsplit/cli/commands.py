@@ -17,6 +17,7 @@ from ..folder.publish import Destination, check_result_file, whole_file
 from ..model.folder import model_name
 from ..model.read import read_to_split
 from ..plan.options import options_among
+from ..report.page import GENERATOR
 from ..report.text import printable
 from ..units import plural
 from .console import warn
@@ -51,7 +52,7 @@ def split(options: Namespace) -> int:
 def demo(options: Namespace) -> int:
     folder = options.output or Path("demo.parts")
     model, encoded = folder / "demo.onnx", onnxsplit.demo_model().SerializeToString()
-    check_result_file(options.report, _is_a_page, lambda: [model], folder)
+    check_result_file(options.report, _is_our_page, options.force, lambda: [model], folder)
     if folder.is_file() or (model.exists() and model.read_bytes() != encoded):
         raise InputError(f"{str(model)!r} is in the way. Choose another folder with -o.")
     # A demo may replace itself, and nothing else, without --force.
@@ -132,6 +133,7 @@ def run(options: Namespace) -> int:
         options.inputs,
         options.output,
         boundaries=options.boundaries,
+        force=options.force,
         custom_ops=options.custom_ops,
         **_placement(options),
     )
@@ -211,9 +213,9 @@ def _placement(options: Namespace) -> dict[str, Any]:
     return {name: getattr(options, name) for name in ("devices", "threads", "micro_batch", "ray")}
 
 
-def _is_a_page(path: Path) -> bool:
+def _is_our_page(path: Path) -> bool:
     with path.open("rb") as file:
-        return path.suffix.lower() in (".html", ".htm") or file.read(15) == b"<!doctype html>"
+        return GENERATOR.encode() in file.read(200)
 
 
 def _check_report(options: Namespace, parts_folder: Path | None = None) -> None:
@@ -226,9 +228,9 @@ def _check_report(options: Namespace, parts_folder: Path | None = None) -> None:
             source = read_to_split(options.model, bare=False)
             yield from source.files
             if parts_folder and source.folder:
-                yield from (parts_folder / name for name in source.folder.companions)
+                yield from (parts_folder / name for name in source.folder.companions.taken)
 
-    check_result_file(options.report, _is_a_page, sources, parts_folder)
+    check_result_file(options.report, _is_our_page, options.force, sources, parts_folder)
 
 
 def _parts_folder(options: Namespace) -> Path:

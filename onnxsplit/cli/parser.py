@@ -154,6 +154,7 @@ def _inspect(parser: ArgumentParser) -> None:
     add("--balance", choices=["size", "flops"], default="size", help="what the plans even out")
     _role(add)
     _results(add)
+    add("--force", action="store_true", help="let the report replace any file")
     _workload(add)
 
 
@@ -191,6 +192,7 @@ def _run(parser: ArgumentParser) -> None:
     add("-o", "--output", metavar="OUT", type=_path, help=meaning)
     meaning = "write each part's feeds as DIR/part-NN/SAMPLE.npz, for a calibrator"
     add("--boundaries", metavar="DIR", type=_path, help=meaning)
+    add("--force", action="store_true", help="replace files that onnxsplit did not write")
     _devices(add)
     _custom_ops(add)
 

@@ -1,6 +1,9 @@
 """Showing what a command found, and the exit status that follows from it."""
 
 import json
+import os
+import shlex
+import subprocess
 from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
@@ -37,7 +40,9 @@ def show_split(
     if options.report:
         write_report(options.report, plan.to_html(verdict))
     written = f"Wrote {printable(str(files[-1].parent))}\n" if files else ""
-    written = "Nothing was written.\n" if dry_run else written
+    if dry_run:
+        has_results = options.report or options.profile
+        written = "No parts were written.\n" if has_results else "Nothing was written.\n"
     content = plan.to_dict() | {
         "files": list(map(str, files)),
         "verification": None if verification is None else verdict_json(verification),
@@ -59,7 +64,8 @@ def show_export(options: Namespace, folders: list[Path]) -> None:
     if options.to == "triton":
         command = ["tritonserver", "--model-repository", str(output)]
     written = "\n".join(f"Wrote {printable(str(folder))}" for folder in folders)
-    show(options, f"{written}\nRun it with: {printable(' '.join(command))}")
+    quoted = subprocess.list2cmdline(command) if os.name == "nt" else shlex.join(command)
+    show(options, f"{written}\nRun it with: {printable(quoted)}")
 
 
 def verdict_json(verification: Verification) -> dict[str, Any]:

@@ -30,16 +30,16 @@ class Export:
         return {new: checksums[old] for new, old in zip(names, files, strict=True)}
 
     def write(
-        self, parts: list[PartEntry], extra_files: Mapping[str, bytes], editable: bool
+        self, parts: list[PartEntry], extra_files: Mapping[str, bytes], editable: Sequence[str]
     ) -> None:
         """Write the parts, the `extra_files` and a new manifest to the output folder.
 
-        `parts` are the manifest's, with their new paths and devices. With `editable`, the extra
+        `parts` are the manifest's, with their new paths and devices. The `editable` extra
         files get no checksums, so that the user may change them.
         """
         names = list(extra_files)
         placed = replace(
-            self.manifest, parts=parts, extra_files=names, editable=names if editable else []
+            self.manifest, source=None, parts=parts, extra_files=names, editable=list(editable)
         )
         origins = {
             new: old
@@ -50,9 +50,9 @@ class Export:
         files |= {new: FileRange.of(self.folder / old) for new, old in origins.items()}
         size = sum(payload.size for payload in files.values())
         with self._destination.staged(placed.files, size) as staging:
-            write_files(staging, files)
+            write_files(staging, files, (self.folder / old for old in origins.values()))
             checksums: dict[str, str] = {}
             for index, part in enumerate(parts):
                 checksums |= self.checksums_of(index, part.files)
-            checksums |= checksums_of(staging, [] if editable else names)
+            checksums |= checksums_of(staging, (name for name in names if name not in editable))
             replace(placed, checksums=checksums).write(staging)

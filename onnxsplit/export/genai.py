@@ -11,13 +11,13 @@ from ..arguments import option
 from ..cuts.partition import Partition
 from ..errors import InputError
 from ..folder.manifest import Manifest
-from ..model.folder import GENAI_CONFIG, GenaiConfig, ModelFolder
+from ..model.folder import GENAI_CONFIG, POSITIONS_STAGE, GenaiConfig, ModelFolder
 from ..ort.ports import Port, element_of
 from ..plan.goal import Goal
 
 _LONG_CONTEXT_FROM = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}
 _RUNS_PIPELINES = {"cpu", "cuda", "qnn"}
-_POSITIONS_STAGE, _PLAIN_POSITIONS = "positions.onnx", "position_ids_of_the_text"
+_PLAIN_POSITIONS = "position_ids_of_the_text"
 _INSTEAD = f"give the .onnx file itself, to split it without {GENAI_CONFIG}."
 
 
@@ -37,7 +37,7 @@ def checked(folder: ModelFolder | None, check: Callable[[GenaiConfig], None]) ->
     return folder
 
 
-def check_goal(goal: Goal, config: GenaiConfig) -> None:
+def check_goal(goal: Goal, inputs: Sequence[Port], config: GenaiConfig) -> None:
     """Raise InputError if genai could not run the parts of this goal and model, before planning."""
     if goal.relay:
         raise InputError(
@@ -48,6 +48,11 @@ def check_goal(goal: Goal, config: GenaiConfig) -> None:
         raise InputError(
             f"onnxruntime-genai cannot run parts made with {option('fix_dims', True)}: its steps "
             f"differ in length. Leave that out, or {_INSTEAD}"
+        )
+    if "adapter_filename" in config["model"]["decoder"] or any(p.is_a_weight for p in inputs):
+        raise InputError(
+            "onnxruntime-genai ignores LoRA adapters in a model of parts, and only onnxsplit's "
+            f"Pipeline applies them. To use that, {_INSTEAD}"
         )
     if _type_of(config) == "gpt2":
         raise InputError(
@@ -70,25 +75,19 @@ def check_cuts(partition: Partition) -> None:
 def caveats(config: GenaiConfig, inputs: Sequence[Port]) -> list[str]:
     """Return notes for the user on what genai does for the whole model, and not for its parts."""
     notes, providers = [], _providers(config)
-    if length := _LONG_CONTEXT_FROM.get(_type_of(config)):
+    if length := _short_context(config):
         notes.append(
-            f"After {length:,} tokens, onnxruntime-genai computes this model's caches again for "
-            "its long-context positions. It does not for parts, so a sequence that grows past "
-            "that differs."
+            f"{GENAI_CONFIG} caps the context at {length:,} tokens. Beyond that, onnxruntime-genai "
+            "computes this model's caches again for its long-context positions, but not its parts'."
         )
     if others := [name for name in providers if name.lower() not in _RUNS_PIPELINES]:
         notes.append(
             f"onnxruntime-genai runs parts only on the CPU, CUDA and QNN, and {GENAI_CONFIG} names "
             f"{others[0]!r}. Run them with onnxsplit's Pipeline."
         )
-    if "adapter_filename" in config["model"]["decoder"] or any(p.is_a_weight for p in inputs):
-        notes.append(
-            "onnxruntime-genai ignores LoRA adapters in a model of parts, and gives the base "
-            "model's text. onnxsplit's Pipeline applies them."
-        )
     if port := _positions_on_three_axes(config["model"]["decoder"], inputs):
         notes.append(
-            f"onnxruntime-genai gives parts one position for each token, so {_POSITIONS_STAGE} "
+            f"onnxruntime-genai gives parts one position for each token, so {POSITIONS_STAGE} "
             f"repeats it on each axis of {port.name!r}. That is right for text, and not for images."
         )
     if _has_windowed_caches(config) and "cuda" in map(str.lower, providers):
@@ -108,11 +107,15 @@ def pipeline_files(config: GenaiConfig, manifest: Manifest) -> dict[str, bytes]:
         for part in manifest.parts
     ]
     if port := _positions_on_three_axes(decoder, manifest.inputs):
-        files[_POSITIONS_STAGE] = _positions_model(port)
-        stages.insert(0, (_POSITIONS_STAGE, [_PLAIN_POSITIONS], [port.name]))
+        files[POSITIONS_STAGE] = _positions_model(port)
+        stages.insert(0, (POSITIONS_STAGE, [_PLAIN_POSITIONS], [port.name]))
         decoder.setdefault("inputs", {})["position_ids"] = _PLAIN_POSITIONS
     if _has_windowed_caches(config):  # a pipeline would run each prompt a window at a time
         del decoder["sliding_window"]
+    if length := _short_context(config):
+        changed["model"]["context_length"] = length
+        for key in {"max_length", "min_length"} & {*changed.get("search", ())}:
+            changed["search"][key] = min(changed["search"][key], length)
     changed["model"]["type"] = "decoder-pipeline"
     decoder["pipeline"] = [
         {
@@ -123,6 +126,15 @@ def pipeline_files(config: GenaiConfig, manifest: Manifest) -> dict[str, bytes]:
     del decoder["filename"]
     text = json.dumps(changed, indent=4, ensure_ascii=False) + "\n"
     return files | {GENAI_CONFIG: text.encode()}
+
+
+def _short_context(config: GenaiConfig) -> int | None:
+    """Return the length past which genai would treat the model anew, if its context is longer."""
+    length, allowed = (
+        _LONG_CONTEXT_FROM.get(_type_of(config)),
+        config["model"].get("context_length"),
+    )
+    return None if isinstance(allowed, int) and allowed <= (length or 0) else length
 
 
 def _positions_on_three_axes(decoder: GenaiConfig, inputs: Sequence[Port]) -> Port | None:

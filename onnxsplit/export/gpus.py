@@ -13,7 +13,7 @@ from typing import Any
 
 from ..arguments import listed, option, whole_number
 from ..errors import InputError
-from ..folder.manifest import Manifest, PartEntry, part_names
+from ..folder.manifest import Manifest, PartEntry, part_halves, part_names
 from ..inputs.initial import empty_shape
 from ..inputs.roles import Roles
 from ..ort.devices import CPU_PROVIDER, CUDA_PROVIDER, count_gpus
@@ -93,13 +93,13 @@ def _write_folders(
         "batch_axes": {role.name: role.batch for role in roles.fed if role.batch is not None},
         "checksums": checksums,
     }
-    runner = resources.files(__package__).joinpath("runner.py").read_bytes()
+    runner = resources.files("onnxsplit").joinpath("runner.py").read_bytes()
     extra_files = {RUNNER: runner}
     for home in dict.fromkeys(homes):
         stages = [_stage(parts, k, gpus[k]) for k in range(len(parts)) if homes[k] == home]
         wiring = json.dumps(model | {"stages": stages}, indent=1) + "\n"
         extra_files |= {f"{home}/{RUNNER}": runner, f"{home}/{WIRING}": wiring.encode()}
-    export.write(parts, extra_files, editable)
+    export.write(parts, extra_files, [n for n in extra_files if editable and n.endswith(WIRING)])
     return [export.output / home for home in dict.fromkeys(homes)]
 
 
@@ -127,6 +127,7 @@ def _stage(parts: Sequence[PartEntry], index: int, gpu: int | None) -> dict[str,
         "lean": part.lean,
         "prepack": part.prepack,
         "cuda_kernels": part.cuda_kernels,
+        "halves": part_halves(parts, index)._asdict(),
         "inputs": [asdict(port) for port in part.inputs],
         "outputs": [asdict(port) for port in part.outputs],
         "read_later": sorted({port.name for each in later for port in each.inputs}),

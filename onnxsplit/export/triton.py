@@ -73,7 +73,7 @@ def export_to_triton(export: Export, gpus: Sequence[int | None], max_batch: int)
         "Triton needs this folder, and Git or S3 would drop it empty."
     ]
     files = {name: "\n".join([*lines, ""]).encode() for name, lines in configs.items()}
-    export.write(parts, files, editable=True)
+    export.write(parts, files, editable=list(files))
     return [export.output / name for name in (*names, ENSEMBLE)]
 
 

@@ -5,14 +5,16 @@ They are CRC-32, which is quick and in every Python. They do not guard against f
 
 import json
 import zlib
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
-from ..errors import InputError
+from ..arguments import option
+from ..errors import InputError, RunError
 from ..inputs.proofs import Proof
-from ..progress import phase
+from ..progress import in_background, phase
 from .manifest import NAME, Manifest, encoded, open_folder
 from .publish import whole_file
 
@@ -32,6 +34,36 @@ def checksums_of(folder: Path, names: Iterable[str]) -> dict[str, str]:
                     advance(len(chunk))
             found[name] = f"crc32:{checksum:08x}"
     return found
+
+
+@contextmanager
+def checked_meanwhile(folder: Path, recorded: Mapping[str, str]) -> Iterator[None]:
+    """Read some files while sessions load them. Raise InputError unless they are as `recorded`.
+
+    Damage is also the better explanation if a session does not load.
+    """
+
+    def check() -> None:
+        if name := next((name for name in recorded if found().get(name) != recorded[name]), None):
+            raise InputError(
+                f"{name!r} does not match its checksum: it is damaged, or is of another model. "
+                "Copy it again or, if you changed it on purpose, export the parts with "
+                f"{option('allow_edited', True)} and run the export."
+            )
+
+    with in_background(partial(checksums_of, folder, recorded)) as found:
+        try:
+            yield
+        except RunError:
+            check()
+            raise
+        check()
+
+
+def checksums_for(manifest: Manifest, names: Iterable[str]) -> dict[str, str]:
+    """Return the checksums that a manifest records for some files."""
+    recorded = manifest.checksums or {}
+    return {name: recorded[name] for name in names if name in recorded}
 
 
 def damage(folder: Path, manifest: Manifest, found: Mapping[str, str]) -> str | None:

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
+_SNAPSHOT = "*s--*/snapshots/*"  # as in models--OWNER--NAME, or datasets--...
 _MARKS_SHARED_BLOBS = ".huggingface-shared-blobs"
 
 
 def snapshot_of(folder: Path) -> Path | None:
-    """Return the `CACHE/REPO/snapshots/HASH` that a folder, given by its real path, is or is in."""
-    places = (place for place in (folder, *folder.parents) if place.parent.name == "snapshots")
+    """Return the snapshot that a folder, given by its real path, is or is in."""
+    places = (place for place in (folder, *folder.parents) if place.match(_SNAPSHOT))
     return next((place for place in places if (place.parent.parent / "blobs").is_dir()), None)
 
 

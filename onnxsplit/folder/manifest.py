@@ -8,6 +8,7 @@ import os
 import posixpath
 import sys
 import types
+from collections.abc import Sequence
 from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass, replace
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -20,6 +21,7 @@ from ..inputs.roles import Roles
 from ..ort.cuda_kernels import ONE_GPU_KERNELS
 from ..ort.ports import Port
 from ..ort.sessions import Settings
+from ..runner import Halves
 from .hub import blob_stores
 
 NAME = "manifest.json"
@@ -56,6 +58,8 @@ class PartEntry:
     prepack: bool = True
     cuda_kernels: list[str] = field(default_factory=lambda: list(ONE_GPU_KERNELS))
     """The CUDA kernels to set its session up for. If nothing is recorded, it may use any."""
+    infinities: list[str] = field(default_factory=lambda: ["-inf"])
+    """The infinities that its float16 boundary tensors may have by right, as a mask does."""
     cpu_only: bool = False
     forced_by: list[str] = field(default_factory=list)
     """The types of its nodes that the accelerator lacks."""
@@ -208,13 +212,13 @@ def open_folder(location: FolderPath) -> tuple[Path, Manifest]:
             f"{str(path)!r} is damaged: {error}. Restore it, or split the model again."
         ) from error
     parts = [
-        replace(part, edited=True) if _has_grown_or_shrunk(folder, part) else part
+        replace(part, edited=True) if has_grown_or_shrunk(folder, part) else part
         for part in manifest.parts
     ]
     return folder, replace(manifest, parts=parts)
 
 
-def _has_grown_or_shrunk(folder: Path, part: PartEntry) -> bool:
+def has_grown_or_shrunk(folder: Path, part: PartEntry) -> bool:
     """Tell whether a part's size has changed, which shows a conversion without reading the part.
 
     A part with a missing file does not count. Whatever reads it will report that.
@@ -230,6 +234,17 @@ def is_parts_folder(folder: Path) -> bool:
     except (InputError, OSError):
         return False
     return True
+
+
+def part_halves(parts: Sequence[PartEntry], index: int) -> Halves:
+    """Return the float16 tensors that a part gets from earlier parts, and gives to later ones."""
+
+    def received(part: PartEntry) -> dict[str, int]:
+        halves = (port for port in part.inputs if port.type == "tensor(float16)")
+        return {p.name: p.from_part for p in halves if p.from_part is not None and not p.shape_only}
+
+    sent = {name for part in parts[index + 1 :] for name, k in received(part).items() if k == index}
+    return Halves(index, received(parts[index]), sorted(sent), parts[index].infinities)
 
 
 def part_names(count: int) -> list[str]:
@@ -331,9 +346,19 @@ def _check_wiring(manifest: Manifest) -> None:
         raise ValueError(f"nothing gives {min(missing)!r}")
 
 
+def path_from(folder: Path, model: Path) -> str:
+    """Return the `source` that a folder's manifest is to have: the model's path, relative to it."""
+    try:
+        return Path(os.path.relpath(real_path(model.parent) / model.name, folder)).as_posix()
+    except ValueError:  # it is on another drive
+        return model.name
+
+
 def source_of(folder: Path, manifest: Manifest) -> Path | None:
     """Find the source model where it was, or below the folder's parent if both have moved."""
-    source = Path(manifest.source or "")
+    if manifest.source is None:
+        return None
+    source = Path(os.path.normpath(real_path(folder) / manifest.source))
     tails = (Path(*source.parts[start:]) for start in range(1, len(source.parts)))
     moved = (folder.absolute().parent / tail for tail in tails)
     return next((path for path in (source, *moved) if os.path.isfile(path)), None)

@@ -153,16 +153,19 @@ def _prefixes(name: str) -> list[Path]:
 
 
 @contextmanager
-def staged_files(folder: Path, names: Sequence[str], size: int, named_by: str) -> Iterator[Path]:
+def staged_files(
+    folder: Path, names: Sequence[str], size: int, named_by: str, stale: Sequence[str] = ()
+) -> Iterator[Path]:
     """Yield an empty folder for the files `names`, which take their places in `folder` at the end.
 
-    The first of them leaves first and arrives last. `named_by` is the argument that gave the place.
+    The first of them leaves first and arrives last, and the `stale` files only leave. `named_by` is
+    the argument that gave the place.
     """
     home, shown = folder.absolute(), repr(str(folder / names[0]))
     with _work_folder(home / _work_name(Path(names[0].replace("/", "-"))), shown) as work:
         _check_space(work, size, shown, option(named_by))
         yield work / "new"
-        moves = [(home / name, work / "old" / name) for name in names]
+        moves = [(home / name, work / "old" / name) for name in (*names, *stale)]
         moves = [(old, away) for old, away in moves if os.path.lexists(old)]
         _move_all(work, moves + [(work / "new" / name, home / name) for name in reversed(names)])
         count(PUBLISHED)
@@ -208,21 +211,32 @@ def check_writable(path: Path, parts_folder: Path | None = None) -> None:
 
 def check_result_file(
     path: Path | None,
-    is_of_its_kind: Callable[[Path], bool],
+    is_ours: Callable[[Path], object],
+    force: bool,
     protected: Callable[[], Iterable[Path | None]],
     parts_folder: Path | None = None,
 ) -> None:
     """Raise InputError unless a report or a file of outputs may be written at `path`.
 
-    The file must be new or an earlier one of its kind, and not among the `protected` files.
+    A file that is there must show that we wrote it, unless the caller uses `force`. A `protected`
+    one is never replaced.
     """
     if path is None:
         return
     check_writable(path, parts_folder)
     target = real_path(path)
-    is_foreign = target.exists() and not (target.is_file() and is_of_its_kind(target))
-    if is_foreign or target in (real_path(source) for source in protected() if source):
+    is_special = target.exists() and not target.is_file()
+    if is_special or target in (real_path(source) for source in protected() if source):
         raise InputError(f"writing {str(path)!r} would destroy it. Name another file.")
+    if target.exists() and not (force or is_ours(target)):
+        raise not_ours(path)
+
+
+def not_ours(path: Path) -> InputError:
+    return InputError(
+        f"writing {str(path)!r} would destroy it, and it does not show that onnxsplit wrote it. "
+        f"Name another place, or pass {option('force', True)} to replace it."
+    )
 
 
 def _work_name(output: Path) -> str:
@@ -246,7 +260,7 @@ def _work_folder(work: Path, shown: str) -> Iterator[Path]:
     Any unfinished moves that a killed process left in it are undone first.
     """
     created = [folder for folder in work.parents if not folder.exists()]
-    work.mkdir(parents=True, exist_ok=True)
+    work.mkdir(0o700, parents=True, exist_ok=True)  # a copy is private until it has its mode
     with (work / "lock").open("w") as lock:
         try:
             _lock(lock)
@@ -258,7 +272,7 @@ def _work_folder(work: Path, shown: str) -> Iterator[Path]:
                 (work / "lock").unlink()
                 work.rmdir()
             work = work.with_name(f"{work.name}-{uuid.uuid4().hex[:8]}")
-            work.mkdir()
+            work.mkdir(0o700)
         _clear(work)
         try:
             (work / "new").mkdir()

@@ -1,92 +1,79 @@
-"""Finding a model's companions: the tokenizer, config and licence files that its parts take."""
+"""Finding a model's companions: the tokenizer, config and licence files that its parts take.
 
+A parts folder is made to be shipped, and a model's folder may be someone's whole project. So a file
+is taken only by its exact name, or because a config of the model names it.
+"""
+
+import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from fnmatch import fnmatch
 from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
 
 from ..errors import InputError
-from ..folder.manifest import NAME, open_folder, real_path
-from ..units import first_few, format_size
+from ..folder.hub import blob_stores
+from ..folder.manifest import open_folder, real_path
 
-# Listing what is wanted keeps out weights in other formats, of which there are many.
-_OF_A_TOKENIZER = ("*.model", "*.tiktoken", "*.spm", "*.vocab", "*.bpe", "*.codes")
-_COMPANIONS = (
-    *("*.json", "*.yaml", "*.yml", "*.jinja", "*.txt", "*.md", "license*", "notice*"),
-    *("tokenization*.py", "configuration*.py", *_OF_A_TOKENIZER),
-)
-_OF_WORDS = (
+_VOCABULARIES = {
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "tekken.json"),
+    *("sentencepiece.bpe.model", "sentencepiece.model", "spiece.model", "spm.model"),
+    *("source.spm", "target.spm", "qwen.tiktoken", "tiktoken.model"),
+}
+_OF_A_TOKENIZER = {
+    *_VOCABULARIES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("bpe.codes", "target_vocab.json", "normalizer.json"),
+}
+_FILES = {
     *_OF_A_TOKENIZER,
-    "tokenizer*",
-    "vocab*",
-    "merges*",
-    "*_tokens*",
-    "tokens.*",
-    "tekken*",
-)
-"""The files that belong with one vocabulary."""
-_VOCABULARIES = ("tokenizer.json", "vocab.*", *_OF_A_TOKENIZER)
-_WELL_KNOWN = (
-    *("config.*", "*_config.json", "config_sentence*", "modules.json", "normalizer.json"),
+    *("config.json", "generation_config.json", "genai_config.json", "quantize_config.json"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
     *(
-        "*.jinja",
-        "chat_template*",
-        "readme*",
-        "license*",
-        "notice*",
-        "*.py",
-        "lexicon*",
-        *_OF_WORDS,
+        "audio_processor_config.json",
+        "ort_config.json",
+        "chat_template.jinja",
+        "chat_template.json",
     ),
-)
-"""The only companions taken when the folder may be a project of the caller's own."""
-_SUBFOLDERS = ("[0-9]_*", "[0-9][0-9]_*", "tokenizer*", "*processor*", "*extractor*", "*templates")
-"""The subfolders with companions. sentence-transformers numbers its modules, as in `1_Pooling`."""
-_OF_ANY_SIZE = (
-    *_OF_A_TOKENIZER,
-    "*tokeniz*",
-    "*vocab*",
-    "tokens.*",
-    "merges*",
-    "tekken*",
-    "*lexi*",
-)
-_LARGEST_OTHER = 20_000_000
-"""The size limit for files not in `_OF_ANY_SIZE`. A larger one is a data set, not a config."""
-_MOST_LISTED = 5
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *(name + suffix for name in ("license", "licence", "notice") for suffix in ("", ".md", ".txt")),
+}
+_SUBFOLDERS = {"tokenizer", "feature_extractor", "1_pooling"}
+_SETTINGS_OF_A_MODEL = {
+    *("model_type", "architectures", "architecture", "_class_name", "transformers_version"),
+    *("hidden_size", "vocab_size", "id2label"),
+}
 
 
-def find_companions(
-    root: Path, home: Path, only_well_known: bool = False
-) -> tuple[dict[str, Path], list[str]]:
-    """Return the companions by their paths beside the parts, and notes on what is left out.
+class Companions(NamedTuple):
+    """What is taken from a model's folder and what is not, by the paths beside the parts."""
 
-    They are looked for in `home`, the model's folder, and above it up to `root`. Of two files with
-    one name, the one nearer to the model wins. A folder with a vocabulary of its own, unless it is
-    named `onnx`, takes no tokenizer files from above.
+    taken: dict[str, Path]
+    refused: dict[str, str]
+    """The files that belong to the model and cannot be taken, each with the reason."""
+    others: dict[str, Path]
+    """The files and subfolders that are not known to belong to it."""
+
+
+def find_companions(root: Path, model: Path) -> Companions:
+    """Sort the files in a model's folder, and in those above it up to `root`.
+
+    Of two files with one name, the one nearer to the model wins. A folder with a vocabulary of its
+    own, unless it is named `onnx`, takes no tokenizer files from above.
     """
-    places = [place for place in (*reversed(home.parents), home) if place.is_relative_to(root)]
-    found: dict[str, Path] = {}
+    places = [place for place in reversed(model.parents) if place.is_relative_to(root)]
+    known: dict[str, Path] = {}
+    others: dict[str, Path] = {}
     for place in places:
-        nearer = dict(_candidates(place, places))
-        if place.name.lower() != "onnx" and any(_matches(name, _VOCABULARIES) for name in nearer):
-            found = {name: path for name, path in found.items() if not _matches(name, _OF_WORDS)}
-        found |= nearer
-    companions, notes = {}, []
-    for name, path in found.items():
-        is_doubtful = only_well_known and not _matches(PurePosixPath(name).name, _WELL_KNOWN)
-        doubt = "it has no well-known name, and only the model's file was given"
-        if fault := _why_left_out(name, path, root) or (is_doubtful and doubt):
-            notes.append(f"{name!r} is not copied to the parts: {fault}.")
-        else:
-            companions[name] = path
-    if others := [f"'{path.name}/'" for place in places for path in _unknown(place, places)]:
-        notes.append(
-            f"Of the subfolders, only a tokenizer's and modules such as '1_Pooling/' are copied to "
-            f"the parts, and so not {first_few(others, _MOST_LISTED)}."
-        )
-    return companions, notes
+        wanted = {f"{model.name}.json".lower()} if place == model.parent else set()
+        nearer, unknown = _sorted_files(place, root, wanted, places)
+        if place.name.lower() != "onnx" and _VOCABULARIES & set(map(str.lower, nearer)):
+            known = {name: path for name, path in known.items() if name not in _OF_A_TOKENIZER}
+        known |= nearer
+        others |= unknown
+    refused = {name: why for name, path in known.items() if (why := _why_refused(path, root))}
+    taken = {name: path for name, path in known.items() if name not in refused}
+    return Companions(taken, refused, others)
 
 
 def own_files(place: Path) -> list[Path]:
@@ -105,58 +92,74 @@ def own_files(place: Path) -> list[Path]:
 def why_not_within(path: Path, folder: Path) -> str | None:
     """Say why a path is not a file within a folder once links are followed, or return None.
 
-    A link may also lead into the `blobs` of any folder above, as a snapshot's do in a hub's cache.
+    In a Hugging Face cache, a link may also lead to a blob.
     """
-    root, target = real_path(folder), real_path(path)
-    if not any(map(target.is_relative_to, [root, *(above / "blobs" for above in root.parents)])):
+    allowed, target = [real_path(folder), *blob_stores(real_path(path.parent))], real_path(path)
+    if not any(map(target.is_relative_to, allowed)):
         return "it leads outside the folder"
     return None if target.is_file() else "there is no such file"
 
 
-def is_a_model(path: Path) -> bool:
-    return path.name.lower().endswith(".onnx") and not path.is_dir()
+def describes_a_model(config: Path) -> bool:
+    """Tell whether a `config.json`, which any project may have, has a model's settings."""
+    settings = _json_of(config)
+    return isinstance(settings, dict) and not _SETTINGS_OF_A_MODEL.isdisjoint(settings)
 
 
-def _candidates(place: Path, places: Sequence[Path]) -> Iterator[tuple[str, Path]]:
-    """Yield the possible companions in one folder, each after its path beside the parts."""
-    for path in own_files(place):
-        if not path.is_dir():
-            name = path.name.replace("\\", "/")  # a zip from Windows may unpack to such names
-            yield from [(name, path)] if _matches(PurePosixPath(name).name, _COMPANIONS) else []
-        elif _matches(path.name, _SUBFOLDERS) and (
-            _holds_no_model(path, places) or _matches(path.name, ["tokenizer*"])
-        ):
-            files = (each for each in own_files(path) if not each.is_dir())
-            yield from ((f"{path.name}/{each.name}", each) for each in files)
+def _sorted_files(
+    place: Path, root: Path, wanted: set[str], places: Sequence[Path]
+) -> tuple[dict[str, Path], dict[str, Path]]:
+    """Return the companions in a folder and its known subfolders, and then its other files."""
+    # A zip from Windows may unpack to names with backslashes.
+    paths = {path.name.replace("\\", "/"): path for path in own_files(place) if path not in places}
+    configs = {name: path for name, path in paths.items() if not why_not_within(path, root)}
+    wanted = {*wanted, *_FILES, *map(str.lower, _named_by(configs))}
+    subfolders = {*_SUBFOLDERS, *map(str.lower, _modules_in(configs))}
+    for name in [name for name in paths if name.lower() in subfolders and paths[name].is_dir()]:
+        paths |= {f"{name}/{path.name}": path for path in own_files(paths.pop(name))}
+    if (
+        "config.json" in configs
+        and _json_of(own := paths["config.json"])
+        and not describes_a_model(own)
+    ):
+        wanted = wanted - {"config.json"}
+
+    def belongs(name: str) -> bool:
+        subfolder, _, base = name.lower().rpartition("/")
+        return subfolder in subfolders and base in _FILES if subfolder else base in wanted
+
+    known = {name: path for name, path in paths.items() if belongs(name) and not path.is_dir()}
+    others = {name + "/" * path.is_dir(): path for name, path in paths.items() if name not in known}
+    return known, others
 
 
-def _unknown(place: Path, places: Sequence[Path]) -> Iterator[Path]:
-    """Yield the subfolders that are left out, though they have files such as configs."""
-    for path in (path for path in own_files(place) if path.is_dir()):
-        is_other = not _matches(path.name, _SUBFOLDERS) and _holds_no_model(path, places)
-        if is_other and any(_matches(each.name, _COMPANIONS) for each in own_files(path)):
-            yield path
+def _named_by(configs: dict[str, Path]) -> Iterator[str]:
+    """Yield the files that transformers' configs name: vocabularies, and modules of their code."""
+    for name in ("config.json", "tokenizer_config.json", "preprocessor_config.json"):
+        settings = _json_of(configs[name]) if name in configs else None
+        for key, value in settings.items() if isinstance(settings, dict) else ():
+            if key in ("vocab_file", "merges_file", "tokenizer_file") and isinstance(value, str):
+                yield PurePosixPath(value).name
+            elif key == "auto_map" and isinstance(value, dict):
+                listed = (each if isinstance(each, list) else [each] for each in value.values())
+                classes = (each for some in listed for each in some if isinstance(each, str))
+                yield from (f"{each.partition('.')[0]}.py" for each in classes)
 
 
-def _holds_no_model(folder: Path, places: Sequence[Path]) -> bool:
-    return folder not in places and not any(map(is_a_model, folder.glob("*")))
+def _modules_in(configs: dict[str, Path]) -> Iterator[str]:
+    """Yield the subfolders that sentence-transformers' `modules.json` names."""
+    modules = _json_of(configs["modules.json"]) if "modules.json" in configs else None
+    for module in modules if isinstance(modules, list) else ():
+        match module:
+            case {"path": str(path)} if path.replace("_", "").isalnum():
+                yield path
 
 
-def _why_left_out(name: str, path: Path, root: Path) -> str | None:
-    if name.lower() == NAME:
-        return "the parts have their own"
-    if "\\" in name or {"", ".", ".."} & {*name.split("/")}:
-        return "its name is no path within a folder"
-    if not _matches(base := PurePosixPath(name).name, _COMPANIONS):
-        return "it is no tokenizer and no config"
-    if fault := why_not_within(path, root):
-        return fault
-    if not os.access(path, os.R_OK):
-        return "it cannot be read"
-    if (size := path.stat().st_size) > _LARGEST_OTHER and not _matches(base, _OF_ANY_SIZE):
-        return f"at {format_size(size)}, it is too large for a config"
+def _json_of(path: Path) -> Any:
+    with suppress(OSError, ValueError, RecursionError):
+        return json.loads(path.read_bytes())
     return None
 
 
-def _matches(name: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatch(name.lower(), pattern) for pattern in patterns)
+def _why_refused(path: Path, root: Path) -> str | None:
+    return why_not_within(path, root) or (None if os.access(path, os.R_OK) else "it cannot be read")

@@ -5,6 +5,7 @@ variants of the model, in subfolders.
 """
 
 import json
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,16 +15,16 @@ from ..errors import InputError
 from ..folder.hub import snapshot_of
 from ..folder.manifest import is_parts_folder, real_path
 from ..units import first_few
-from .companions import find_companions, is_a_model, own_files, why_not_within
+from .companions import Companions, describes_a_model, find_companions, own_files, why_not_within
 
-GENAI_CONFIG = "genai_config.json"
+GENAI_CONFIG, POSITIONS_STAGE = "genai_config.json", "positions.onnx"
 GenaiConfig = dict[str, Any]
 
 _MARK_A_REPOSITORY = {
     *(GENAI_CONFIG, "tokenizer.json", "tokenizer_config.json", "preprocessor_config.json"),
     *("generation_config.json", "modules.json"),
 }
-_MOST_LISTED = 12
+_MOST_LISTED, _MOST_LEFT_BEHIND = 12, 30
 
 
 @dataclass(frozen=True)
@@ -31,20 +32,28 @@ class ModelFolder:
     """A model's file, and the files in its folder that belong with it."""
 
     model: Path
-    companions: dict[str, Path]
-    """The tokenizer and the configs, by their paths beside the parts."""
-    notes: tuple[str, ...]
-    """Messages that say which files were left out, and why."""
+    companions: Companions
     genai_config: GenaiConfig | None = None
     is_implied: bool = False
     """Whether the caller named only the file. A troublesome companion is then just left out."""
 
     def without(self, name: str, cause: str | None) -> "ModelFolder":
         """Return a copy that lacks one companion, with a note of the `cause` if there is one."""
-        kept = {each: path for each, path in self.companions.items() if each != name}
+        taken, refused, others = self.companions
+        kept = {each: path for each, path in taken.items() if each != name}
+        companions = Companions(kept, refused | ({name: cause} if cause else {}), others)
         config = None if name == GENAI_CONFIG else self.genai_config
-        note = (f"{name!r} is not copied to the parts: {cause}.",) if cause else ()
-        return replace(self, companions=kept, notes=self.notes + note, genai_config=config)
+        return replace(self, companions=companions, genai_config=config)
+
+    def notes(self, own: Collection[Path]) -> list[str]:
+        """Say what does not go with the parts. `own` has the model's own files."""
+        _, refused, others = self.companions
+        real = set(map(real_path, own))
+        left = [repr(name) for name, path in others.items() if real_path(path) not in real]
+        return [
+            *([f"Left behind: {first_few(left, _MOST_LEFT_BEHIND)}."] if left else []),
+            *(f"{name!r} is not copied to the parts: {why}." for name, why in refused.items()),
+        ]
 
 
 def open_model_folder(folder: Path) -> ModelFolder:
@@ -58,29 +67,34 @@ def open_model_folder(folder: Path) -> ModelFolder:
             f"{str(folder)!r} holds parts already. Give the whole model, or merge them first."
         )
     # A hub keeps the model in a subfolder, and its tokenizer there or above.
-    found = None if folder / GENAI_CONFIG in files else _only_model(folder)
-    home = found.parent if found else folder
-    companions, notes = find_companions(folder, home)
-    config = _read_genai_config(companions[GENAI_CONFIG]) if GENAI_CONFIG in companions else None
-    model = _named_model(home, config) if config else found or _only_model(folder)
+    model = None if folder / GENAI_CONFIG in files else _only_model(folder)
+    home = model.parent if model else folder
+    path = find_companions(folder, model or folder / GENAI_CONFIG).taken.get(GENAI_CONFIG)
+    config = _read_genai_config(path) if path else None
+    model = _named_model(home, config) if config else model or _only_model(folder)
     if fault := why_not_within(model, folder):
         raise InputError(f"{str(model)!r} is not read: {fault}. Give the model's own path.")
-    return ModelFolder(model, companions, tuple(notes), config)
+    return ModelFolder(model, find_companions(folder, home / model.name), config)
 
 
-def folder_around(model: Path) -> ModelFolder | None:
-    """Return a model's file with the companions of its repository, or None if it is in none."""
+def folder_around(model: Path) -> ModelFolder:
+    """Return a model's file with the companions of its repository.
+
+    In no repository, it has only the `X.onnx.json` that belongs to an `X.onnx`.
+    """
     home = real_path(model.parent)
-    snapshot = snapshot_of(home)
-    if not (root := snapshot or _repository_of(home)):
-        return None
-    companions, notes = find_companions(root, home, only_well_known=snapshot is None)
-    folder = ModelFolder(model, companions, tuple(notes), is_implied=True)
-    if GENAI_CONFIG not in companions:
+    is_a_component = (home.parent / "model_index.json").is_file()  # of a diffusers pipeline
+    root = home if is_a_component else snapshot_of(home) or _repository_of(home)
+    if not root:
+        own = home / f"{model.name}.json"
+        taken = {} if why_not_within(own, home) else {own.name: own}
+        return ModelFolder(model, Companions(taken, {}, {}), is_implied=True)
+    folder = ModelFolder(model, find_companions(root, home / model.name), is_implied=True)
+    if not (path := folder.companions.taken.get(GENAI_CONFIG)):
         return folder
     with suppress(InputError):
-        config = _read_genai_config(companions[GENAI_CONFIG])
-        if _named_model(companions[GENAI_CONFIG].parent, config) == home / model.name:
+        config = _read_genai_config(path)
+        if _named_model(path.parent, config) == home / model.name:
             return replace(folder, genai_config=config)
     return folder.without(GENAI_CONFIG, f"it does not describe {model.name!r} as its one model")
 
@@ -107,18 +121,10 @@ def _repository_of(home: Path) -> Path | None:
 
 
 def _is_a_repository(place: Path) -> bool:
-    """Tell whether a folder's files show that it is a model's.
-
-    Any project may have a `config.json`, so that counts only if it describes a model.
-    """
+    """Tell whether a folder's files show that it is a model's."""
     names = {path.name for path in own_files(place)}
-    if names & _MARK_A_REPOSITORY:
-        return True
-    with suppress(OSError, ValueError, RecursionError):
-        match "config.json" in names and json.loads((place / "config.json").read_bytes()):
-            case {"model_type": _} | {"architectures": _}:
-                return True
-    return False
+    has_a_config = "config.json" in names and describes_a_model(place / "config.json")
+    return has_a_config or bool(names & _MARK_A_REPOSITORY)
 
 
 def _models_in(folder: Path) -> list[Path]:
@@ -130,7 +136,7 @@ def _models_in(folder: Path) -> list[Path]:
     places = [folder]
     while places:
         files = own_files(place := places.pop())
-        models += filter(is_a_model, files)
+        models += (p for p in files if p.name.lower().endswith(".onnx") and not p.is_dir())
         if not (models and place == folder):
             places += (path for path in files if path.is_dir() and not path.is_symlink())
     return [path for path in models if not is_parts_folder(path.parent)] or models

@@ -50,7 +50,7 @@ class Model:
     @property
     def files(self) -> list[Path]:
         """All the files that it was read from, and its companions."""
-        companions = self.folder.companions.values() if self.folder else ()
+        companions = self.folder.companions.taken.values() if self.folder else ()
         contexts = (each.path for each in self.context_files.values())
         return [self.path, *self.data_files, *contexts, *companions] if self.path else []
 

@@ -1,8 +1,11 @@
 """Writing payloads to files, two at a time."""
 
+import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, CancelledError, ThreadPoolExecutor, wait
+from functools import partial, reduce
+from operator import and_
 from pathlib import Path
 
 from ..progress import phase
@@ -12,9 +15,13 @@ WRITERS = 2
 """The files written at once. A second stream keeps the disk busy; more would make it seek."""
 
 
-def write_files(folder: Path, files: Mapping[str, Payload]) -> None:
-    """Write each payload to the file of its name in a folder. The first failure stops the rest."""
+def write_files(folder: Path, files: Mapping[str, Payload], made_from: Iterable[Path] = ()) -> None:
+    """Write each payload to the file of its name in a folder. The first failure stops the rest.
+
+    Nobody may read the new files who may not read those that they are `made_from`.
+    """
     stop = threading.Event()
+    mode = 0o600 | reduce(and_, (path.stat().st_mode for path in made_from), 0o666)
 
     def report(amount: int) -> None:
         if stop.is_set():
@@ -24,7 +31,7 @@ def write_files(folder: Path, files: Mapping[str, Payload]) -> None:
     def write(name: str) -> None:
         report(0)
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with (folder / name).open("wb") as file:
+        with open(folder / name, "wb", opener=partial(os.open, mode=mode)) as file:
             files[name].write_to(file, report)
 
     total = sum(payload.size for payload in files.values())

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ..errors import DeviceError, RunError
+from ..runner import MOVE_DATA, Halves
 from ..units import first_few
 from .buffers import Buffer, Extension, capacity_for, first
 from .devices import Device
@@ -18,14 +19,6 @@ from .ports import Port, element_of, is_host_only, is_native, numpy_lacks, numpy
 from .sessions import InMemoryModel, Session, Settings, open_session, operators_left_to_the_cpu
 from .stacks import DeviceStacker, Patch, Stack, place_of, stack_on_the_host
 from .values import Values, from_ml_dtypes, shape_of, to_host
-
-MOVE_DATA = frozenset(
-    {
-        *("Cast", "Concat", "Constant", "ConstantOfShape", "Expand", "Flatten", "Gather"),
-        *("Identity", "Reshape", "Shape", "Size", "Slice", "Split", "Squeeze", "Unsqueeze"),
-    }
-)
-"""Operators that compute nothing. A device may leave a part that has only these to the CPU."""
 
 
 class Blank(NamedTuple):
@@ -87,8 +80,15 @@ class Stage:
         device: Device,
         settings: Settings,
         shape_only: Collection[str] = (),
+        halves: Halves | None = None,
     ) -> None:
-        """`label` names the part in messages. Of the `shape_only` inputs, it reads no data."""
+        """`label` names the part in messages. Of the `shape_only` inputs, it reads no data.
+
+        On the CPU, each run is checked for an overflow of the `halves`.
+        """
+        self._halves = (
+            halves if device.is_cpu and halves and (halves.sent or halves.received) else None
+        )
         self.device, self.threads, self._shape_only = (
             device,
             None if settings.customise else settings.threads,
@@ -151,7 +151,13 @@ class Stage:
                     results = self._run_unbound(names, feeds, call)
         except Exception as error:
             raise RunError(f"{self._label} failed: {brief(error)}") from error
-        return outputs | dict(zip(names, results, strict=True))
+        outputs |= zip(names, results, strict=True)
+        try:
+            if self._halves:
+                self._halves.check(inputs, outputs, self.fetch)
+        except OverflowError as error:
+            raise RunError(str(error)) from None
+        return outputs
 
     def stack(self, stacks: Sequence[Stack]) -> list[Any]:
         try:

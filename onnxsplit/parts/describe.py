@@ -1,6 +1,5 @@
 """Encoding built parts as files, and describing them in a manifest."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import asdict
 
@@ -17,6 +16,7 @@ from ..folder.manifest import (
 )
 from ..graph.attention import cuda_kernels, prepacked_kernels
 from ..graph.flow import Flow
+from ..graph.infinities import own_infinities
 from ..graph.interface import input_ports, output_ports
 from ..graph.operators import NEED_PREPACKING, SHAPE_READERS
 from ..inputs.initial import empty_shape
@@ -64,7 +64,10 @@ def describe(
         prepack = not lean or any(
             node.op_type in NEED_PREPACKING for node in every_node(part.model)
         )
-        tasks = partition.contents[index].tasks
+        tasks, boundary = partition.contents[index].tasks, partition.contents[index].boundary
+        has_halves = any(
+            port.type == "tensor(float16)" for port in outputs if port.name in boundary
+        )
         kernels = cuda_kernels(flow, tasks, analysis.types, analysis.shapes)
         entries.append(
             PartEntry(
@@ -77,13 +80,13 @@ def describe(
                 lean=lean,
                 prepack=prepack,
                 cuda_kernels=sorted(kernels | prepacked_kernels(part.model)),
+                infinities=own_infinities(part.model) if has_halves else [],
                 cpu_only=bool(partition.forced_by(index)),
                 forced_by=list(partition.forced_by(index)),
             )
         )
         emitter |= dict.fromkeys(passed_on, index)
     return Manifest(
-        source=os.path.abspath(model.path) if model.path else None,
         relay=partition.ordering.relay,
         inputs=input_ports(model),
         outputs=output_ports(model),

@@ -9,6 +9,7 @@ from typing import NoReturn, TypeVar
 from ..errors import InputError
 from ..folder.manifest import Manifest, PartEntry
 from ..graph.attention import prepacked_kernels
+from ..graph.infinities import own_infinities
 from ..graph.interface import input_ports, output_ports
 from ..model.model import Model
 from ..model.read import read_file
@@ -59,6 +60,7 @@ def edited_entry(folder: Path, entry: PartEntry, part: Model) -> PartEntry:
         weights="",
         prepack=True,  # quantised weights need it
         cuda_kernels=[*ONE_GPU_KERNELS, *prepacked_kernels(part)],
+        infinities=own_infinities(part),
         edited=True,
     )
 

@@ -94,6 +94,7 @@ class PlanFigures:
     proven_best: bool = False
     accelerator_share: float | None = None
     estimate_for: str = "cpu"
+    companions: tuple[str, ...] = ()
 
     @property
     def gap(self) -> float:

@@ -8,6 +8,8 @@ from .picture import plan_picture
 from .table import headline, part_rows, remarks
 from .text import html_text
 
+GENERATOR = '<meta name="generator" content="onnxsplit">'
+"""The mark by which an earlier page is known, and may be replaced."""
 _MOST_NAMES = 50
 _STYLE = """
 body { font: 15px/1.5 sans-serif; color: #24292f; max-width: 900px;
@@ -33,7 +35,7 @@ def plan_page(plan: PlanFigures, verdict: str, appendix: str = "") -> str:
     title = html_text(headline(plan))
     cuts = "".join(map(_boundary, [plan] * len(plan.boundaries), range(len(plan.boundaries))))
     return f"""<!doctype html>
-<html lang="en"><head><meta charset="utf-8">
+<html lang="en"><head><meta charset="utf-8">{GENERATOR}
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>{title}</title><style>{_STYLE}</style></head>

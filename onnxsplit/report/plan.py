@@ -34,6 +34,7 @@ class Plan(PlanFigures):
         accelerator_share: In a plan for an accelerator, the share of the FLOPs that it runs.
             Otherwise None.
         estimate_for: The device that memory was estimated for: ``"cpu"`` or ``"cuda"``.
+        companions: The tokenizer, config and licence files that are copied with the parts.
     """
 
     def to_dict(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from ..balance.load import Load
 from ..cuts.analysis import Analysis
 from ..cuts.partition import Partition
 from ..inputs.roles import CACHE
+from ..model.folder import ModelFolder
 from ..model.tensors import byte_size
 from ..plan.bound import lower_bound
 from ..plan.branches import PROVEN_WITHIN, is_the_best
@@ -22,7 +23,7 @@ from .plan import Plan
 _OUTLINE_POINTS = 600
 
 
-def summarise(candidate: Candidate) -> Plan:
+def summarise(candidate: Candidate, origin: ModelFolder | None = None) -> Plan:
     """Return a candidate's `Plan`, with its figures, its lower bound and its notes."""
     with phase("summarise"):
         analysis, partition, costs = candidate.analysis, candidate.partition, candidate.costs
@@ -52,6 +53,7 @@ def summarise(candidate: Candidate) -> Plan:
             proven_best=not pieces and _is_proven_best(candidate, bound.value),
             accelerator_share=partition.placement.share if partition.placement else None,
             estimate_for="cuda" if analysis.is_for_cuda else "cpu",
+            companions=tuple(origin.companions.taken) if origin else (),
         )
 
 

@@ -85,6 +85,7 @@ def remarks(plan: PlanFigures) -> list[str]:
         f"Predicted speed-up as a pipeline: {plan.speedup:.2f}x{at}.",
         _memory(plan),
         *([f"Rewrites: {first_few(plan.rewrites, _MOST_LISTED, '; ')}."] if plan.rewrites else []),
+        *([f"Copied with the parts: {', '.join(plan.companions)}."] if plan.companions else []),
         *plan.notes,
     ]
 

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import OnnxSplitError
+from ..folder.checksums import checked_meanwhile
 from ..ort.devices import Device
 from ..ort.fields import plain_fields, run_options_with
 from ..ort.sessions import Settings
 from ..ort.stacks import Stack
 from ..ort.stage import Call, Stage
 from ..ort.values import shape_of
+from ..runner import Halves
 
 ANSWERED = {
     *("end_profiling", "get_modelmeta", "get_profiling_start_time_ns", "get_provider_options"),
@@ -68,11 +70,23 @@ class StageActor:
         with path.open("ab") as file:
             file.write(chunk)
 
-    def load(self, path: Path, device: Device, settings: Settings, shape_only: set[str]) -> Outcome:
-        """Open the part from the files that were received, or from `path` if none were."""
+    def load(
+        self,
+        path: Path,
+        checksums: Mapping[str, str],
+        device: Device,
+        settings: Settings,
+        shape_only: set[str],
+        halves: Halves,
+    ) -> Outcome:
+        """Open the part from the files that were received, or from `path` if none were.
+
+        The `checksums` are by the files' paths from the part's own folder.
+        """
         source = Path(self._inbox.name, path.name) if self._inbox else path
         try:
-            self._stage = Stage(source, path.name, device, settings, shape_only)
+            with checked_meanwhile(source.parent, checksums):
+                self._stage = Stage(source, path.name, device, settings, shape_only, halves)
         except OnnxSplitError as error:
             return Outcome(error)
         finally:

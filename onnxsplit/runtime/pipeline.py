@@ -50,7 +50,7 @@ class Pipeline(SessionFacts):
             at most this many rows.
 
     Raises:
-        InputError: The folder cannot be read, or an argument cannot be used.
+        InputError: The folder cannot be read, a part is damaged, or an argument cannot be used.
         DeviceError: A device is not there.
         RunError: A part cannot be loaded.
 

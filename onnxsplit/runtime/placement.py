@@ -1,5 +1,6 @@
 """Opening each part of a folder on its device."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -9,13 +10,21 @@ from typing import Any, TypeVar, cast
 
 from ..arguments import listed, option, whole_number
 from ..errors import InputError, InputTypeError
-from ..folder.manifest import FolderPath, Manifest, open_folder, part_path
+from ..folder.checksums import checked_meanwhile, checksums_for
+from ..folder.manifest import (
+    FolderPath,
+    Manifest,
+    has_grown_or_shrunk,
+    open_folder,
+    part_halves,
+    part_path,
+)
 from ..limits import MAX_THREADS
 from ..ort.devices import CPU_PROVIDER, DeviceSpec, parse_device, require
 from ..ort.sessions import Libraries, Settings, library_paths
 from ..ort.stage import Stage
 from ..progress import note
-from ..units import plural
+from ..units import first_few, plural
 from .chain import Chain
 
 T = TypeVar("T")
@@ -24,9 +33,20 @@ Threads = int | Sequence[int]
 
 
 def open_to_run(location: FolderPath) -> tuple[Path, Manifest]:
-    """Return a parts folder and its manifest, with the ports and files of any edited parts."""
+    """Return a parts folder and its manifest, with the ports and files of any edited parts.
+
+    A part whose size has changed is taken to be converted, and so has no checksums any more.
+    """
     folder, manifest = open_folder(location)
     if manifest.is_edited:
+        kept = [part for part in manifest.parts if not has_grown_or_shrunk(folder, part)]
+        checksums = checksums_for(manifest, (name for part in kept for name in part.files))
+        manifest = replace(manifest, checksums=checksums)
+        names = [repr(part.files[0]) for part in manifest.parts if part.edited]
+        warnings.warn(
+            f"NOT VERIFIED: {first_few(names, 4)} changed after the split, as if converted.",
+            stacklevel=1,
+        )
         from ..parts.edited import as_edited  # only this needs onnx, which is slow to import
 
         with suppress(InputError):  # onnxruntime will say what is wrong, with the part's name
@@ -74,15 +94,26 @@ def stage_openers(
     custom_ops: Libraries | None,
     session_options: Callable[[Any], object] | None = None,
 ) -> list[Callable[[], Stage]]:
-    """Return a function for each part that opens it. Every device and file is checked first."""
+    """Return a function for each part that opens it, and compares it with its checksums.
+
+    That every device and file is there is checked first.
+    """
     parsed = [parse_device(spec) for spec in one_for_each_part(manifest, devices)]
     settings = _settings(manifest, threads, custom_ops, session_options)
     for device in parsed:
         require(device)
-    return [
-        partial(Stage, part_path(folder, part), part.files[0], device, own, part.shape_only_inputs)
-        for part, device, own in zip(manifest.parts, parsed, settings, strict=True)
-    ]
+    paths = [part_path(folder, part) for part in manifest.parts]
+
+    def open_stage(index: int) -> Stage:
+        part, halves = manifest.parts[index], part_halves(manifest.parts, index)
+        with ExitStack() as on_damage:
+            with checked_meanwhile(folder, checksums_for(manifest, part.files)):
+                own = parsed[index], settings[index], part.shape_only_inputs, halves
+                stage = on_damage.enter_context(closing(Stage(paths[index], part.files[0], *own)))
+            on_damage.pop_all()
+        return stage
+
+    return [partial(open_stage, index) for index in range(len(paths))]
 
 
 def _settings(

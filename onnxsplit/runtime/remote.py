@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import DeviceError, InputError, RunError
-from ..folder.manifest import Manifest, PartEntry, part_path
+from ..folder.checksums import checksums_for
+from ..folder.manifest import Manifest, PartEntry, part_halves, part_path
 from ..ort.devices import Device, DeviceSpec, parse_device
 from ..ort.fields import plain_fields
 from ..ort.sessions import Settings, options_for
@@ -59,18 +60,23 @@ class RemoteStage:
         options = {"num_cpus": 0, "num_gpus": demands.get("GPU", 0), "resources": named}
         self._actor = ray.remote(StageActor).options(**options).remote()
 
-    def load(self, folder: Path, device: Device, settings: Settings) -> None:
+    def load(
+        self, folder: Path, manifest: Manifest, index: int, device: Device, settings: Settings
+    ) -> None:
         """Have the actor open its part, after sending the files unless it sees the same ones."""
         path = part_path(folder, self._entry).absolute()
         paths = [(folder / name).absolute() for name in self._entry.files]
+        names = dict(zip(self._entry.files, [path.name, *self._entry.beside], strict=True))
         seen = self._get(self._actor.fingerprints.remote(paths), _PLACEMENT_SECONDS)
         if seen != [fingerprint(each) for each in paths]:
-            for each, name in zip(paths, [path.name, *self._entry.beside], strict=True):
+            for each, name in zip(paths, names.values(), strict=True):
                 with each.open("rb") as file:
                     while chunk := file.read(_SENT_AT_ONCE):
                         self._get(self._actor.receive.remote(name, chunk))
         self._local_options = partial(options_for, device, settings)
-        self._outcome(self._actor.load.remote(path, device, settings, self._shape_only))
+        checksums = {names[file]: each for file, each in checksums_for(manifest, names).items()}
+        own = device, settings, self._shape_only, part_halves(manifest.parts, index)
+        self._outcome(self._actor.load.remote(path, checksums, *own))
         self.extends_in_place: bool = self._get(self._actor.extends_in_place.remote())
 
     def run(self, inputs: Mapping[str, Any], call: Call = PLAIN) -> Values:
@@ -202,10 +208,11 @@ def open_remote_stages(
                 )
             stages.append(RemoteStage(entry, demands))
             on_failure.callback(stages[-1].close)
-        for stage, (device, _), own in zip(stages, placed, settings, strict=True):
+        for index, (device, _) in enumerate(placed):
             # Ray shows an actor only the GPU that it was given.
             own_gpu = {"device_id": "0"} if device.memory == "cuda" else {}
-            stage.load(folder, replace(device, options={**device.options, **own_gpu}), own)
+            own = replace(device, options={**device.options, **own_gpu})
+            stages[index].load(folder, manifest, index, own, settings[index])
         on_failure.pop_all()
     return list(stages)
 

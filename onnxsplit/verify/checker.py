@@ -36,6 +36,7 @@ from .contents import check_alone, check_contents
 from .declarations import check_declarations
 from .fixed_dims import as_it_was_split, check_fixed_shapes
 from .forests import FORESTS
+from .genai_files import check_genai_files
 from .outputs import OutputCheck
 from .runs import RejectedInputs, Runs, exact_settings
 from .seeding import has_random_nodes
@@ -113,6 +114,7 @@ def _verify(
     try:
         rewritten = check_contents(folder, manifest, source)
         check_wiring(manifest)
+        check_genai_files(folder, manifest)
         roles = manifest.roles
         if roles is None or manifest.caches or goal is None:
             found = replace(workload, corrections=given_in(roles)).find_roles(source)
@@ -247,12 +249,13 @@ def _without_the_model(folder: Path, manifest: Manifest, damaged: str | None) ->
     """Return the contents check when the model is missing: failed if damaged, and else not run."""
     try:
         check_alone(folder, manifest)
+        check_genai_files(folder, manifest)
     except VerificationError as error:
         damaged = damaged or str(error)
     if damaged:
         return Check(CONTENTS, "failed", damaged)
     intact = "the files match their checksums, but " if manifest.checksums else ""
-    where = f"is no longer at {manifest.source!r}" if manifest.source else "was never a file"
+    where = f"is not at {manifest.source!r}" if manifest.source else "is not named in the manifest"
     return Check(CONTENTS, "not run", f"{intact}the model {where}. Pass {option('model')}.")
 
 

@@ -44,7 +44,7 @@ def test_an_earlier_report_or_npz_is_replaced(cli, chain, parts, inputs):
 def test_a_write_that_fails_keeps_the_earlier_file(cli, chain, parts, inputs, tmp_path):
     export_folder(parts, "gpus", [0])
     cli("run", parts, "--inputs", "small.npz", "-o", "y.npz")
-    Path("r.html").write_text("earlier")
+    cli("inspect", chain, "--report", "r.html")
     before = snapshot(tmp_path)
     for command in (
         ["-m", "onnxsplit", "run", parts, "--inputs", "large.npz", "-o", "y.npz"],

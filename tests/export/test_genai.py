@@ -86,7 +86,6 @@ WINDOWED = {"sliding_window": {"window_size": 8, "slide_inputs": False}}
     [
         (on("webgpu"), "names 'webgpu'"),
         (on("DML"), "names 'DML'"),
-        ({"adapter_filename": "a.onnx_adapter"}, "ignores LoRA adapters"),
         (on("cuda") | WINDOWED, "windowed caches on CUDA"),
         (on("cuda"), None),
         (WINDOWED, None),
@@ -97,10 +96,42 @@ def test_what_genai_does_not_do_for_parts_is_noted(tmp_path, settings, words):
     assert [words in note for note in notes if "genai" in note] == ([True] if words else [])
 
 
-def test_a_model_with_inputs_for_adapters_is_noted(tmp_path):
+@pytest.mark.parametrize("settings", [{}, {"adapter_filename": "a.onnx_adapter"}])
+def test_a_model_that_takes_adapters_gets_no_folder_for_genai(refused, tmp_path, settings):
     model = fused_decoder()
-    model.graph.input.append(onnx.helper.make_tensor_value_info("w2", 1, [32, 96]))
-    assert "ignores LoRA" in plan_split(genai_folder(tmp_path / "m", model), 2).notes[-1]
+    if not settings:
+        model.graph.input.append(onnx.helper.make_tensor_value_info("w2", 1, [32, 96]))
+    folder = genai_folder(tmp_path / "m", model, **settings)
+    assert "Pipeline applies them" in refused(folder, "-n", 2)
+    split_to_folder(folder / "decoder.onnx", tmp_path / "out", 2, verify=False)
+    assert not (tmp_path / "out/genai_config.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "context", "capped"),
+    [
+        ("phi3", 131072, 4096),
+        ("phi3", 2048, 2048),
+        ("phi3small", 9000, 8192),
+        ("llama", 9000, 9000),
+    ],
+)
+def test_the_context_ends_where_genai_would_treat_the_model_anew(tmp_path, kind, context, capped):
+    path = genai_folder(tmp_path / "m", kind=kind) / "genai_config.json"
+    config = json.loads(path.read_bytes())
+    config["model"]["context_length"] = config["search"]["max_length"] = context
+    path.write_text(json.dumps(config))
+    split_to_folder(path.parent, tmp_path / "out", 2, verify=False)
+    config = json.loads((tmp_path / "out/genai_config.json").read_bytes())
+    assert config["model"]["context_length"] == config["search"]["max_length"] == capped
+
+
+def test_a_config_that_no_longer_chains_the_parts_fails(tmp_path):
+    split_to_folder(genai_folder(tmp_path / "m"), tmp_path / "out", 3, verify=False)
+    path = tmp_path / "out/genai_config.json"
+    for text in (path.read_bytes().replace(b"part-01.onnx", b"part-02.onnx"), b"[]"):
+        path.write_bytes(text)
+        assert "does not chain these parts" in str(verify_folder(tmp_path / "out"))
 
 
 def decoder_config(folder):
@@ -127,6 +158,13 @@ def test_positions_on_three_axes_get_a_stage_before_the_parts(tmp_path):
     made = run_parts([out / first["filename"]], {decoder["inputs"]["position_ids"]: plain})
     assert made["position_ids"].tolist() == [plain.tolist()] * 3
     assert "not for images" in result.plan.notes[-1] and verify_folder(out).passed
+    split_to_folder(tmp_path / "m", out, 2, verify=False, force=True)
+    doubling = onnx.load(out / "positions.onnx")
+    doubling.graph.node[0].op_type = "Tile"
+    doubling.graph.initializer[0].int64_data[2] = 2
+    for content in (b"junk", doubling.SerializeToString()):
+        (out / "positions.onnx").write_bytes(content)
+        assert verify_folder(out).failed and "positions.onnx" in str(verify_folder(out))
 
 
 @pytest.mark.parametrize(("name", "relay"), [("decoder.onnx", True), ("variant.onnx", False)])

@@ -161,7 +161,7 @@ def test_an_export_is_a_parts_folder_too(chain, parts, tmp_path):
     export_folder(parts, out, [0, 1, 2, 3])
     export_folder(parts, out, [4, 5], force=True)
     assert {p.name for p in out.iterdir()} == {"gpu-4", "gpu-5", "run.py", "manifest.json"}
-    assert verify_folder(out).passed
+    assert verify_folder(out, chain).passed
     with Pipeline(out, "cpu") as pipe:
         assert_same(
             run_model(chain, feeds_of(chain))["y"], pipe.run(None, feeds_of(chain))[0], 1e-5

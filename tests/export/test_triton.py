@@ -207,7 +207,7 @@ def test_a_repository_is_a_parts_folder_too_and_its_configs_may_be_tuned(awkward
     tuned = config(models, "part-00").replace("count: 1 kind: KIND_CPU", "count: 2 kind: KIND_CPU")
     assert tuned != config(models, "part-00")
     (models / "part-00/config.pbtxt").write_text(tuned)
-    assert verify_folder(models).passed
+    assert verify_folder(models, path).passed
     (models / "part-01/config.pbtxt").unlink()
     assert verify_folder(models).failed
     export_folder(models, tmp_path / "gpus", [0])

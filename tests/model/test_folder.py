@@ -7,7 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from onnxsplit import inspect_model, merge_folder, plan_split, split_to_folder, verify_folder
+from onnxsplit import (
+    export_folder,
+    inspect_model,
+    merge_folder,
+    plan_split,
+    split_to_folder,
+    verify_folder,
+)
 
 from ..support import link, snapshot
 
@@ -64,19 +71,90 @@ def test_a_file_in_no_repository_takes_nothing(chain, tmp_path):
     assert beside_the_parts(tmp_path / "out") == {}
 
 
-def test_a_file_takes_only_well_known_names_from_a_project(cli, home):
-    write(home, dict.fromkeys(["secrets.yaml", "customers.txt", "1_data/patients.json"], b"mine"))
-    status, out, _ = cli(home / "model.onnx", "-n", 2, "-o", "out")
-    assert status == 0 and "'secrets.yaml' is not copied" in out
-    assert beside_the_parts("out") == COMPANIONS
+PRIVATE = [
+    *("credentials.json", "hf_token.txt", "secrets.yaml", "aws_config.json", "api_tokens.json"),
+    *("tokens.txt", "config.yaml", "README.md", "tokenizer_key.json", "vocab.json.bak"),
+    *("01_raw/config.json", "email_templates/offer.txt", "tokenizer/password.txt", "a.onnx.json"),
+]
+
+
+@pytest.mark.parametrize("given", ["", "runs/best/model.onnx"])
+def test_a_projects_own_files_stay_behind_and_are_named(home, tmp_path, given):
+    write(home, dict.fromkeys(PRIVATE, b"mine") | {"config.json": b'{"password": 1}'})
+    (home / "runs/best").mkdir(parents=True)
+    (home / "model.onnx").rename(home / "runs/best/model.onnx")
+    plan = split_to_folder(home / given, out := tmp_path / "out", 2).plan
+    assert beside_the_parts(out) == COMPANIONS and all(name in str(plan) for name in COMPANIONS)
+    left = plan.notes[-1]
+    named = [name if "tokenizer/" in name else "".join(name.partition("/")[:2]) for name in PRIVATE]
+    assert left.startswith("Left behind") and all(repr(n) in left for n in [*named, "config.json"])
+    assert "model.onnx" not in left and "runs" not in left
+
+
+def test_a_file_that_a_config_names_comes_along(home, tmp_path):
+    settings = {"vocab_file": "/old/words.bin", "auto_map": {"AutoTokenizer": ["own.Words", None]}}
+    modules = [{"path": ""}, {"path": "2_Dense"}, {"path": "../source"}]
+    configs = {"tokenizer_config.json": settings, "modules.json": modules}
+    files = {name: json.dumps(content).encode() for name, content in configs.items()}
+    files |= dict.fromkeys(["words.bin", "own.py", "2_Dense/config.json"], b"{}")
+    write(home, files | {"other.py": b""})
+    split_to_folder(home, tmp_path / "out", 2)
+    assert beside_the_parts(tmp_path / "out") == COMPANIONS | files
+
+
+def test_a_voices_json_belongs_to_it_in_any_folder(chain, tmp_path):
+    own = {f"{chain.name}.json": b"{}"}
+    write(chain.parent, own | {"other.onnx.json": b"{}"})
+    for given in (chain, chain.parent):
+        split_to_folder(given, tmp_path / "out", 2, force=True)
+        assert beside_the_parts(tmp_path / "out") == own
+
+
+def test_a_diffusers_component_takes_its_own_config(chain, tmp_path):
+    config = {"config.json": b'{"_class_name": "UNet2DConditionModel"}'}
+    write(tmp_path / "sd/unet", config | {"model.onnx": chain.read_bytes()})
+    write(tmp_path / "sd", {"model_index.json": b"{}", "tokenizer/vocab.json": b"{}"})
+    split_to_folder(tmp_path / "sd/unet/model.onnx", tmp_path / "out", 2)
+    assert beside_the_parts(tmp_path / "out") == config
+
+
+@pytest.mark.skipif(os.name == "nt", reason="files have no such modes there")
+def test_what_was_private_stays_private(home, tmp_path):
+    def modes(folder, pattern):
+        return {path.stat().st_mode & 0o777 for path in (tmp_path / folder).rglob(pattern)}
+
+    for name, mode in ("model.onnx", 0o600), ("tokenizer.json", 0o600), ("merges.txt", 0o664):
+        (home / name).chmod(mode)
+    split_to_folder(home, tmp_path / "out", 2)
+    export_folder(tmp_path / "out", tmp_path / "more/boards", to="boards")
+    merge_folder(tmp_path / "out", tmp_path / "more/whole.onnx")
+    assert modes("out", "tokenizer.json") == modes("out", "*.onnx") == {0o600}
+    assert modes("more", "*.onnx") == {0o600} and modes("out", "merges.txt") == {0o664}
+
+
+def test_no_manifest_has_an_absolute_path_and_no_export_has_any(home, tmp_path):
+    split_to_folder(home, tmp_path / "out", 2)
+    export_folder(tmp_path / "out", tmp_path / "boards", to="boards")
+    sources = [
+        json.loads((tmp_path / name / "manifest.json").read_bytes())["source"]
+        for name in ("out", "boards")
+    ]
+    assert sources == ["../tiny-1.5B/model.onnx", None]
+    assert verify_folder(tmp_path / "out") and verify_folder(tmp_path / "boards", home)
+
+
+@pytest.mark.parametrize("inside", ["srv/models/m", "srv/snapshots/m"])
+def test_a_folder_named_blobs_is_no_cache(chain, tmp_path, inside):
+    write(tmp_path, {"srv/blobs/key": b"secret", f"{inside}/model.onnx": chain.read_bytes()})
+    link(tmp_path / inside / "vocab.txt", "../../blobs/key")
+    split_to_folder(tmp_path / inside, tmp_path / "out", 2)
+    assert beside_the_parts(tmp_path / "out") == {}
 
 
 def test_a_model_with_its_own_vocabulary_takes_no_other_tokenizer(chain, home, tmp_path):
-    (tmp_path / "hub/blobs").mkdir(parents=True)
-    (tmp_path / "hub/snapshots").mkdir()
-    home = home.rename(tmp_path / "hub/snapshots/abc")
     write(home, {"reranker/model.onnx": chain.read_bytes(), "reranker/vocab.txt": b"own"})
-    split_to_folder(home / "reranker/model.onnx", tmp_path / "out", 2)
+    (home / "model.onnx").unlink()
+    split_to_folder(home, tmp_path / "out", 2)
     names = beside_the_parts(tmp_path / "out").keys()
     assert names == {"vocab.txt", "LICENSE", "chat_template.jinja"}
 
@@ -100,9 +178,7 @@ def test_a_files_parts_may_go_into_its_own_folder(home):
 def test_modules_come_along_and_what_is_left_out_is_named(cli, home):
     modules = {"1_Pooling/config.json": b"mean", "tokenizer/vocab.txt": b"words"}
     write(home, modules | {"runs/args.json": b"{}", "2_Dense/model.safetensors": b"x"})
-    for name in ("train.json", "vocab.json"):
-        with (home / name).open("wb") as file:
-            file.truncate(21_000_000)
+    write(home, {"train.json": b"{}", "vocab.json": b"{}"})
     status, out, _ = cli(home, "-n", 2, "-o", "out")
     assert beside_the_parts("out").keys() == {*COMPANIONS, *modules, "vocab.json"}
     assert status == 0 and all(name in out for name in ("'train.json'", "'runs/'", "'2_Dense/"))
@@ -112,7 +188,7 @@ def test_modules_come_along_and_what_is_left_out_is_named(cli, home):
 def test_a_backslash_from_a_windows_zip_is_a_subfolder(cli, home):
     write(home, {"1_Pooling\\config.json": b"mean", "a\\..\\..\\up.json": b"x"})
     status, out, _ = cli(home, "-n", 2, "-o", "out")
-    assert status == cli("verify", "out")[0] == 0 and "up.json' is not copied" in out
+    assert status == cli("verify", "out")[0] == 0 and "up.json'" in out
     assert beside_the_parts("out") == COMPANIONS | {"1_Pooling/config.json": b"mean"}
 
 
@@ -173,7 +249,7 @@ def test_no_model_and_parts_are_told_apart(refused, home, parts):
 
 def test_another_programs_manifest_is_left_out_with_a_note(home, tmp_path):
     write(home, {"manifest.json": b"{}"})
-    assert "'manifest.json' is not copied" in str(split_to_folder(home, tmp_path / "out", 2).plan)
+    assert "Left behind: 'manifest.json'" in str(split_to_folder(home, tmp_path / "out", 2).plan)
 
 
 def test_a_hubs_snapshot_is_copied_out_of_its_blobs(awkward, cli, tmp_path):

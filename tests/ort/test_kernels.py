@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from onnxsplit import InputError, Pipeline, RunError, export_folder, split_to_folder
-from onnxsplit.export import runner
 from onnxsplit.folder.manifest import open_folder
-from onnxsplit.ort import cuda_kernels, stage
+from onnxsplit.ort import cuda_kernels
 
 from ..models.attention import attention_twice, prepacked
 from ..models.decoder import fused_decoder, in_float16
@@ -93,4 +92,3 @@ def test_the_runner_too_refuses_a_device_that_takes_no_node(parts, chain, tmp_pa
     (first / "stages.json").write_text(json.dumps(wiring))
     done = python(first / "run.py", chain.with_suffix(".inputs.npz"), tmp_path / "y.npz")
     assert done.returncode == 2 and "takes no node of part-00.onnx" in done.stderr
-    assert runner.MOVE_DATA == stage.MOVE_DATA

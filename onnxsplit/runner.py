@@ -5,6 +5,8 @@ parts, and its output holds what the later folders need. One part is loaded at a
 samples, give two folders instead of two files. Caches and states that are left out start empty.
 """
 
+# Exports hold a copy of this file, so it imports nothing of onnxsplit. What both need is here.
+
 import argparse
 import copy
 import json
@@ -14,12 +16,12 @@ import pkgutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -36,6 +38,91 @@ MOVE_DATA = {
 """Operators that compute nothing. A device may leave a part that has only these to the CPU."""
 NO_EFFICIENT_ATTENTION = "ORT_DISABLE_MEMORY_EFFICIENT_ATTENTION"
 _first_gpu: dict[str, int] = {}
+MARK = "written by onnxsplit"
+"""What a file of ours says of itself, so that no other file is ever replaced unasked."""
+_INFINITY, _MINUS_INFINITY = 0x7C00, 0xFC00  # as float16; NaN lies above each
+_WIRING_KEYS = {
+    *("parts", "model_inputs", "model_outputs", "caches", "batch_axes", "checksums", "stages"),
+}
+_STAGE_KEYS = {
+    *("part", "file", "provider", "provider_options", "lean", "prepack", "cuda_kernels", "halves"),
+    *("inputs", "outputs", "read_later"),
+}
+
+
+class Halves(NamedTuple):
+    """The float16 tensors at a part's cuts, where the CPU may overflow though the model does not.
+
+    Between two nodes, the CPU keeps such a tensor in float32.
+    """
+
+    part: int
+    received: dict[str, int]
+    """Each tensor, with the part that gives it."""
+    sent: list[str]
+    infinities: list[str]
+    """Those that the part's own constants may make."""
+
+    def check(
+        self, inputs: Mapping[str, Any], outputs: Values, fetch: Callable[[Any], Any]
+    ) -> None:
+        """Raise OverflowError if a run of the part on the CPU shows that a cut has overflowed.
+
+        An infinity that neither its constants nor its inputs account for is an overflow. So is any
+        other that is not a mask's, if the part that receives it makes NaN.
+        """
+        for name in self.sent:
+            unexplained = _infinities_in(fetch(outputs[name])) - {*self.infinities}
+            for value in map(fetch, inputs.values()) if unexplained else ():
+                if not (unexplained := unexplained - infinities_from(value)):
+                    break
+            if unexplained:
+                raise _overflow(name, self.part)
+        for name, sender in self.received.items():
+            value = fetch(inputs[name])
+            if _infinities_in(value) and not _is_masked(value) and _has_nan(outputs, fetch):
+                raise _overflow(name, sender)
+
+
+def infinities_from(value: Any) -> set[str]:
+    """Return the infinities that float16 arithmetic on a value gives by right.
+
+    A mask may be filled with the lowest float16, to which nothing negative can be added.
+    """
+    if not (isinstance(value, np.ndarray) and value.dtype.kind == "f"):
+        return set()
+    if (value == np.inf).any():
+        return {"-inf", "inf"}  # it may be subtracted
+    return {"-inf"} if (value < -6e4).any() else set()
+
+
+def _infinities_in(halves: Any) -> set[str]:
+    """Return the infinities in a float16 array, whose bits are far quicker to search."""
+    bits, found = halves.view(np.uint16), set()
+    if bits.view(np.int16).max(initial=0) >= _INFINITY and (bits == _INFINITY).any():
+        found.add("inf")
+    if bits.max(initial=0) >= _MINUS_INFINITY and (bits == _MINUS_INFINITY).any():
+        found.add("-inf")
+    return found
+
+
+def _is_masked(halves: Any) -> bool:
+    """Tell whether an array looks like a mask, or like scores of which a whole row is masked."""
+    magnitudes = np.atleast_1d(halves.view(np.uint16)) & 0x7FFF
+    hidden = magnitudes >= np.float16(1e4).view(np.uint16)
+    return bool((hidden | (magnitudes == 0)).all() or hidden.all(axis=-1).any())
+
+
+def _has_nan(values: Mapping[str, Any], fetch: Callable[[Any], Any]) -> bool:
+    arrays = (each for each in map(fetch, values.values()) if isinstance(each, np.ndarray))
+    return any(each.dtype.kind == "f" and np.isnan(each).any() for each in arrays)
+
+
+def _overflow(name: str, part: int) -> OverflowError:
+    return OverflowError(
+        f"{name!r} overflows at the cut {part}|{part + 1}, which stores it as float16, while the "
+        "whole model would keep it in float32. Split the model again, with a cut elsewhere."
+    )
 
 
 class OnDisk:
@@ -70,8 +157,10 @@ class Chain:
         self.model = wirings[stages[0][1]]
         if not is_a_shard:
             _check_whole(folder, [stage["part"] for stage, _ in stages], self.model["parts"])
+        self.files = {path.resolve() for path in (*paths, Path(__file__))}
         for stage, home in stages:
-            _check_files(home, self.model["checksums"][stage["part"]])
+            _check_files(home, checksums := self.model["checksums"][stage["part"]])
+            self.files.update((home / name).resolve() for name in checksums)
         self._stages, self._cpu, self._device_id = stages, cpu, device_id
 
     def run(self, feeds: Values) -> Values:
@@ -101,17 +190,41 @@ class Chain:
         """Run one part, and return the values that are model outputs or that later parts read."""
         names = [port["name"] for port in stage["outputs"]]
         # An output would keep the session's arena, or only borrow an input's memory.
-        outputs = copy.deepcopy(session.run(names, _inputs(stage, values)))
-        values = values | dict(zip(names, outputs, strict=True))
+        inputs = _inputs(stage, values)
+        outputs = dict(zip(names, copy.deepcopy(session.run(names, inputs)), strict=True))
+        if self._cpu or stage["provider"] == CPU:
+            Halves(**stage["halves"]).check(inputs, outputs, fetch=lambda value: value)
+        values = values | outputs
         kept = [*self.model["model_outputs"], *stage["read_later"]]
         return {name: values[name] for name in kept if name in values}
 
 
 def _read_wiring(path: Path) -> Json:
+    """Read a stages.json. Raise ValueError, with the cause, if an edit has spoilt it."""
     try:
-        return dict(json.loads(path.read_bytes()))
-    except ValueError as error:
-        raise ValueError(f"{str(path)!r} is damaged: {error}. Copy it again.") from error
+        wiring = json.loads(path.read_bytes())
+        _check_keys(wiring, _WIRING_KEYS)
+        for stage in wiring["stages"]:
+            _check_keys(stage, _STAGE_KEYS)
+            _check_keys(stage["halves"], {*Halves._fields})
+            for port in (*stage["inputs"], *stage["outputs"]):
+                _check_keys(port, {"name", "optional"}, or_more=True)
+            if not (isinstance(stage["provider"], str) and type(stage["provider_options"]) is dict):
+                raise ValueError("'provider' must be text, and 'provider_options' an object")
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"{str(path)!r} is damaged: {error}. Mend it, or copy it again."
+        ) from error
+    return dict(wiring)
+
+
+def _check_keys(entry: Any, keys: set[str], or_more: bool = False) -> None:
+    if not isinstance(entry, dict):
+        raise ValueError(f"{json.dumps(entry)[:40]} should be an object with {min(keys)!r}")
+    if missing := keys - entry.keys():
+        raise ValueError(f"the key {min(missing)!r} is missing or misspelt")
+    if not or_more and (unknown := entry.keys() - keys):
+        raise ValueError(f"the key {min(unknown)!r} is unknown")
 
 
 def _check_whole(folder: Path, found: list[int], count: int) -> None:
@@ -280,9 +393,10 @@ def sample_files(folder: Path) -> dict[str, Path]:
     return samples
 
 
-def save(file: BinaryIO, values: Values) -> None:
+def save(file: BinaryIO, values: Values, mark: str = MARK) -> None:
     """Write values as an .npz that needs no unpickling. One that is no tensor becomes JSON text."""
     with zipfile.ZipFile(file, "w") as archive:
+        archive.comment = mark.encode()
         for name, value in values.items():
             if not isinstance(value, np.ndarray):
                 value = np.array(json.dumps(value, default=np.ndarray.tolist))
@@ -290,17 +404,13 @@ def save(file: BinaryIO, values: Values) -> None:
                 np.save(member, value.astype(str) if value.dtype == object else value)
 
 
-def holds_arrays(path: Path) -> bool:
-    """Tell whether a file is an .npz, by its name or its contents, and so may be written over.
-
-    Earlier outputs may be replaced, but never a model, a part or a manifest.
-    """
-    if path.suffix.lower() == ".npz":
-        return True
-    if not zipfile.is_zipfile(path):
-        return False
+def mark_of(path: Path) -> str:
+    """Return the mark of an .npz that `save` wrote, and "" for any other file."""
+    if not (path.is_file() and zipfile.is_zipfile(path)):
+        return ""
     with zipfile.ZipFile(path) as archive:
-        return all(name.endswith(".npy") for name in archive.namelist())
+        comment = archive.comment.decode(errors="replace")
+    return comment if comment.startswith(MARK) else ""
 
 
 def _read_feeds(path: Path) -> Values:
@@ -311,27 +421,31 @@ def _read_feeds(path: Path) -> Values:
         return dict(np.load(file))
 
 
-def _check_writable(path: Path, inputs: Path) -> None:
-    if not path.parent.is_dir():
-        raise ValueError(f"the folder of {str(path)!r} does not exist. Name another file.")
-    if path.exists() and (not path.is_file() or not holds_arrays(path) or path.samefile(inputs)):
-        raise ValueError(f"writing {str(path)!r} would destroy it. Name another file.")
+def _check_replaceable(path: Path, read: set[Path], force: bool) -> None:
+    """Raise ValueError if a file of outputs would replace one that is `read`, or someone else's."""
+    if path.resolve() in read or (path.exists() and not path.is_file()):
+        raise ValueError(f"writing {str(path)!r} would destroy it. Name another place.")
+    if path.exists() and not (force or mark_of(path)):
+        raise ValueError(
+            f"{str(path)!r} exists, and is no earlier output. Pass --force to replace it."
+        )
 
 
-def _run_one(chain: Chain, inputs: Path, outputs: Path) -> None:
-    _check_writable(outputs, inputs)
+def _run_one(chain: Chain, inputs: Path, outputs: Path, force: bool) -> None:
+    if not outputs.parent.is_dir():
+        raise ValueError(f"the folder of {str(outputs)!r} does not exist. Name another file.")
+    _check_replaceable(outputs, {inputs.resolve(), *chain.files}, force)
     _write_whole(outputs, chain.run(_read_feeds(inputs)))
 
 
-def _run_many(chain: Chain, inputs: Path, outputs: Path) -> None:
+def _run_many(chain: Chain, inputs: Path, outputs: Path, force: bool) -> None:
     """Run each sample in the folder `inputs`, and write its .npz in the folder `outputs`."""
     samples = sample_files(inputs)
     if outputs.exists() and (not outputs.is_dir() or outputs.samefile(inputs)):
         raise ValueError(f"{str(outputs)!r} cannot take the outputs. Name another folder.")
-    sources = {path.resolve() for path in samples.values()}
-    for target in (outputs / f"{sample}.npz" for sample in samples):
-        if target.resolve() in sources:  # a sample may be a link into the outputs' folder
-            raise ValueError(f"writing {str(target)!r} would destroy it. Name another folder.")
+    read = {*(path.resolve() for path in samples.values()), *chain.files}
+    for sample in samples:
+        _check_replaceable(outputs / f"{sample}.npz", read, force)
     disk = next(place for place in (outputs, *outputs.parents) if place.is_dir())
     with tempfile.TemporaryDirectory(prefix=".run-", dir=disk) as scratch:
         waiting = OnDisk(Path(scratch))
@@ -358,6 +472,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("inputs", type=Path, help="an .npz with one array per input, or a folder")
     parser.add_argument("outputs", type=Path, help="the .npz to write, or the folder")
+    parser.add_argument(
+        "--force", action="store_true", help="replace files that this did not write"
+    )
     device = parser.add_mutually_exclusive_group()
     device.add_argument("--cpu", action="store_true", help="run on the CPU instead of the GPUs")
     device.add_argument("--device-id", metavar="N", type=int, help="run every part on this GPU")
@@ -365,7 +482,7 @@ def main() -> None:
     try:
         chain = Chain(Path(__file__).parent, arguments.cpu, arguments.device_id)
         run = _run_many if arguments.inputs.is_dir() else _run_one
-        run(chain, arguments.inputs, Path(os.path.realpath(arguments.outputs)))
+        run(chain, arguments.inputs, Path(os.path.realpath(arguments.outputs)), arguments.force)
     except Exception as error:
         parser.exit(2, f"error: {error}\n")
 
