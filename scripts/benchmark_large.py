@@ -1,12 +1,15 @@
 #!/usr/bin/env python3
-"""The time and memory that a large decoder takes to verify, and the memory of its parts on GPUs.
+"""The time and memory that a large model takes to verify and to open, and its memory on GPUs.
 
 MODEL is what `python -m tests.models.large llama DIR` wrote. `verify` splits it in four into PARTS.
-`gpus` then runs those on the stand-in for CUDA, as `.ci/steps/cuda` sets that up. Linux only.
+`gpus` then runs those on the stand-in for CUDA, as `.ci/steps/cuda` sets that up. `opening` shows
+what checksums cost, and is for the model `embedded`. Linux only.
 """
 
 import argparse
 import ctypes
+import os
+import statistics
 import subprocess
 import sys
 import time
@@ -14,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 from benchmark_split import anonymous_peak
+from spread import with_spread
 
 import onnxsplit
 
@@ -30,6 +34,33 @@ def verify(model: Path, parts: Path) -> None:
     heaviest = max(path.stat().st_size for path in parts.iterdir()) / 1e6
     print(f"{seconds:.0f} s, {seconds / unverified:.0f} times the {unverified:.0f} s unverified")
     print(f"{peak:.0f} MB of anonymous memory, {peak / heaviest:.2f} of the heaviest part")
+
+
+def opening(model: Path, parts: Path) -> None:
+    """Open the parts with and without checksums, in turn, and give the ratio of the times."""
+    kinds = {
+        "embedded": {},
+        "data files": {"external_data": "always"},
+        "lean": {"max_memory": "8GB"},
+    }
+    for kind, options in kinds.items():
+        onnxsplit.split_to_folder(model, parts, PARTS, verify=False, force=True, **options)
+        unchecked = (parts / "manifest.json").read_bytes()
+        onnxsplit.verify_folder(parts)  # which records the checksums
+        manifests, rounds = [unchecked, (parts / "manifest.json").read_bytes()], []
+        os.sync()
+        for number in range(15):
+            seconds = [0.0, 0.0]
+            for side in (0, 1) if number % 2 else (1, 0):
+                (parts / "manifest.json").write_bytes(manifests[side])
+                began = time.perf_counter()
+                with onnxsplit.Pipeline(parts):
+                    seconds[side] = time.perf_counter() - began
+            rounds.append(seconds)
+        plain = statistics.median(without for without, _ in rounds)
+        print(
+            f"{kind}: {plain:.2f} s, {with_spread(checked / without for without, checked in rounds)}"
+        )
 
 
 def gpus(model: Path, parts: Path, tokens: int, users: int) -> None:
@@ -60,7 +91,7 @@ def gpus(model: Path, parts: Path, tokens: int, users: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["verify", "gpus"])
+    parser.add_argument("what", choices=["verify", "gpus", "opening"])
     parser.add_argument("model", metavar="MODEL", type=Path)
     parser.add_argument("parts", metavar="PARTS", type=Path)
     parser.add_argument("--tokens", type=int, default=2048)
@@ -68,6 +99,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.what == "verify":
         verify(options.model, options.parts)
+    elif options.what == "opening":
+        opening(options.model, options.parts)
     else:
         gpus(options.model, options.parts, options.tokens, options.users)
 

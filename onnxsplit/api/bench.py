@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from ..arguments import option, whole_number
-from ..errors import InputError, RunError
+from ..errors import InfeasibleError, InputError, RunError
 from ..folder.manifest import FolderPath, source_of
 from ..graph.flow import Flow
 from ..limits import MAX_THREADS
@@ -17,6 +17,7 @@ from ..ort.devices import Device, parse_device
 from ..ort.feeds import Feeds, FeedSource
 from ..ort.sessions import Libraries, Settings
 from ..ort.stage import Stage
+from ..probe.host_memory import check_free, loaded_size
 from ..probe.workload import Workload
 from ..progress import note, phase, showing_progress
 from ..runtime.generation import time_generation
@@ -76,6 +77,7 @@ def bench_folder(
 
     Raises:
         InputError: The folder cannot be read, or there is neither a model nor `inputs`.
+        InfeasibleError: The parts, or a sample, do not fit in the free memory.
         DeviceError: A device is not there.
         RunError: A part cannot be loaded or run.
     """
@@ -95,6 +97,8 @@ def bench_folder(
                 "do without."
             )
         flow = None if model is None else Flow(read_model(model))
+        if flow and ray is None and is_on_cpus(manifest, devices) and not manifest.parts[0].lean:
+            check_free(loaded_size(flow.model), "a pipeline of all parts")
         pipe = Pipeline(
             folder,
             devices,
@@ -114,9 +118,8 @@ def bench_folder(
             feeds, whole = workload.feeds(roles) or {}, None
             if flow:
                 fixed, workload = as_it_was_split(flow, manifest, workload)
-                sampler = workload.sampler(
-                    fixed, roles, ray is None and is_on_cpus(manifest, devices)
-                )
+                is_here = ray is None and is_on_cpus(manifest, devices)
+                sampler = workload.sampler(fixed, roles, (len(manifest.parts) + 1) * is_here)
                 feeds, _ = sampler.first_accepted(partial(pipe.run, None))
             if flow and ray is None:
                 first = next(iter(manifest.placed_parts), 0)
@@ -141,13 +144,15 @@ def _open_beside(
 ) -> Stage | None:
     """Open the whole model, or return None if it and the pipeline do not run side by side."""
     try:
+        if device.is_cpu:
+            check_free(loaded_size(model), "the model")
         with ExitStack() as on_failure:
             stage = Stage(model.path or encode_mapped(model), "the model", device, settings)
             on_failure.callback(stage.close)
             stage.run(feeds)
             pipe.run(None, feeds)
             on_failure.pop_all()
-    except RunError as error:
+    except (RunError, InfeasibleError) as error:
         note(f"the whole model is not timed: {error}")
         return None
     return stage

@@ -126,7 +126,9 @@ def _as_loaded(folder: Path, part: PartEntry) -> list[Port]:
     """
     declared = {port.name: port for port in part.outputs}
     try:
-        stage = Stage(folder / part.files[0], part.files[0], CPU, Settings(prepack=False))
+        stage = Stage(
+            folder / part.files[0], part.files[0], CPU, Settings(prepack=False, in_file_order=True)
+        )
     except RunError:  # it needs a GPU's kernels, or a library of operators
         return list(declared.values())
     # A session gives [] both for a scalar and for an unknown rank.

@@ -47,10 +47,13 @@ def estimate_shapes(
     return {name: sizes_of(typed) for name, typed in estimated.items()} | shapes
 
 
-def least_types(flow: Flow, inference: Inference, fed: Mapping[str, Shape]) -> dict[str, ValueType]:
+def least_types(
+    flow: Flow, inference: Inference, fed: Mapping[str, Shape]
+) -> tuple[dict[str, ValueType], set[ValueType]]:
     """Return a type for each value at the shapes in `fed`, with 1 for each size that is unknown.
 
-    Guesses multiply, and must not make a model seem too large to run.
+    Guesses multiply, and must not make a model seem too large to run. Also return every type that a
+    node gives, in subgraphs and functions too.
     """
     declared = {name: value_type(value.type) for name, value in flow.declared_inputs.items()}
     inputs = {
@@ -58,7 +61,8 @@ def least_types(flow: Flow, inference: Inference, fed: Mapping[str, Shape]) -> d
         for name, typed in declared.items()
         if typed
     }
-    return _Estimate(flow, inference, _named_sizes(flow, fed), 1).run(inputs)
+    estimate = _Estimate(flow, inference, _named_sizes(flow, fed), 1)
+    return estimate.run(inputs), estimate.made
 
 
 def _named_sizes(flow: Flow, fed: Mapping[str, Shape]) -> dict[str, int]:
@@ -80,6 +84,7 @@ class _Estimate(Propagation):
     ) -> None:
         super().__init__(flow, inference)
         self._named_sizes, self._guess = named_sizes, guess
+        self.made: set[ValueType] = set()
 
     def believe(self, operation: Operation, inferred: ValueType) -> ValueType:
         return inferred
@@ -87,9 +92,15 @@ class _Estimate(Propagation):
     def complete(
         self, known: Known, node: NodeProto, name: str, typed: ValueType | None
     ) -> ValueType:
+        if not typed or typed.dims is None or None in typed.dims:
+            typed = self._filled(known, node, name, typed)
+        self.made.add(typed)
+        return typed
+
+    def _filled(
+        self, known: Known, node: NodeProto, name: str, typed: ValueType | None
+    ) -> ValueType:
         """Fill what inference left open from the operator's rule, the file, or else a guess."""
-        if typed and typed.dims is not None and None not in typed.dims:
-            return typed
         operands = [sizes_of(known.types.get(read), self._guess) for read in node.input] or [()]
         hint = value_type(known.hints[name], self._named_sizes) if name in known.hints else None
         evidence = [

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from ..errors import DeviceError
+from ..progress import note
 from .library import brief, import_ort
 
 _PLUGIN_MODULES = ("onnxruntime_ep_", "onnxruntime_qnn")
@@ -58,12 +59,17 @@ def _register(provider: str) -> bool:
         if module.name.startswith(_PLUGIN_MODULES):
             try:
                 plugin = import_module(module.name)
-                if provider in plugin.get_ep_names():
-                    library = plugin.get_library_path()
-                    import_ort().register_execution_provider_library(_OURS + provider, library)
-                    return True
+                if provider not in plugin.get_ep_names():
+                    continue
+            except Exception as error:  # it may be another device's
+                note(f"the plugin {module.name} cannot be imported: {error}")
+                continue
+            try:
+                library = plugin.get_library_path()
+                import_ort().register_execution_provider_library(_OURS + provider, library)
             except Exception as error:
                 raise DeviceError(
-                    f"the plugin {module.name} did not load: {brief(error)}. Install it again."
+                    f"the plugin {module.name} did not load: {brief(error)}."
                 ) from error
+            return True
     return False

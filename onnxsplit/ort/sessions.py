@@ -33,7 +33,8 @@ class Settings:
     """How a session is to be set up, on any device."""
 
     exact: bool = False
-    """Whether to run nodes as written, in little memory: no fusions, prepacking, arena or TF32."""
+    """Whether to run nodes as written, in little memory: no fusions, arena, TF32 or, on the CPU,
+    prepacking."""
     tf32: bool = True
     """Whether CUDA may round products to 10 bits, unless the device's options say otherwise."""
     prepack: bool = True
@@ -162,9 +163,9 @@ def _session_options(settings: Settings, device: Device) -> Any:
     if settings.in_file_order and device.is_cpu:
         options.execution_order = import_ort().ExecutionOrder.PRIORITY_BASED
         options.add_session_config_entry(_WITHOUT, "FuseFp16InitializerToFp32NodeTransformer")
-    if PREPACKED_MATMUL in settings.cuda_kernels:  # it must prepack, and takes no fused bias
+    if PREPACKED_MATMUL in settings.cuda_kernels:  # it takes no fused bias
         options.add_session_config_entry(_WITHOUT, "MatMulNBitsFusion")
-    elif settings.exact or (device.is_cpu and not settings.prepack):
+    if device.is_cpu and (settings.exact or not settings.prepack):  # some CUDA kernels need it
         options.add_session_config_entry("session.disable_prepacking", "1")
     if settings.profile_prefix:
         options.enable_profiling, options.profile_file_prefix = True, settings.profile_prefix

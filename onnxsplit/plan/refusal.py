@@ -9,6 +9,7 @@ from ..arguments import option
 from ..balance.balancer import Limit, any_plan, least_max_load
 from ..balance.load import Load
 from ..cuts.analysis import Analysis
+from ..cuts.memory import CUDA_CONTEXT
 from ..cuts.ordering import Ordering
 from ..cuts.preferences import with_both_ends
 from ..errors import InfeasibleError
@@ -109,7 +110,10 @@ def _over_cap(search: Search, cap_name: str, overhead: int) -> InfeasibleError:
 
 def assumptions(analysis: Analysis) -> str:
     """Return the sentences, to follow a refusal, on what the estimate of memory assumed."""
-    device = "CUDA" if analysis.is_for_cuda else "the CPU"
+    device = "the CPU"
+    if analysis.is_for_cuda:
+        instead = option("estimate_for", "cpu")
+        device = f"CUDA, with {format_size(CUDA_CONTEXT)} for its context ({instead} has none)"
     declared = (port_of(analysis.flow.declared_inputs[name]) for name in analysis.flow.inputs)
     open_inputs = [
         p.name for p in declared if not all(isinstance(d, int) for d in p.shape or [None])

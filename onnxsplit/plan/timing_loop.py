@@ -27,7 +27,7 @@ from ..ort.sessions import InMemoryModel, Settings
 from ..ort.stage import Call, Stage
 from ..parts.build import build_parts
 from ..parts.describe import describe, encode_parts
-from ..probe.host_memory import is_best_run_in_file_order
+from ..probe.host_memory import check_free, is_best_run_in_file_order, loaded_size
 from ..probe.profile import load_profile, profile_nodes, save_profile
 from ..probe.workload import Workload
 from ..progress import note, phase
@@ -53,12 +53,13 @@ def balance_by_time(candidate: Candidate, workload: Workload) -> Candidate:
         check_writable(profile)
     roles = candidate.analysis.roles
     threads = max((os.cpu_count() or 1) // len(candidate.partition.spans), 1)
+    sessions = len(candidate.partition.spans) if workload.device.is_cpu else 0
     settings = Settings(threads=threads, custom_ops=workload.custom_ops)
     with tempfile.TemporaryDirectory(prefix="onnxsplit-", ignore_cleanup_errors=True) as scratch:
         model = with_weights_in_files(flow.model, Path(scratch))
         with phase("profile"):
             first_estimate = _profiled if workload.device.is_cpu else _from_flops
-            feeds, seconds = workload.sampler(flow, roles, workload.device.is_cpu).first_accepted(
+            feeds, seconds = workload.sampler(flow, roles, sessions).first_accepted(
                 partial(first_estimate, candidate, model, workload, settings)
             )
         time_parts = partial(_time_parts, model, feeds, workload, settings)
@@ -166,6 +167,8 @@ def _time_parts(
             calls = []
             for index, part in enumerate(parts[first : first + at_once], first):
                 mapped = replace(part.model, store=whole.store, data_files=whole.data_files)
+                if workload.device.is_cpu:
+                    check_free(loaded_size(part.model), f"timing part {index}")
                 stage = Stage(
                     encode_mapped(mapped),
                     f"part {index}",

@@ -44,6 +44,8 @@ class Scale(NamedTuple):
     channels: int = 3
     long_axes: frozenset[tuple[str, int]] = frozenset()
     """The axes, by input and place, that get `audio_samples`. Other free axes then get `batch`."""
+    pixels_per_latent: int = 1
+    """How many times as long the sides of an image are, beside a latent's."""
 
 
 PLANNING = Scale(1, 32, 32, 224, 16000)
@@ -98,6 +100,7 @@ def scales_to_try(flow: Flow, roles: Roles) -> Iterator[Scale]:
     Audio needs hundreds of samples or frames, on an axis that may have any name or place.
     """
     yield SMALL
+    yield SMALL._replace(pixels_per_latent=8)  # as a ControlNet's inputs are
     for length in _built_in_lengths(flow):
         yield SMALL._replace(length=length, audio_samples=length)
     yield from _OTHERS
@@ -152,6 +155,8 @@ class Sizer:
             if (value := flow.declared_inputs[name]).type.HasField("tensor_type"):
                 shape = port_of(value).shape
                 self._declared[name] = [None, None] if shape is None else shape
+        channels = (dims[1] for dims in self._declared.values() if len(dims) > 3)
+        self._has_a_latent = any(isinstance(count, int) and count > 3 for count in channels)
         self._names = axis_names(flow)
         self._sizes: dict[Dim, int] = {}
         for name, size in dims.items():
@@ -238,7 +243,9 @@ class Sizer:
             return self._sizes[label]
         last = axis == len(self._declared[role.name]) - 1
         size = (
-            self._sum(dim) or self._demanded(role.name, axis, last) or self._free(role, axis, dim)
+            self._computed(dim)
+            or self._demanded(role.name, axis, last)
+            or self._free(role, axis, dim)
         )
         if label in self._names or label != dim:
             self._sizes[label] = size
@@ -262,11 +269,14 @@ class Sizer:
             return self._settled(self._roles.of_kind(MASK), "past", step.total)
         return role.window or step.past
 
-    def _sum(self, dim: Dim) -> int | None:
-        """Return the size of an axis with a name such as `past + 1`, if its terms are known."""
-        terms = [term.strip() for term in str(dim).split("+")]
-        if len(terms) > 1 and all(term.isdecimal() or term in self._sizes for term in terms):
-            return sum(int(term) if term.isdecimal() else self._sizes[term] for term in terms)
+    def _computed(self, dim: Dim) -> int | None:
+        """Return the size of an axis named like `past + 1` or `8*height`, if it is known."""
+        for sign, combine in ("+", sum), ("*", math.prod):
+            terms = [term.strip() for term in str(dim).split(sign)]
+            if len(terms) > 1 and all(term.isdecimal() or term in self._sizes for term in terms):
+                return combine(
+                    int(term) if term.isdecimal() else self._sizes[term] for term in terms
+                )
         return None
 
     def _demanded(self, name: str, axis: int, last: bool) -> int | None:
@@ -303,5 +313,6 @@ class Sizer:
         self._free_axes += 1
         if rank > 3 and not names.is_along_time(dim):
             halves = _UNLIKE_SIDES[steps % _MOST_UNLIKE] if scale.unlike else 2
-            return scale.image_side // 2 * halves
+            is_an_image = self._has_a_latent and self._declared[name][1] in (1, 3)
+            return scale.image_side // 2 * halves * (scale.pixels_per_latent if is_an_image else 1)
         return scale.length + 2 * steps

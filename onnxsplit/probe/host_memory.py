@@ -7,16 +7,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-from onnx import TensorProto
+from onnx import NodeProto, TensorProto
 
 from ..balance.load import span_totals
+from ..errors import InfeasibleError
 from ..graph.attention import score_count
 from ..graph.flow import Flow
 from ..graph.inference import Inference
 from ..graph.shapes import least_types, sizes_of
-from ..graph.value_type import Shape
+from ..graph.value_type import Shape, ValueType
+from ..model.model import Model, weight_type
 from ..model.tensors import byte_size
 from ..model.walk import attribute
+from ..ort.library import NO_MEMORY
+from ..units import format_size
 
 _FLOAT_BYTES = 4
 _CGROUPS = {
@@ -45,14 +49,11 @@ class RunMemory(NamedTuple):
 
 def run_memory(flow: Flow, inference: Inference, fed: Mapping[str, Shape]) -> RunMemory:
     """Estimate the memory of a run at the input shapes in `fed`."""
-    types = least_types(flow, inference, fed)
+    types, everywhere = least_types(flow, inference, fed)
     shapes = {name: sizes_of(typed, 1) for name, typed in types.items()}
 
     def size(name: str) -> float:
-        """Return a value's bytes on the CPU, which computes float16 in float32."""
-        element = types[name].element if name in types else 0
-        element = TensorProto.FLOAT if element == TensorProto.FLOAT16 else element
-        return min(byte_size(element, shapes.get(name, ())), 1 << 60)
+        return _bytes_on_the_cpu(types[name]) if name in types else 0
 
     def unpacked(task: int) -> Iterator[float]:
         node = flow.nodes[task]
@@ -70,14 +71,42 @@ def run_memory(flow: Flow, inference: Inference, fed: Mapping[str, Shape]) -> Ru
     dropped |= dict.fromkeys([*flow.inputs, *flow.declared_outputs], end)
     stops = [dropped.get(name, place + 1) for name, place in made.items()]
     alive = span_totals(end, list(made.values()), stops, list(map(size, made)))
+    in_a_body = 2 * max(map(_bytes_on_the_cpu, everywhere), default=0)  # an operand and a result
     for place, task in enumerate(tasks):
-        if flow.ops[task].endswith("Attention"):
-            alive[place] += _FLOAT_BYTES * score_count(flow.nodes[task], shapes)
+        node = flow.nodes[task]
+        if task in flow.control_flow or (flow.functions.items and flow.functions.called_by(node)):
+            alive[place] += in_a_body
+        elif flow.ops[task].endswith("Attention") and not _runs_in_blocks(node):
+            alive[place] += _FLOAT_BYTES * score_count(node, shapes)
     return RunMemory(
         float(alive.max()),
         sum(map(size, flow.declared_outputs)),
         max((each for task in tasks for each in unpacked(task)), default=0),
     )
+
+
+def _bytes_on_the_cpu(typed: ValueType) -> float:
+    """Return a value's bytes on the CPU, which computes float16 in float32."""
+    element = TensorProto.FLOAT if typed.element == TensorProto.FLOAT16 else typed.element
+    return min(byte_size(element, sizes_of(typed, 1)), 1 << 60)
+
+
+def _runs_in_blocks(attention: NodeProto) -> bool:
+    """Tell whether the CPU has flash attention for a node, and so never holds all its scores."""
+    is_plain = not any([*attention.input[4:], *attention.output[1:]])  # no mask, bias or cache
+    is_causal = attribute(attention, "unidirectional")
+    return attention.op_type == "MultiHeadAttention" and is_plain and not is_causal
+
+
+def loaded_size(model: Model) -> float:
+    """Return the bytes that a default session on the CPU takes for a model's weights.
+
+    It keeps float16 in float32, and holds each weight twice while it packs it.
+    """
+    sizes = [
+        item.size * (1 + (weight_type(item.proto) == TensorProto.FLOAT16)) for item in model.weights
+    ]
+    return sum(sizes) + max(sizes, default=0)
 
 
 def is_best_run_in_file_order(flow: Flow) -> bool:
@@ -95,6 +124,15 @@ def is_best_run_in_file_order(flow: Flow) -> bool:
         sizes.append(sum(flow.weights[n].size for n in flow.reads[node] if n in flow.weights))
     waiting = span_totals(len(place), starts, stops, sizes).max() - max(sizes, default=0)
     return bool(waiting <= flow.model.size / 4)
+
+
+def check_free(needed: float, what: str, advice: str = "Free some.") -> None:
+    """Raise InfeasibleError, with the figures, unless some bytes are free for `what`."""
+    if needed > (free := free_memory()):
+        raise InfeasibleError(
+            f"{NO_MEMORY}: {what} needs about {format_size(needed)}, and "
+            f"{format_size(max(free, 0))} are free. {advice}"
+        )
 
 
 def free_memory() -> float:

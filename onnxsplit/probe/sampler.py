@@ -14,11 +14,10 @@ from ..graph.inference import Inference
 from ..graph.value_type import Shape
 from ..inputs.roles import Roles
 from ..ort.feeds import Feeds
-from ..ort.library import NO_MEMORY
 from ..progress import note
-from ..units import format_shapes, format_size
+from ..units import format_shapes
 from .dims import LATENT_SIDE, PLANNING, SMALL, UNLIKE, Scale, Sizer, input_shapes, scales_to_try
-from .host_memory import RunMemory, free_memory, run_memory
+from .host_memory import RunMemory, check_free, run_memory
 from .samples import FreeAxes, make_sample, shapes_of
 
 MODEST = 1 << 26
@@ -39,11 +38,11 @@ class Sampler:
         inference: Inference,
         dims: Mapping[str, int],
         given: Feeds | None,
-        on_the_host: bool,
+        sessions: int,
     ) -> None:
-        """Unless the runs are `on_the_host`, its free memory does not limit them."""
+        """`sessions` counts those on the CPU that run a sample, and each keep an arena for it."""
         self._flow, self._roles, self._inference = flow, roles, inference
-        self._dims, self._given, self._on_the_host = dims, given, on_the_host
+        self._dims, self._given, self._sessions = dims, given, sessions
         self._estimates: dict[tuple[tuple[str, Shape], ...], RunMemory] = {}
 
     def planning_shapes(self) -> Mapping[str, Shape]:
@@ -69,15 +68,19 @@ class Sampler:
         """Return the first sample that `run` accepts, and what `run` gave for it.
 
         The shapes that costs are estimated at are tried first. Raise RunError if all are refused,
-        and InfeasibleError if the memory allows none that might do.
+        and InfeasibleError if none fits in memory.
         """
         faults = []
-        for feeds in self.candidates([self._planning_scale()]):
-            try:
-                return feeds, run(feeds)
-            except RunError as error:
-                note(f"a sample was refused: {error}")
-                faults.append(error)
+        try:
+            for feeds in self.candidates([self._planning_scale()]):
+                try:
+                    return feeds, run(feeds)
+                except RunError as error:
+                    note(f"a sample was refused: {error}")
+                    faults.append(error)
+        except InfeasibleError:
+            if not faults:
+                raise
         raise RunError(f"{faults[0]}. Pass {option('inputs')} that the model accepts.")
 
     def others(self, first: Feeds) -> Iterator[Iterable[Feeds]]:
@@ -131,16 +134,18 @@ class Sampler:
 
     def fits(self, shapes: Mapping[str, Shape], times: float = 1) -> bool:
         """Tell whether a run at some input shapes, or with `times` as many rows, fits in memory."""
-        return not self._on_the_host or self.memory(shapes).needed(times) <= free_memory()
+        with suppress(InfeasibleError):
+            self.check(shapes, times)
+            return True
+        return False
 
     def check(self, shapes: Mapping[str, Shape], times: float = 1) -> None:
         """Raise InfeasibleError, with the figures, unless such a run `fits`."""
-        if not self.fits(shapes, times):
-            raise InfeasibleError(
-                f"{NO_MEMORY}: a run at {format_shapes(shapes)} needs about "
-                f"{format_size(self.memory(shapes).needed(times))}, and "
-                f"{format_size(max(free_memory(), 0))} are free. Free some, or pass smaller sizes "
-                f"with {option('dims')} or {option('inputs')}."
+        if self._sessions:
+            check_free(
+                self.memory(shapes).needed(times * self._sessions),
+                f"a run at {format_shapes(shapes)}",
+                f"Free some, or pass smaller sizes with {option('dims')} or {option('inputs')}.",
             )
 
     def _generated(self, scales: Iterable[Scale]) -> Iterator[Feeds]:

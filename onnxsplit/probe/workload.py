@@ -106,10 +106,10 @@ class Workload:
             self._loaded.append(load_step(self.inputs, self.ports, roles))
         return next(iter(self._loaded), None)
 
-    def sampler(self, flow: Flow, roles: Roles, on_the_host: bool = True) -> Sampler:
-        """Return the source of a model's samples."""
+    def sampler(self, flow: Flow, roles: Roles, sessions: int = 1) -> Sampler:
+        """Return the source of samples for some `sessions` on the CPU, or 0 for another device."""
         given, inference = self.feeds(roles), self._inference(flow)
-        return Sampler(flow, roles, inference, self.dims, given, on_the_host)
+        return Sampler(flow, roles, inference, self.dims, given, sessions)
 
     def _shapes(self, flow: Flow, roles: Roles) -> Mapping[str, Shape]:
         return self.sampler(flow, roles).planning_shapes()

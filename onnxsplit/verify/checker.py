@@ -41,7 +41,7 @@ from .outputs import OutputCheck
 from .runs import RejectedInputs, Runs, exact_settings
 from .seeding import has_random_nodes
 from .steps import StepsCheck
-from .tolerances import OPTIMISED, SLICED_SUMS, half_tolerance
+from .tolerances import BEYOND_ROUNDING, OPTIMISED, SLICED_SUMS, half_tolerance
 from .verdict import CONTENTS, STEPS, Check, Verification
 
 _STEPS_IN_DEFAULT_SESSIONS_UP_TO = 2**30
@@ -193,15 +193,18 @@ def _with_steps(
 
 def _check_steps_on(device: Device, steps: StepsCheck, outputs: OutputCheck) -> Check:
     """Run a sequence on GPUs, where it takes other kernels than a single run, and rounds apart."""
-    example, tolerance = outputs.accepted[device.name], outputs.tolerance_on(device)
+    example = outputs.accepted[device.name]
+    describe = partial(steps.describe_match_on, device, example, outputs.optimised)
     try:
-        return Check(
-            STEPS, "passed", steps.describe_match_on(device, example, outputs.optimised, tolerance)
-        )
+        with suppress(Mismatch):
+            return Check(STEPS, "passed", describe(outputs.tolerance_on(device)))
+        return Check(STEPS, "not run", f"{describe(BEYOND_ROUNDING)}, which rounding may explain")
     except CannotRun as error:
         return Check(STEPS, "failed", str(error))
     except Mismatch as error:
-        return Check(STEPS, "not run", f"{error}, which rounding may explain")
+        if device.name in outputs.like_the_cpu and not has_random_nodes(outputs.model):
+            return Check(STEPS, "failed", str(error))
+        return Check(STEPS, "not run", f"single runs there are unlike the CPU's too, and {error}")
     except (Inconclusive, RunError, DeviceError) as error:
         return Check(STEPS, "not run", str(error))
 

@@ -53,6 +53,8 @@ class OutputCheck:
         self._references: dict[str, Reference] = {}
         self.accepted: dict[str, Feeds] = {}
         """For each device by name, a sample that the parts ran on there, however closely."""
+        self.like_the_cpu: set[str] = set()
+        """The devices on which the parts matched the model on the CPU."""
         self.unsteady: Unsteady | None = None
         """The outputs that vary between runs of the model on the CPU, sought after a mismatch."""
 
@@ -110,6 +112,8 @@ class OutputCheck:
                 error, results = self._as_written(device, reference), finish()
         else:
             model_device, error = self._as_written_on(device)
+            if model_device.is_cpu:
+                self.like_the_cpu.add(device.name)
             reference = self._reference(model_device)
             against = f"{self._spread(device)}, against the model on {model_device.name}"
             results = self._run_optimised(device, reference)
@@ -182,7 +186,7 @@ class OutputCheck:
                 raise RunError(result)
 
         try:
-            sample, _ = self.runs.sampler.first_accepted(run)
+            sample, _ = self.runs.sampler_for_devices.first_accepted(run)
         except (RunError, InfeasibleError) as error:
             raise Inconclusive(str(error)) from None
         self.accepted[device.name] = sample

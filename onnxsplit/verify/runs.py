@@ -23,7 +23,8 @@ from ..ort.library import NO_MEMORY
 from ..ort.sessions import Settings
 from ..ort.stage import Stage
 from ..ort.values import Values
-from ..probe.host_memory import is_best_run_in_file_order
+from ..probe.host_memory import check_free, is_best_run_in_file_order
+from ..probe.sampler import Sampler
 from ..probe.workload import Workload
 from ..progress import note, phase
 from ..runtime.chain import Chain
@@ -78,6 +79,7 @@ class Runs:
         self._folder, self._manifest = folder, manifest
         self._source, self._roles = source, roles
         self.sampler = workload.sampler(source, roles)
+        self.sampler_for_devices = workload.sampler(source, roles, sessions=0)
         self._needs_seeds = needs_seeds(source.model)
         self._skipped = False
         """Whether the last search for a reference ran a sample that it did not keep."""
@@ -93,9 +95,10 @@ class Runs:
             except RunError as error:
                 raise Inconclusive(str(error)) from error
             with closing(stage):
-                first, outputs = self._first_accepted(stage)
+                sampler = self.sampler if device.is_cpu else self.sampler_for_devices
+                first, outputs = self._first_accepted(stage, sampler)
                 found = Reference([first], [outputs])
-                for alternatives in self.sampler.others(first):
+                for alternatives in sampler.others(first):
                     for feeds in alternatives:
                         if not isinstance(result := self._attempt(stage.run_to_host, feeds), str):
                             found.samples.append(feeds)
@@ -201,11 +204,11 @@ class Runs:
             note(f"a sample was refused: {error}")
             return str(error)
 
-    def _first_accepted(self, stage: Stage) -> tuple[Feeds, Values]:
+    def _first_accepted(self, stage: Stage, sampler: Sampler) -> tuple[Feeds, Values]:
         """Return the first sample whose outputs are not all NaN or empty, and those outputs."""
         refusal, ran, self._skipped = "", False, False
         try:
-            for feeds in self.sampler.candidates():
+            for feeds in sampler.candidates():
                 result = self._attempt(stage.run_to_host, feeds)
                 if isinstance(result, str):
                     refusal = refusal or result
@@ -215,9 +218,9 @@ class Runs:
                     ran = True
                 self._skipped = True
         except InfeasibleError as error:
-            refused = f"{refusal}. Another sample was not tried: " if refusal else ""
-            if not ran:
-                raise Inconclusive(f"{refused}{error}") from error
+            if not self._skipped:
+                raise Inconclusive(str(error)) from error
+            note(f"a sample was not tried: {error}")
         if ran:
             raise Inconclusive(
                 "the model's outputs are all NaN or empty, which proves nothing. "
@@ -233,6 +236,10 @@ class Runs:
         The file itself is opened wherever possible, so that the proof does not rest on our reader.
         """
         model = self._source.model
+        try:  # embedded weights are loaded, and for a moment twice
+            check_free(2 * model.path.stat().st_size if model.path else 0, "loading the model")
+        except InfeasibleError as error:
+            raise RunError(str(error)) from error
         kernels = {*settings.cuda_kernels, *self._manifest.cuda_kernels}
         settings = replace(settings, cuda_kernels=kernels)
         if self._needs_seeds or not self._is_a_file:

@@ -11,6 +11,8 @@ SLICED_SUMS = FINE_ROUNDING
 ANOTHER_DEVICE = 1e-3
 OPTIMISED = 1e-3
 OPTIMISED_COARSELY = 5e-2
+BEYOND_ROUNDING = 0.25
+"""An error that not even another kernel in half precision explains."""
 
 _HALVES = {TensorProto.FLOAT16: 1e-2, TensorProto.BFLOAT16: 5e-2}
 _NAME_A_TYPE = {"to", "dtype", "output_dtype"}

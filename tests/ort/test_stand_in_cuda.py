@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 from onnxsplit import (
+    CachedSequence,
     DeviceError,
     Pipeline,
     export_folder,
@@ -416,6 +417,38 @@ def test_weights_packed_for_cuda_are_checked_and_run_there(tmp_path):
     export_folder(tmp_path / "out", tmp_path / "gpus", [0, 1])
     np.savez(tmp_path / "x.npz", **feeds)
     python(tmp_path / "gpus/run.py", tmp_path / "x.npz", tmp_path / "y.npz", check=True)
+
+
+def test_a_convolution_with_channels_last_gets_as_far_as_cudnn(tmp_path):
+    """Its kernel needs prepacking. The stand-in has no cuDNN, so that is all that it can show."""
+    model = parse(
+        """g (float16[b,8,8,4] x) => (float16[b,6,6,2] y) {
+            a = com.microsoft.NhwcConv(x, w)  y = Neg(a) }""",
+        '"": 17, "com.microsoft": 1',
+        w=np.float16(normal(2, 3, 3, 4)),
+    )
+    said = split_to_folder(model, tmp_path / "out", 2).verification.checks[2].detail
+    assert "cudnn" in said.lower() and "channels" not in said
+
+
+def test_a_sequence_that_goes_wrong_on_gpus_fails(tmp_path, monkeypatch):
+    """These parts only copy, so the stand-in gets their numbers right."""
+    model = parse(
+        """g (float[1,8] x, float[1,8] state) => (float[1,8] y, float[1,8] new_state) {
+            y = Identity(state)  new_state = Identity(x) }"""
+    )
+    split_to_folder(
+        model, tmp_path / "out", 1, verify=False, roles={"state": "state:output=new_state"}
+    )
+    run = CachedSequence.run
+
+    def off_on_gpus(sequence, *arguments):
+        is_on_the_cpu = sequence._engine.chain.stages[0].device.is_cpu
+        return [value + (not is_on_the_cpu) * np.float32(9) for value in run(sequence, *arguments)]
+
+    monkeypatch.setattr(CachedSequence, "run", off_on_gpus)
+    check = verify_folder(tmp_path / "out", model).checks[2]
+    assert check.status == "failed" and "steps failed" in check.detail, check
 
 
 def in_bfloat16(layers):

@@ -52,7 +52,7 @@ def score_bytes(shape):
 
 
 def with_free(monkeypatch, size):
-    monkeypatch.setattr(sampler, "free_memory", lambda: size)
+    monkeypatch.setattr(host_memory, "free_memory", lambda: size)
 
 
 @pytest.mark.parametrize("inputs", [None, {"sample": normal(1, 4, 16, 16)}])
@@ -103,6 +103,51 @@ def test_timing_takes_a_smaller_sample_if_the_plans_does_not_fit(tmp_path, monke
     split_to_folder(latent_model(), tmp_path / "out", 2, balance="time", verify=False)
     bench_folder(tmp_path / "out", latent_model(), seconds=0.01)
     assert set(fed) == {(1, 4, 32, 32)}
+
+
+def test_timing_loads_no_weights_that_do_not_fit(tmp_path, monkeypatch):
+    split_to_folder(model := products("float16", 4, 512), tmp_path / "out", 2, verify=False)
+    with_free(monkeypatch, 2.5e6)  # a weight takes 1 MB in float32
+    with pytest.raises(InfeasibleError, match="timing part 0 needs"):
+        plan_split(model, 2, balance="time")
+    with pytest.raises(InfeasibleError, match="all parts needs"):
+        bench_folder(tmp_path / "out", model)
+
+
+@pytest.mark.parametrize("wrapper", ["function", "If"])
+def test_activations_inside_a_body_count(tmp_path, fed, wrapper):
+    head = "g (float[batch,4,height,width] sample) => (float[batch,?,8] z)"
+    text = f"""{head} {{ y = local.attend(sample, stem, flat)  z = Neg(y) }}
+        <domain: "local", opset_import: ["": 21]>
+        attend (sample, stem, flat) => (y) {{ {ATTENTION} }}"""
+    if wrapper == "If":
+        branch = f"b () => (float[?,?,8] y) {{ {ATTENTION} }}"
+        text = f"{head} {{ v = If(yes) <then_branch={branch}, else_branch={branch}>  z = Neg(v) }}"
+    weights = {"stem": (8, 4, 1, 1), "flat": np.int64([0, 8, -1]), "yes": np.bool_(True)}
+    model = parse(text, '"": 21, "local": 1', **weights)
+    assert split_to_folder(model, tmp_path / "out", 1).verification.passed
+    assert len(set(fed)) > 1 and max(map(score_bytes, fed)) <= 1.5 * sampler.MODEST
+
+
+def test_attention_that_holds_no_scores_is_not_charged_for_them(tmp_path, monkeypatch):
+    with_free(monkeypatch, 50e6)  # the scores would be 134 MB
+    model = parse(
+        """g (float[1,2048,32] x) => (float[1,2048,32] y) {
+            a = com.microsoft.MultiHeadAttention<num_heads=8>(x, x, x)  y = Neg(a) }""",
+        '"": 21, "com.microsoft": 1',
+    )
+    assert split_to_folder(model, tmp_path / "out", 2).verification.passed
+
+
+@pytest.mark.parametrize("sides", ['"8*height","width * 8"', "rows,columns"])
+def test_an_image_beside_a_latent_is_tried_at_eight_times_its_size(tmp_path, sides):
+    model = parse(
+        f"""g (float[b,4,height,width] sample, float[b,3,{sides}] hint) => (float[b,8,?,?] y) {{
+            small = Conv<strides=[8,8]>(hint, w)  y = Concat<axis=1>(sample, small) }}""",
+        w=(4, 3, 8, 8),
+    )
+    check = split_to_folder(model, tmp_path / "out", 2).verification.checks[1]
+    assert check.status == "passed" and "(sample [1, 4, 64, 64]" in check.detail
 
 
 def test_guessed_sizes_never_make_a_model_seem_too_large(tmp_path):
