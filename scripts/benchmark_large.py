@@ -58,9 +58,8 @@ def opening(model: Path, parts: Path) -> None:
                     seconds[side] = time.perf_counter() - began
             rounds.append(seconds)
         plain = statistics.median(without for without, _ in rounds)
-        print(
-            f"{kind}: {plain:.2f} s, {with_spread(checked / without for without, checked in rounds)}"
-        )
+        ratios = with_spread(checked / without for without, checked in rounds)
+        print(f"{kind}: {plain:.2f} s, {ratios}")
 
 
 def gpus(model: Path, parts: Path, tokens: int, users: int) -> None:
