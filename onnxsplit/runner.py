@@ -17,7 +17,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -40,7 +40,9 @@ NO_EFFICIENT_ATTENTION = "ORT_DISABLE_MEMORY_EFFICIENT_ATTENTION"
 _first_gpu: dict[str, int] = {}
 MARK = "written by onnxsplit"
 """What a file of ours says of itself, so that no other file is ever replaced unasked."""
-_INFINITY, _MINUS_INFINITY = 0x7C00, 0xFC00  # as float16; NaN lies above each
+OWN = ""
+"""In place of an input's name: a constant or a node of the part itself."""
+_MAGNITUDE, _INFINITY = 0x7FFF, 0x7C00  # the bits of a float16
 _WIRING_KEYS = {
     *("parts", "model_inputs", "model_outputs", "caches", "batch_axes", "checksums", "stages"),
 }
@@ -59,56 +61,42 @@ class Halves(NamedTuple):
     part: int
     received: dict[str, int]
     """Each tensor, with the part that gives it."""
-    sent: list[str]
-    infinities: list[str]
-    """Those that the part's own constants may make."""
+    sent: dict[str, list[str]]
+    """Each tensor, with the inputs that may put a mask's infinities in it, or `OWN`."""
 
     def check(
         self, inputs: Mapping[str, Any], outputs: Values, fetch: Callable[[Any], Any]
     ) -> None:
         """Raise OverflowError if a run of the part on the CPU shows that a cut has overflowed.
 
-        An infinity that neither its constants nor its inputs account for is an overflow. So is any
-        other that is not a mask's, if the part that receives it makes NaN.
+        An infinity that no mask accounts for is an overflow. So is any other, if the part that
+        receives it makes NaN of it, unless the tensor is just a mask or has a whole row masked.
         """
-        for name in self.sent:
-            unexplained = _infinities_in(fetch(outputs[name])) - {*self.infinities}
-            for value in map(fetch, inputs.values()) if unexplained else ():
-                if not (unexplained := unexplained - infinities_from(value)):
-                    break
-            if unexplained:
-                raise _overflow(name, self.part)
+        for name, sources in self.sent.items():
+            if OWN not in sources and _has_infinity(fetch(outputs[name])):
+                fed = (fetch(inputs.get(source)) for source in sources)
+                if not any(map(may_give_infinity, fed)):
+                    raise _overflow(name, self.part)
         for name, sender in self.received.items():
             value = fetch(inputs[name])
-            if _infinities_in(value) and not _is_masked(value) and _has_nan(outputs, fetch):
+            if _has_infinity(value) and not _is_masked(value) and _has_nan(outputs, fetch):
                 raise _overflow(name, sender)
 
 
-def infinities_from(value: Any) -> set[str]:
-    """Return the infinities that float16 arithmetic on a value gives by right.
-
-    A mask may be filled with the lowest float16, to which nothing negative can be added.
-    """
-    if not (isinstance(value, np.ndarray) and value.dtype.kind == "f"):
-        return set()
-    if (value == np.inf).any():
-        return {"-inf", "inf"}  # it may be subtracted
-    return {"-inf"} if (value < -6e4).any() else set()
+def may_give_infinity(value: Any) -> bool:
+    """Tell whether an array holds an infinity, or a fill so large that any sum may become one."""
+    is_float = isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "f"
+    return bool(is_float and (abs(value) > 6e4).any())
 
 
-def _infinities_in(halves: Any) -> set[str]:
-    """Return the infinities in a float16 array, whose bits are far quicker to search."""
-    bits, found = halves.view(np.uint16), set()
-    if bits.view(np.int16).max(initial=0) >= _INFINITY and (bits == _INFINITY).any():
-        found.add("inf")
-    if bits.max(initial=0) >= _MINUS_INFINITY and (bits == _MINUS_INFINITY).any():
-        found.add("-inf")
-    return found
+def _has_infinity(halves: Any) -> bool:
+    """Tell whether a float16 array holds an infinity. Its bits are far quicker to search."""
+    return bool((halves.view(np.uint16) & _MAGNITUDE == _INFINITY).any())
 
 
 def _is_masked(halves: Any) -> bool:
     """Tell whether an array looks like a mask, or like scores of which a whole row is masked."""
-    magnitudes = np.atleast_1d(halves.view(np.uint16)) & 0x7FFF
+    magnitudes = np.atleast_1d(halves.view(np.uint16)) & _MAGNITUDE
     hidden = magnitudes >= np.float16(1e4).view(np.uint16)
     return bool((hidden | (magnitudes == 0)).all() or hidden.all(axis=-1).any())
 
@@ -406,10 +394,10 @@ def save(file: BinaryIO, values: Values, mark: str = MARK) -> None:
 
 def mark_of(path: Path) -> str:
     """Return the mark of an .npz that `save` wrote, and "" for any other file."""
-    if not (path.is_file() and zipfile.is_zipfile(path)):
-        return ""
-    with zipfile.ZipFile(path) as archive:
-        comment = archive.comment.decode(errors="replace")
+    comment = ""
+    if path.is_file():
+        with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            comment = archive.comment.decode(errors="replace")
     return comment if comment.startswith(MARK) else ""
 
 

@@ -161,7 +161,7 @@ def plan_model(source: Model, goal: Goal, workload: Workload) -> Planned:
     notes = [
         *chosen.notes,
         *_notes_on_contexts(chosen),
-        *(folder.notes(source.files) if folder else ()),
+        *(folder.notes if folder else ()),
     ]
     if folder and folder.genai_config:
         notes += genai.caveats(folder.genai_config, input_ports(source))

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..arguments import option
 from ..errors import InputError, RunError
+from ..folder.checksums import checksums_for, checksums_of
 from ..folder.manifest import FolderPath, Manifest, part_names, real_path, source_of
 from ..folder.publish import check_result_file, file_in_the_way, not_ours, staged_files, whole_file
 from ..ort.feeds import FeedSource
@@ -156,13 +157,18 @@ class _Targets:
             names = [f"{part}/{file}" for part in self._parts for file in files]
             self._in_folders["boundaries"] = self._boundaries, names
         self.paths = [home / name for home, names in self._in_folders.values() for name in names]
-        split = zlib.crc32(repr((manifest.parts, manifest.checksums)).encode())
-        self._mark = f"{MARK} for the split {split:08x}"
-        earlier = set(self._boundaries.glob("part-*/*.npz") if self._boundaries else ())
+        self._mark = _mark_of_the_split(folder, manifest) if self._boundaries else MARK
+        found = self._boundaries.glob("part-*/*.npz") if self._boundaries else ()
+        earlier = {path for path in found if path.parent.name.removeprefix("part-").isdecimal()}
         self._stale = sorted(p for p in earlier.difference(self.paths) if mark_of(p) != self._mark)
         """The boundaries of other splits, which would mislead a quantiser."""
         own = [folder / name for name in manifest.files]
-        protected = [*samples.files, source_of(folder, manifest), *own]
+        protected = [*samples.files, *_files_of_the_model(folder, manifest, force), *own]
+        if not force and (foreign := [path for path in self._stale if not mark_of(path)]):
+            raise InputError(
+                f"{str(foreign[0])!r} would pass for a sample of these parts. Name another folder, "
+                f"or pass {option('force', True)} to remove it."
+            )
         _check_replaceable([*self.paths, *self._stale], protected, force)
         if self._output and not samples.is_a_folder:
             check_result_file(
@@ -197,6 +203,24 @@ class _Targets:
     def _save_feeds(self, staging: Path, index: int, sample: str, feeds: Values) -> None:
         given = {name: value for name, value in feeds.items() if value is not None}
         _save(staging / self._parts[index] / f"{sample}.npz", given, self._mark)
+
+
+def _mark_of_the_split(folder: Path, manifest: Manifest) -> str:
+    """Return the mark for a split's boundaries, which differs from that of any other split."""
+    names = manifest.part_files
+    checksums = checksums_for(manifest, names) or checksums_of(folder, names)
+    return f"{MARK} for the split {zlib.crc32(repr(checksums).encode()):08x}"
+
+
+def _files_of_the_model(folder: Path, manifest: Manifest, force: bool) -> list[Path]:
+    """Return the model's file and, where `force` might replace them, its data files."""
+    source = source_of(folder, manifest)
+    if source and force:
+        from ..model.read import read_file  # only this needs onnx, which is slow to import
+
+        with suppress(InputError):
+            return read_file(source).files
+    return [source] if source else []
 
 
 def _save(path: Path, values: Mapping[str, Any], mark: str) -> None:

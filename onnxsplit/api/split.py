@@ -227,9 +227,11 @@ def _write(
     verification = None
     files = {name: data for part in encoded for name, data in part.files.items()} | companions
     with destination.staged(manifest.files, sum(data.size for data in files.values())) as staging:
-        write_files(staging, files, [model.path, *model.data_files] if model.path else [])
+        write_files(staging, files, [model.path] if model.path else [])
         for name, path in copied.items():
             shutil.copymode(path, staging / name)
+            if "/" in name:  # its subfolder must stay ours to move and to remove
+                (staging / name).parent.chmod(path.parent.stat().st_mode | 0o700)
         if verify:
             verification, manifest = verify(staging, manifest)
             if verification.failed:

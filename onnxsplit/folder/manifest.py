@@ -21,7 +21,7 @@ from ..inputs.roles import Roles
 from ..ort.cuda_kernels import ONE_GPU_KERNELS
 from ..ort.ports import Port
 from ..ort.sessions import Settings
-from ..runner import Halves
+from ..runner import OWN, Halves
 from .hub import blob_stores
 
 NAME = "manifest.json"
@@ -58,8 +58,8 @@ class PartEntry:
     prepack: bool = True
     cuda_kernels: list[str] = field(default_factory=lambda: list(ONE_GPU_KERNELS))
     """The CUDA kernels to set its session up for. If nothing is recorded, it may use any."""
-    infinities: list[str] = field(default_factory=lambda: ["-inf"])
-    """The infinities that its float16 boundary tensors may have by right, as a mask does."""
+    infinities: dict[str, list[str]] = field(default_factory=dict)
+    """For each float16 boundary tensor, what may put an infinity in it by right, as a mask does."""
     cpu_only: bool = False
     forced_by: list[str] = field(default_factory=list)
     """The types of its nodes that the accelerator lacks."""
@@ -244,7 +244,8 @@ def part_halves(parts: Sequence[PartEntry], index: int) -> Halves:
         return {p.name: p.from_part for p in halves if p.from_part is not None and not p.shape_only}
 
     sent = {name for part in parts[index + 1 :] for name, k in received(part).items() if k == index}
-    return Halves(index, received(parts[index]), sorted(sent), parts[index].infinities)
+    sources = {name: parts[index].infinities.get(name, [OWN]) for name in sorted(sent)}
+    return Halves(index, received(parts[index]), sources)
 
 
 def part_names(count: int) -> list[str]:

@@ -1,36 +1,72 @@
-"""Finding the infinities that a model makes on purpose, to tell them from an overflow."""
+"""Finding where a model's own infinities can go, to tell them from an overflow."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable
 
 import numpy as np
-from onnx import TensorProto
+from onnx import NodeProto, TensorProto
 
 from ..model.model import Model
 from ..model.tensors import byte_size, to_array
-from ..model.walk import all_tensors, every_node
-from ..runner import infinities_from
+from ..model.walk import all_nodes, all_tensors
+from ..runner import OWN, may_give_infinity
+from .flow import Flow
 
 _FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
-_MULTIPLY = ("Conv", "ConvTranspose", "Gemm", "MatMul", "MatMulNBits", "NhwcConv")
 _LARGEST_TABLE = 1 << 26  # bytes; a larger constant is an embedding, and no mask
+_MAKE_INFINITIES = {"Div", "Exp", "Log", "LogSoftmax", "Reciprocal"}
+_END_THEM = (
+    *("Attention", "Clip", "Conv", "Equal", "Gemm", "Greater", "IsInf", "IsNaN", "Less", "MatMul"),
+    *("Norm", "Shape", "Sigmoid", "Softmax", "Tanh"),
+)
+"""Words in the names of the operators through which no mask passes."""
 
 
-def own_infinities(model: Model) -> list[str]:
-    """Return "-inf" and "inf", as far as a model's constants or its logarithms can make them."""
-    found = {each for value in _constants(model) for each in infinities_from(value)}
-    if any(node.op_type in ("Log", "LogSoftmax") for node in every_node(model)):
-        found.add("-inf")
-    return sorted(found)
+def sources_of_infinity(model: Model, names: Collection[str]) -> dict[str, list[str]]:
+    """Return, for each of some values, what may put an infinity in it by right.
+
+    That is the inputs that reach it as a mask would, and `OWN` if such a constant or node does.
+    """
+    if not names:
+        return {}
+    flow = Flow(model)
+    sources = {name: {name} for name in flow.inputs}
+
+    def of(name: str) -> set[str]:
+        if name not in sources:  # a weight, which is read only if it may be a mask
+            weight = [flow.weights[name].proto] if name in flow.weights else []
+            sources[name] = {OWN} if _has_a_fill(model, weight) else set()
+        return sources[name]
+
+    for index in flow.order:
+        passes = not any(word in flow.ops[index] for word in _END_THEM)
+        found = {each for name in flow.reads[index] if passes for each in of(name)}
+        found |= {OWN} if _makes_infinities(flow, flow.nodes[index]) else set()
+        sources |= dict.fromkeys(flow.writes[index], found)
+    return {name: sorted(of(name)) for name in names}
 
 
-def _constants(model: Model) -> Iterator[np.ndarray]:
-    """Yield the float constants that may be a mask or its fill. A product's weights are not."""
-    nodes = list(every_node(model))
-    read = {name for node in nodes if node.op_type not in _MULTIPLY for name in node.input}
-    weights = (item.proto for item in model.weights if isinstance(item.proto, TensorProto))
-    for tensor in (*(each for each in weights if each.name in read), *all_tensors(nodes)):
-        is_small = byte_size(tensor.data_type, tensor.dims) <= _LARGEST_TABLE
-        if tensor.data_type in _FLOATS and is_small:
-            yield to_array(tensor, model.store)
-    for node in (node for node in nodes if node.op_type == "Constant"):
-        yield np.array([value for held in node.attribute for value in (held.f, *held.floats)])
+def _makes_infinities(flow: Flow, node: NodeProto) -> bool:
+    """Tell whether a node, or one in its body, holds a mask's fill or may give an infinity."""
+    if node.op_type == "Div" and len(node.input) == 2:  # a norm divides by a root, never by 0
+        maker = flow.producer.get(divisor := node.input[1])
+        return divisor not in flow.constants and (maker is None or flow.ops[maker] != "Sqrt")
+    is_a_call = flow.functions.items and flow.functions.called_by(node)
+    bodies = [inner for item in flow.model.functions if is_a_call for inner in item.proto.node]
+    nodes = list(all_nodes([node, *bodies]))
+    listed = [
+        x for n in nodes if n.op_type == "Constant" for a in n.attribute for x in (a.f, *a.floats)
+    ]
+    return (
+        any(each.op_type in _MAKE_INFINITIES for each in nodes)
+        or may_give_infinity(np.array(listed))
+        or _has_a_fill(flow.model, all_tensors([node, *bodies]))
+    )
+
+
+def _has_a_fill(model: Model, tensors: Iterable[object]) -> bool:
+    return any(
+        may_give_infinity(to_array(tensor, model.store))
+        for tensor in tensors
+        if isinstance(tensor, TensorProto) and tensor.data_type in _FLOATS
+        if byte_size(tensor.data_type, tensor.dims) <= _LARGEST_TABLE
+    )

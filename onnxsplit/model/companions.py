@@ -6,6 +6,7 @@ is taken only by its exact name, or because a config of the model names it.
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -38,9 +39,9 @@ _FILES = {
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
     *(name + suffix for name in ("license", "licence", "notice") for suffix in ("", ".md", ".txt")),
 }
-_SUBFOLDERS = {"tokenizer", "feature_extractor", "1_pooling"}
+_SUBFOLDERS = {"tokenizer", "feature_extractor"}
 _SETTINGS_OF_A_MODEL = {
-    *("model_type", "architectures", "architecture", "_class_name", "transformers_version"),
+    *("model_type", "architectures", "pretrained_cfg", "_class_name", "transformers_version"),
     *("hidden_size", "vocab_size", "id2label"),
 }
 
@@ -106,6 +107,13 @@ def describes_a_model(config: Path) -> bool:
     return isinstance(settings, dict) and not _SETTINGS_OF_A_MODEL.isdisjoint(settings)
 
 
+def _has_other_settings(config: Path) -> bool:
+    """Tell whether a `config.json` has any settings, even malformed ones, but not a model's."""
+    with suppress(OSError):
+        return bool(re.search(b"[:=]", config.read_bytes())) and not describes_a_model(config)
+    return False
+
+
 def _sorted_files(
     place: Path, root: Path, wanted: set[str], places: Sequence[Path]
 ) -> tuple[dict[str, Path], dict[str, Path]]:
@@ -114,19 +122,17 @@ def _sorted_files(
     paths = {path.name.replace("\\", "/"): path for path in own_files(place) if path not in places}
     configs = {name: path for name, path in paths.items() if not why_not_within(path, root)}
     wanted = {*wanted, *_FILES, *map(str.lower, _named_by(configs))}
-    subfolders = {*_SUBFOLDERS, *map(str.lower, _modules_in(configs))}
-    for name in [name for name in paths if name.lower() in subfolders and paths[name].is_dir()]:
+    modules = {"1_pooling", *map(str.lower, _modules_in(configs))}
+    for name in [n for n in paths if n.lower() in _SUBFOLDERS | modules and paths[n].is_dir()]:
         paths |= {f"{name}/{path.name}": path for path in own_files(paths.pop(name))}
-    if (
-        "config.json" in configs
-        and _json_of(own := paths["config.json"])
-        and not describes_a_model(own)
-    ):
-        wanted = wanted - {"config.json"}
 
     def belongs(name: str) -> bool:
         subfolder, _, base = name.lower().rpartition("/")
-        return subfolder in subfolders and base in _FILES if subfolder else base in wanted
+        if base == "config.json" and subfolder not in modules:
+            return not subfolder and not (name in configs and _has_other_settings(paths[name]))
+        return (
+            subfolder in _SUBFOLDERS | modules and base in _FILES if subfolder else base in wanted
+        )
 
     known = {name: path for name, path in paths.items() if belongs(name) and not path.is_dir()}
     others = {name + "/" * path.is_dir(): path for name, path in paths.items() if name not in known}

@@ -22,9 +22,9 @@ GenaiConfig = dict[str, Any]
 
 _MARK_A_REPOSITORY = {
     *(GENAI_CONFIG, "tokenizer.json", "tokenizer_config.json", "preprocessor_config.json"),
-    *("generation_config.json", "modules.json"),
+    *("generation_config.json", "modules.json", "vocab.txt", "vocab.json", "tokenizer.model"),
 }
-_MOST_LISTED, _MOST_LEFT_BEHIND = 12, 30
+_MOST_LISTED = 12
 
 
 @dataclass(frozen=True)
@@ -45,15 +45,16 @@ class ModelFolder:
         config = None if name == GENAI_CONFIG else self.genai_config
         return replace(self, companions=companions, genai_config=config)
 
-    def notes(self, own: Collection[Path]) -> list[str]:
-        """Say what does not go with the parts. `own` has the model's own files."""
-        _, refused, others = self.companions
-        real = set(map(real_path, own))
-        left = [repr(name) for name, path in others.items() if real_path(path) not in real]
-        return [
-            *([f"Left behind: {first_few(left, _MOST_LEFT_BEHIND)}."] if left else []),
-            *(f"{name!r} is not copied to the parts: {why}." for name, why in refused.items()),
-        ]
+    @property
+    def notes(self) -> list[str]:
+        refused = self.companions.refused.items()
+        return [f"{name!r} is not copied to the parts: {why}." for name, why in refused]
+
+    def left_behind(self, own: Collection[Path]) -> list[str]:
+        """Name the other files, but for the model's `own`. Small ones, like configs, come first."""
+        real, others = set(map(real_path, own)), self.companions.others
+        names = (name for name, path in others.items() if real_path(path) not in real)
+        return sorted(names, key=lambda n: others[n].stat().st_size if others[n].is_file() else 0)
 
 
 def open_model_folder(folder: Path) -> ModelFolder:

@@ -16,7 +16,7 @@ from ..folder.manifest import (
 )
 from ..graph.attention import cuda_kernels, prepacked_kernels
 from ..graph.flow import Flow
-from ..graph.infinities import own_infinities
+from ..graph.infinities import sources_of_infinity
 from ..graph.interface import input_ports, output_ports
 from ..graph.operators import NEED_PREPACKING, SHAPE_READERS
 from ..inputs.initial import empty_shape
@@ -65,9 +65,7 @@ def describe(
             node.op_type in NEED_PREPACKING for node in every_node(part.model)
         )
         tasks, boundary = partition.contents[index].tasks, partition.contents[index].boundary
-        has_halves = any(
-            port.type == "tensor(float16)" for port in outputs if port.name in boundary
-        )
+        halves = [p.name for p in outputs if p.type == "tensor(float16)" and p.name in boundary]
         kernels = cuda_kernels(flow, tasks, analysis.types, analysis.shapes)
         entries.append(
             PartEntry(
@@ -80,7 +78,7 @@ def describe(
                 lean=lean,
                 prepack=prepack,
                 cuda_kernels=sorted(kernels | prepacked_kernels(part.model)),
-                infinities=own_infinities(part.model) if has_halves else [],
+                infinities=sources_of_infinity(part.model, halves),
                 cpu_only=bool(partition.forced_by(index)),
                 forced_by=list(partition.forced_by(index)),
             )

@@ -9,7 +9,7 @@ from typing import NoReturn, TypeVar
 from ..errors import InputError
 from ..folder.manifest import Manifest, PartEntry
 from ..graph.attention import prepacked_kernels
-from ..graph.infinities import own_infinities
+from ..graph.infinities import sources_of_infinity
 from ..graph.interface import input_ports, output_ports
 from ..model.model import Model
 from ..model.read import read_file
@@ -46,6 +46,7 @@ def edited_entry(folder: Path, entry: PartEntry, part: Model) -> PartEntry:
             _refuse(f"{name!r} has lost its output {port.name!r}")
     data = (posixpath.normpath(posixpath.join(home, each)) for each in part.data_locations)
     files = list(dict.fromkeys([name, *data]))
+    halves = [port.name for port in outputs.values() if port.type == "tensor(float16)"]
     return replace(
         entry,
         files=files,
@@ -60,7 +61,7 @@ def edited_entry(folder: Path, entry: PartEntry, part: Model) -> PartEntry:
         weights="",
         prepack=True,  # quantised weights need it
         cuda_kernels=[*ONE_GPU_KERNELS, *prepacked_kernels(part)],
-        infinities=own_infinities(part),
+        infinities=sources_of_infinity(part, halves),
         edited=True,
     )
 

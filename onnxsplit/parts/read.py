@@ -9,7 +9,7 @@ from pathlib import Path
 from ..arguments import option
 from ..errors import InputError
 from ..folder.checksums import changed_file, checksums_of
-from ..folder.manifest import Manifest, PartEntry, from_ranges
+from ..folder.manifest import Manifest, PartEntry, from_ranges, has_grown_or_shrunk
 from ..graph.interface import input_ports, output_ports
 from ..model.contexts import check_context_files, context_names, context_nodes
 from ..model.model import Model
@@ -26,6 +26,18 @@ def read_part(folder: Path, entry: PartEntry) -> Part:
     if fault := _unlike_its_entry(entry, model):
         raise InputError(f"{fault}. Split the model again.")
     return placed(entry, model)
+
+
+def is_converted(folder: Path, entry: PartEntry) -> bool:
+    """Tell whether a part has another size, and other ports or numbers of nodes or weights.
+
+    A part that is damaged, or is of another fine-tune, may differ in size too, but in no more.
+    """
+    try:
+        resized = has_grown_or_shrunk(folder, entry)
+        return resized and bool(_unlike_its_entry(entry, read_file(folder / entry.files[0])))
+    except InputError:
+        return False
 
 
 def placed(entry: PartEntry, model: Model) -> Part:

@@ -95,6 +95,7 @@ class PlanFigures:
     accelerator_share: float | None = None
     estimate_for: str = "cpu"
     companions: tuple[str, ...] = ()
+    left_behind: tuple[str, ...] = ()
 
     @property
     def gap(self) -> float:

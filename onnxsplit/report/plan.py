@@ -35,6 +35,7 @@ class Plan(PlanFigures):
             Otherwise None.
         estimate_for: The device that memory was estimated for: ``"cpu"`` or ``"cuda"``.
         companions: The tokenizer, config and licence files that are copied with the parts.
+        left_behind: The other files and subfolders in the model's folder.
     """
 
     def to_dict(self) -> dict[str, Any]:

@@ -54,6 +54,7 @@ def summarise(candidate: Candidate, origin: ModelFolder | None = None) -> Plan:
             accelerator_share=partition.placement.share if partition.placement else None,
             estimate_for="cuda" if analysis.is_for_cuda else "cpu",
             companions=tuple(origin.companions.taken) if origin else (),
+            left_behind=tuple(origin.left_behind(analysis.model.files)) if origin else (),
         )
 
 

@@ -8,6 +8,7 @@ from .figures import PlanFigures
 from .text import columns, printable, shortened, wrapped
 
 _MOST_LISTED, _NAME_WIDTH, _NAMES_WIDTH, _PLACE_WIDTH = 6, 74, 48, 60
+_MOST_FILES = 30
 _RUNS_ON = "runs on"
 
 
@@ -18,7 +19,10 @@ def plan_table(plan: PlanFigures, every_tensor: bool = False) -> str:
     lines = [headline(plan), "", *columns(rows, alignment), ""]
     if plan.boundaries:
         lines += [*columns(_cut_rows(plan, every_tensor), ">><<<"), ""]
-    return "\n".join([*lines, *(line for remark in remarks(plan) for line in wrapped(remark))])
+    said = remarks(plan)
+    if plan.left_behind:  # for the terminal only, since a page may be passed on
+        said.append(f"Left behind: {first_few(list(map(repr, plan.left_behind)), _MOST_FILES)}.")
+    return "\n".join([*lines, *(line for remark in said for line in wrapped(remark))])
 
 
 def _cut_rows(plan: PlanFigures, every_tensor: bool) -> list[list[str]]:

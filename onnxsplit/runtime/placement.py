@@ -14,7 +14,6 @@ from ..folder.checksums import checked_meanwhile, checksums_for
 from ..folder.manifest import (
     FolderPath,
     Manifest,
-    has_grown_or_shrunk,
     open_folder,
     part_halves,
     part_path,
@@ -35,20 +34,18 @@ Threads = int | Sequence[int]
 def open_to_run(location: FolderPath) -> tuple[Path, Manifest]:
     """Return a parts folder and its manifest, with the ports and files of any edited parts.
 
-    A part whose size has changed is taken to be converted, and so has no checksums any more.
+    A converted part has no checksums any more. One that has only another size keeps them.
     """
     folder, manifest = open_folder(location)
     if manifest.is_edited:
-        kept = [part for part in manifest.parts if not has_grown_or_shrunk(folder, part)]
+        from ..parts.edited import as_edited
+        from ..parts.read import is_converted  # only these need onnx, which is slow to import
+
+        kept = [part for part in manifest.parts if not is_converted(folder, part)]
         checksums = checksums_for(manifest, (name for part in kept for name in part.files))
         manifest = replace(manifest, checksums=checksums)
         names = [repr(part.files[0]) for part in manifest.parts if part.edited]
-        warnings.warn(
-            f"NOT VERIFIED: {first_few(names, 4)} changed after the split, as if converted.",
-            stacklevel=1,
-        )
-        from ..parts.edited import as_edited  # only this needs onnx, which is slow to import
-
+        warnings.warn(f"NOT VERIFIED: {first_few(names, 4)} changed after the split.", stacklevel=1)
         with suppress(InputError):  # onnxruntime will say what is wrong, with the part's name
             manifest = as_edited(folder, manifest)
     return folder, manifest

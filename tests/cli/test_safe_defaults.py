@@ -7,9 +7,17 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
-from onnxsplit import InputError, Pipeline, export_folder, run_folder, split_to_folder
+from onnxsplit import (
+    InputError,
+    Pipeline,
+    export_folder,
+    run_folder,
+    split_to_folder,
+    verify_folder,
+)
 
 from ..export.test_gpus import runner
 from ..support import normal, parse, saved, snapshot
@@ -74,8 +82,10 @@ def test_the_runner_asks_for_force_too(inputs, outputs, name):
 def test_boundaries_keep_this_splits_samples_and_no_others():
     split_to_folder("m.onnx", "four", 4)
     run_folder("four", "samples", boundaries="b")
+    split_to_folder("m.onnx", "p", 2, verify=False, force=True)
     for number in (0, 1):
         run_folder("p", f"samples/{number}.npz", boundaries="b")
+        assert verify_folder("p")  # which records the checksums
     assert list(snapshot("b")) == [f"part-0{part}/{n}.npz" for part in (0, 1) for n in (0, 1)]
     assert sorted(os.listdir("b")) == ["part-00", "part-01"]
 
@@ -96,6 +106,28 @@ def test_a_damaged_part_does_not_run(refused, damage, external_data):
         Pipeline("p")
     for flags in ([], ["--micro-batch", 1]):
         assert "checksum" in refused("run", "p", "--inputs", "samples", "-o", "y", *flags)
+
+
+@pytest.mark.parametrize("name", ["part-01.onnx", "part-01.onnx.data"])
+@pytest.mark.filterwarnings("ignore:NOT VERIFIED")
+def test_another_size_alone_makes_no_conversion(name):
+    (other := products(seed=9)).producer_version = "2.10.0"
+    for model, folder in (products(), "p"), (other, "other"):
+        split_to_folder(model, folder, 2, external_data="always", force=True)
+    Path("p", name).write_bytes(
+        Path("other", name).read_bytes() + bytes(512 * name.endswith("data"))
+    )
+    with pytest.raises(InputError, match="does not match its checksum"):
+        Pipeline("p")
+
+
+def test_force_spares_the_models_data_and_other_folders_of_the_boundaries(cli, refused):
+    onnx.save(products(), "e.onnx", save_as_external_data=True, location="e.data")
+    split_to_folder("e.onnx", "p", 2, force=True)
+    assert "destroy" in refused("run", "p", "--inputs", "samples/0.npz", "-o", "e.data", "--force")
+    shutil.copytree("samples", "b/part-time")
+    assert cli("run", "p", "--inputs", "samples", "--boundaries", "b", "--force")[0] == 0
+    assert snapshot("b/part-time") == snapshot("samples")
 
 
 def test_a_part_that_was_changed_on_purpose_runs_from_an_export_that_allows_it():

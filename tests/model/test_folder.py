@@ -75,19 +75,22 @@ PRIVATE = [
     *("credentials.json", "hf_token.txt", "secrets.yaml", "aws_config.json", "api_tokens.json"),
     *("tokens.txt", "config.yaml", "README.md", "tokenizer_key.json", "vocab.json.bak"),
     *("01_raw/config.json", "email_templates/offer.txt", "tokenizer/password.txt", "a.onnx.json"),
+    "tokenizer/config.json",
 ]
 
 
 @pytest.mark.parametrize("given", ["", "runs/best/model.onnx"])
-def test_a_projects_own_files_stay_behind_and_are_named(home, tmp_path, given):
-    write(home, dict.fromkeys(PRIVATE, b"mine") | {"config.json": b'{"password": 1}'})
+@pytest.mark.parametrize("config", [b'{"architecture": "arm", "key": 1}', b'{ // ours\n"key": 1}'])
+def test_a_projects_own_files_stay_behind_and_are_named(home, tmp_path, given, config):
+    write(home, dict.fromkeys(PRIVATE, b"mine") | {"config.json": config})
     (home / "runs/best").mkdir(parents=True)
     (home / "model.onnx").rename(home / "runs/best/model.onnx")
     plan = split_to_folder(home / given, out := tmp_path / "out", 2).plan
     assert beside_the_parts(out) == COMPANIONS and all(name in str(plan) for name in COMPANIONS)
-    left = plan.notes[-1]
+    left = str(plan).rpartition("Left behind")[2]
+    assert "Left behind" not in plan.to_html()
     named = [name if "tokenizer/" in name else "".join(name.partition("/")[:2]) for name in PRIVATE]
-    assert left.startswith("Left behind") and all(repr(n) in left for n in [*named, "config.json"])
+    assert all(repr(n) in left for n in [*named, "config.json"])
     assert "model.onnx" not in left and "runs" not in left
 
 

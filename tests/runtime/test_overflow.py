@@ -43,7 +43,8 @@ def feeds_with(first):
 
 
 @pytest.mark.parametrize("first", [50, -50])
-@pytest.mark.parametrize(("after", "fill"), [*((name, 0) for name in AFTER), ("norm", -np.inf)])
+@pytest.mark.parametrize("after", AFTER)
+@pytest.mark.parametrize("fill", [0, -np.inf])
 def test_an_overflow_names_its_cut_wherever_parts_run(tmp_path, after, fill, first):
     model, parts = growing(after, fill), tmp_path / "parts"
     assert split_to_folder(model, parts, cut_points=["hidden"]).verification.passed
@@ -57,6 +58,34 @@ def test_an_overflow_names_its_cut_wherever_parts_run(tmp_path, after, fill, fir
         )
     with pytest.raises(RunError, match=words):
         run_folder(parts, feeds_with(first))
+
+
+def test_scores_that_overflow_beside_their_mask_are_named_by_their_nan(tmp_path):
+    model = parse(
+        """g (float16[b,8] x) => (float16[b,8] y) { t = MatMul(x, w)  scores = MatMul(t, w)
+            masked = Add(scores, mask)  shares = Softmax(masked)  y = MatMul(shares, w) }""",
+        w=np.float16(np.diag([100, *[1] * 7])),
+        mask=np.float16([0] * 7 + [-np.inf]),
+    )
+    split_to_folder(model, tmp_path / "parts", cut_points=["masked"], verify=False)
+    assert np.isfinite(run_folder(tmp_path / "parts", feeds_with(1))["y"]).all()
+    with pytest.raises(RunError, match="'masked' overflows"):
+        run_folder(tmp_path / "parts", feeds_with(50))
+
+
+@pytest.mark.parametrize("node", ["Reciprocal(x)", "Div(one, x)", "Exp(x)", "Sub(x, large)"])
+def test_what_is_infinite_by_right_crosses(tmp_path, node):
+    model = parse(
+        f"g (float16[3] x) => (float16[3] y) {{ a = {node}  y = Clip(a, low, one) }}",
+        one=np.float16(1),
+        low=np.float16(-1),
+        large=np.float16(65500),
+    )
+    split_to_folder(model, tmp_path / "parts", cut_points=["a"], verify=False)
+    feeds = {"x": np.float16([0, 100, -100])}
+    assert_same(
+        default_session(model).run(None, feeds)[0], run_folder(tmp_path / "parts", feeds)["y"], 0.01
+    )
 
 
 def test_the_runner_names_the_cut_too(tmp_path):
