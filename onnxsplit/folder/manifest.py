@@ -26,6 +26,7 @@ from .hub import blob_stores
 
 NAME = "manifest.json"
 FORMAT, FORMAT_VERSION = "onnxsplit", 1
+ROLES_VERSION = 2
 FolderPath = str | os.PathLike[str]
 
 
@@ -125,6 +126,8 @@ class Manifest:
     caches: list[CacheEntry] = field(default_factory=list)
     roles: Roles | None = None
     """The roles of the model's inputs and outputs; None in a folder that predates roles."""
+    roles_version: int = 1
+    """The version of the rules that found the roles. Those of earlier rules are found anew."""
     divisions: dict[str, Proof] = field(default_factory=dict)
     """The proofs from verification, by division. Any other division is tried at first use."""
     accelerator_share: float | None = None
@@ -137,6 +140,11 @@ class Manifest:
     """The extra files that people may tune, and which therefore have no checksum."""
     checksums: dict[str, str] | None = None
     """The checksum of each file. Empty until the files are read; None in an older folder."""
+
+    @property
+    def current_roles(self) -> Roles | None:
+        """The recorded roles, unless today's rules might find others."""
+        return self.roles if self.roles_version == ROLES_VERSION else None
 
     @property
     def placed_parts(self) -> list[int]:

@@ -42,7 +42,7 @@ def initial_values(roles: Roles, ports: Sequence[Port], feeds: Mapping[str, Any]
     if not missing:
         return {}
     by_name = {port.name: port for port in ports}
-    rows, named = roles.rows_in(feeds), _named_sizes(roles, feeds)
+    rows, named = roles.rows_in(feeds), named_sizes(roles, feeds)
     values = {}
     for role in (role for role in missing if not by_name[role.name].optional):
         shape = initial_shape(role, roles)
@@ -63,7 +63,7 @@ def load_step(source: FeedSource, ports: Sequence[Port], roles: Roles) -> Values
     return feeds | initial_values(roles, ports, feeds)
 
 
-def _named_sizes(roles: Roles, feeds: Mapping[str, Any]) -> dict[str | None, int]:
+def named_sizes(roles: Roles, feeds: Mapping[str, Any]) -> dict[str | None, int]:
     """Return the size that the feeds give to each named dimension."""
     return {
         dim: size

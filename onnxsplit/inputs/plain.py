@@ -68,6 +68,42 @@ def plain_like(role: Role, roles: Roles, like: NDArray[Any], step: StepSize) -> 
     return np.array(value, like.dtype, order="C")
 
 
+def plain_shape(
+    role: Role, roles: Roles, step: StepSize, named: Mapping[Any, int]
+) -> list[int] | None:
+    """Return the shape of a plain step's mask, count or positions, or None if it is not known.
+
+    `named` has the sizes that the step's other inputs give to the names of axes.
+    """
+    if role.shape is None:
+        return None
+    sizes = [dim if isinstance(dim, int) else named.get(dim) for dim in role.shape]
+    if role.batch is not None:
+        sizes[role.batch] = step.rows * role.per_row
+    if role.tokens is not None:
+        sizes[role.tokens] = step.new
+    if role.past is not None:
+        sizes[role.past] = mask_width(role, roles, step, sizes[role.past] or 0)
+    if role.kind == MASK and not follows_from_size(role) and None in sizes:
+        return None  # an encoder's mask, whose length nothing else shows
+    return [1 if size is None else size for size in sizes]
+
+
+def contradiction(role: Role, value: NDArray[Any], step: StepSize) -> str | None:
+    """Say how a count or the positions disagree with the number of tokens before a step."""
+    first, last = (value.min(), value.max()) if value.size else (None, None)
+    if role.kind in (PAST_COUNT, POSITIONS) and first not in (None, step.past):
+        return f"starts at {first}"
+    if role.kind in (TOTAL_COUNT, LAST_INDEX) and last is not None:
+        total = last + (role.kind == LAST_INDEX)  # some of the new tokens may be padding
+        return None if step.past < total <= step.total else f"counts {total} tokens in all"
+    return (
+        "says that there are none"
+        if role.kind == HAS_PAST and first is not None and not first
+        else None
+    )
+
+
 def hidden_in(mask: Role, like: NDArray[Any]) -> Any:
     """Return the value with which a mask such as `like` hides a token."""
     return like.min(initial=_HIDDEN) if mask.additive else 0

@@ -232,13 +232,16 @@ class Stage:
 
         A cache that is not yet in a buffer with enough room is copied into a new one.
         """
-        buffers = {}
-        for name in extend.keys() & inputs.keys():
+        buffers, names = {}, extend.keys() & inputs.keys()
+        for name in names:
             held, (_, axis, length, room, _) = inputs[name], extend[name]
             if not isinstance(held, Buffer) or held.capacity < room:
                 shape = shape_of(held)
                 whole = [Patch(held, range(shape[0]), range(shape[axis]))]
-                larger = Stack(name, 0, axis, shape[0], capacity_for(room), whole, True)
+                # A key and its value must be equally long, also if only one of them was fed.
+                others = (inputs[n].capacity for n in names if isinstance(inputs[n], Buffer))
+                capacity = max([capacity_for(room), *others])
+                larger = Stack(name, 0, axis, shape[0], capacity, whole, True)
                 held = self._stack(larger)
             buffers[name] = held.with_length(length)
         return buffers

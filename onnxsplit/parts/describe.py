@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from ..cuts.partition import Partition
 from ..folder.manifest import (
+    ROLES_VERSION,
     CacheEntry,
     Manifest,
     PartEntry,
@@ -98,6 +99,7 @@ def describe(
             for role in analysis.roles.carried
         ],
         roles=analysis.roles,
+        roles_version=ROLES_VERSION,
         accelerator_share=partition.placement.share if partition.placement else None,
         rewrites=[_entry(applied) for applied in rewrites],
         parts=entries,

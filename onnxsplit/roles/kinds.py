@@ -123,6 +123,8 @@ class Readers:
                 return kind
         if self._named in COUNTS and self._named != HAS_PAST:
             return self._named
+        if self._named == POSITIONS and self._in_a_decoder and not self.limit:
+            return PAST_COUNT  # the place at which a step writes
         direct = [use for use in self._uses if REARRANGE.issuperset(use.path)]
         if not self._in_a_decoder or self.limit:
             return None

@@ -17,7 +17,7 @@ from ..inputs.roles import (
     TOTAL_COUNT,
 )
 
-_PAST = re.compile(r"(?<![a-z])past(_key_values)?(?![a-z])", re.IGNORECASE)
+_PAST = re.compile(r"(?<![a-z])past(_key_values|_states)?(?![a-z])", re.IGNORECASE)
 _STATE = re.compile(r"cache|state|(?<![a-z])kv?(?![a-z])", re.IGNORECASE)
 _IN = re.compile(r"(?<![a-z])(in|input|prev|old)(?![a-z])", re.IGNORECASE)
 _SUGGESTED_KINDS = [
@@ -33,7 +33,7 @@ _SUGGESTED_KINDS = [
 
 def present_of(past: str, outputs: Container[str]) -> str | None:
     """Return the output that is spelled as `present.0.key` is for `past_key_values.0.key`."""
-    words = ("present", "present_key_values", "new")
+    words = ("present", "present_key_values", "present_states", "new")
     return _first_of([_PAST.sub(word, str(past), count=1) for word in words], past, outputs)
 
 

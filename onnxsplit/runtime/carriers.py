@@ -81,16 +81,7 @@ class _FixedLength(Carrier):
     """A cache of a fixed length, which a rewind leaves as it is.
 
     The next step's mask and positions say where that step writes, and hide the rows after that.
-    """
-
-    def cannot_rewind(self, held: Any, length: int) -> str | None:
-        return None
-
-
-class _Windowed(Carrier):
-    """A cache that holds only a window of the latest tokens.
-
-    Until it is full, it has every token in its own row, as a cache of a fixed length does.
+    A windowed cache is one too, until it is full.
     """
 
     def cannot_rewind(self, held: Any, length: int) -> str | None:
@@ -193,7 +184,7 @@ _CARRIERS: Mapping[str, type[Carrier]] = {
     kinds.FIXED: _Fixed,
     kinds.CACHE: _Growing,
     kinds.TRIMMED_CACHE: _Trimmed,
-    kinds.WINDOWED_CACHE: _Windowed,
+    kinds.WINDOWED_CACHE: _FixedLength,
     kinds.FIXED_LENGTH_CACHE: _FixedLength,
     kinds.APPENDED_CACHE: _Appended,
 }

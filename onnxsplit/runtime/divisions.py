@@ -86,10 +86,11 @@ class Divisions:
 def roles_of(folder: Path, manifest: Manifest, corrections: Corrections) -> Roles:
     """Return the roles of a folder's model.
 
-    They are the manifest's, unless it has none, the caller corrects them or a part has changed.
+    They are the manifest's, unless it has no current ones, the caller corrects them or a part has
+    changed.
     """
-    if manifest.roles and not corrections and not manifest.is_edited:
-        return manifest.roles
+    if manifest.current_roles and not corrections and not manifest.is_edited:
+        return manifest.current_roles
     note("the roles are worked out anew, from the parts")
     from ..parts.roles import roles_from_parts  # only this needs onnx, which is slow to import
 

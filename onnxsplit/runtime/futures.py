@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -12,11 +13,29 @@ T = TypeVar("T")
 Callback = Callable[[Future[Any]], object]
 
 
+class _Condition(type(threading.RLock())):  # type: ignore[misc]
+    """A `threading.Condition` that is its own lock, which `with` takes in one step.
+
+    The standard one takes its lock in Python code. Ctrl-C there leaves the lock held, and the
+    worker that settles the future would wait for it for ever.
+    """
+
+    wait, notify, notify_all = (
+        threading.Condition.wait,
+        threading.Condition.notify,
+        threading.Condition.notify_all,
+    )
+
+    def __init__(self) -> None:
+        self._waiters: deque[object] = deque()
+
+
 class Answer(Future[T]):
     """A future whose callbacks hold up no stage, and that a forked child does not wait for."""
 
     def __init__(self) -> None:
         super().__init__()
+        self._condition = _Condition()
         self._process = os.getpid()
         self._settler: threading.Thread | None = None
         self._due: list[Callback] = []

@@ -160,7 +160,7 @@ class Joining:
             outputs = joint.outputs_of(number, proof.joins)
             values = {name: v for name, v in step.held.values.items() if name not in self._carried}
             seat.places, self._state_shapes = joint.places_of(number), joint.state_shapes
-            held = Held(values, past + 1, step.held.long_steps, is_seated=True)
+            held = replace(step.held, values=values, length=past + 1, is_seated=True)
             return [outputs[name] for name in wanted], held
         finally:
             lobby.leave(ticket)

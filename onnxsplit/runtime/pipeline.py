@@ -181,7 +181,10 @@ class Pipeline(SessionFacts):
             scheduler.abandon(own)
 
     def sequence(
-        self, states: Mapping[str, str] | None = None, chunk: int | None = None
+        self,
+        states: Mapping[str, str] | None = None,
+        chunk: int | None = None,
+        logits_to_keep: int | None = None,
     ) -> CachedSequence:
         """Start a sequence, whose caches and states stay on the devices from step to step.
 
@@ -190,14 +193,16 @@ class Pipeline(SessionFacts):
                 They start from zeros. A ``*`` stands for the same text in both names.
             chunk: Send a longer step through the stages this many tokens at a time, if that is
                 proven to give the same outputs.
+            logits_to_keep: Return only this many of a step's last tokens, of each output that has a
+                row for each token. With `chunk`, the others are never held.
 
         Returns:
             An empty sequence. Open it with ``with``, to give its memory back at the end.
 
         Raises:
-            InputError: `states` names no input or output of the model, or `chunk` is below 1.
+            InputError: `states` names no input or output of the model, or a number is below 1.
         """
-        return CachedSequence(self._engine, self._divisions, states, chunk)
+        return CachedSequence(self._engine, self._divisions, states, chunk, logits_to_keep)
 
     def close(self) -> None:
         """Finish the calls under way, in any thread, then release the sessions."""

@@ -23,7 +23,11 @@ class _RunsWhole(Exception):
 class Prompts:
     """A runner of steps like a `Stepper`, which takes `size` tokens at a time where it can."""
 
-    def __init__(self, engine: Engine, divisions: Divisions, stepper: Stepper, size: int) -> None:
+    def __init__(
+        self, engine: Engine, divisions: Divisions, stepper: Stepper, size: int, keep: int | None
+    ) -> None:
+        """With `keep`, an output need only have that many of the last tokens."""
+        self._keep = keep
         self._engine, self._divisions, self._stepper, self._size = engine, divisions, stepper, size
         self._roles = divisions.roles
         if not self._roles.has_tokens:
@@ -85,10 +89,15 @@ class Prompts:
         """Run a step in chunks and join its outputs, or raise _RunsWhole if that fails."""
         new, chain = step.size.new, self._engine.chain
         lengths = [min(self._size, new - start) for start in range(0, new, self._size)]
-        last_only = {name for name in wanted if proof.joins[name] is None}
+        last_tokens = {name: 1 for name in wanted if proof.joins[name] is None}
+        if self._keep:
+            presents = {role.output for role in self._roles.carried}
+            last_tokens = {
+                name: self._keep for name in wanted if name not in presents
+            } | last_tokens
         try:
             portions, held = yield from self._stepper.run_in_chunks(
-                step, lengths, wanted, options, last_only
+                step, lengths, wanted, options, last_tokens
             )
             room = {name: chain.stages[chain.emitter[name]].empty_array for name in wanted}
             outputs = [joined(portions[name], proof.joins[name], room[name]) for name in wanted]

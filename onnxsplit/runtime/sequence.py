@@ -3,12 +3,16 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
 
 from ..arguments import option, whole_number
 from ..errors import InputError, RunError
 from ..inputs.corrections import parse_states
 from ..inputs.proofs import REWIND, REWIND_WITHIN_A_STEP, Proof
+from ..inputs.roles import DATA
 from ..ort.feeds import Feeds
 from ..ort.values import Values, owned
 from .divisions import Divisions
@@ -30,7 +34,7 @@ _MOST_WAITING_STEPS = 8
 class CachedSequence:
     """One sequence's caches and states, from step to step. `Pipeline.sequence` makes these.
 
-    Its steps run in order, and one that fails changes nothing.
+    Its steps run in order, and one that fails changes nothing. It cannot be copied.
     """
 
     def __init__(
@@ -39,6 +43,7 @@ class CachedSequence:
         divisions: Divisions,
         states: Mapping[str, str] | None = None,
         chunk: int | None = None,
+        logits_to_keep: int | None = None,
     ) -> None:
         self._engine, self._scheduler, self._manifest = engine, engine.scheduler, engine.manifest
         ports = self._manifest.inputs, self._manifest.outputs
@@ -46,10 +51,12 @@ class CachedSequence:
             parse_states({} if states is None else states, *ports)
         )
         self._stepper = Stepper(engine, self._divisions.roles)
-        self._run_step = self._stepper.run
+        self._run_step, self._keep = self._stepper.run, logits_to_keep
+        if logits_to_keep is not None:
+            self._keep = whole_number(option("logits_to_keep"), logits_to_keep)
         if chunk is not None:
             size = whole_number(option("chunk"), chunk)
-            self._run_step = Prompts(engine, self._divisions, self._stepper, size).run
+            self._run_step = Prompts(engine, self._divisions, self._stepper, size, self._keep).run
         self._joining = None
         if engine.max_batch > 1:
             self._joining = Joining(engine, self._divisions, self._stepper, self._run_step)
@@ -59,6 +66,11 @@ class CachedSequence:
         """The last step's feeds, from which a rewind's trial takes what it cannot make up."""
         self._order = Line(room=_MOST_WAITING_STEPS)
 
+    @property
+    def length(self) -> int | None:
+        """The number of tokens in its finished steps, or None if fed states do not show that."""
+        return self._held.length
+
     def run(
         self, output_names: OutputNames, input_feed: Feeds, run_options: Any = None
     ) -> list[Any]:
@@ -66,15 +78,16 @@ class CachedSequence:
 
         Args:
             output_names: The outputs to return, or None for all.
-            input_feed: The step's inputs by name. A cache or a state needs no feed. One that is fed
-                replaces what the sequence holds.
+            input_feed: The step's inputs by name. A cache or a state needs no feed, and one that is
+                fed replaces what the sequence holds. Masks, positions and counts that are left out
+                are filled in.
             run_options: An ``onnxruntime.RunOptions``, which every stage is given.
 
         Returns:
             The values, in the order of `output_names`.
 
         Raises:
-            InputError: A name or a feed does not fit the model.
+            InputError: A name or a feed does not fit the model, or contradicts the `length`.
             RunError: A part failed, or the pipeline is closed.
         """
         return self._run(self._step(output_names, input_feed, run_options))
@@ -140,9 +153,18 @@ class CachedSequence:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        """Drop the caches without waiting. With steps under way, that is left to the collector."""
+        """Drop the caches without waiting: now, or else after the steps that are under way."""
         if not self._order.entries:
             self._drop()
+            return
+        with suppress(RunError):  # a closed pipeline has given everything back
+            self._engine.scheduler.submit(self._reset(), self._line(), wait=False)
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise TypeError(
+            "a sequence cannot be copied, since the copies would share its caches. Feed its "
+            "`present` outputs to a new sequence instead."
+        )
 
     def _line(self) -> Line:
         """Return the line of this sequence's jobs, or raise RunError if a fork interrupted one."""
@@ -173,7 +195,20 @@ class CachedSequence:
         step = self._stepper.begin(held, given)
         results, self._held = yield from self._run_step(step, names, options)
         self._last_feeds = step.feeds
-        return results
+        if self._keep is None or step.size.new <= self._keep:
+            return results
+        wanted = names or [port.name for port in self._manifest.outputs]
+        return [self._last_tokens(*each) for each in zip(wanted, results, strict=True)]
+
+    def _last_tokens(self, name: str, value: Any) -> Any:
+        """Return a copy of an output's last tokens, if it has a row for each token."""
+        role = next((each for each in self._divisions.roles.outputs if each.name == name), None)
+        axis = role and role.tokens
+        if role and role.kind == DATA and axis is None and np.ndim(value) == 3:
+            axis = 1  # its sizes could not be traced, as through an If, and logits have this layout
+        if axis is None or not self._keep or value.shape[axis] <= self._keep:
+            return value
+        return value.take(range(-self._keep, 0), axis)
 
     def _rewind(self, length: int) -> Job[None]:
         if length != self._held.length or not self._divisions.roles.has_tokens:

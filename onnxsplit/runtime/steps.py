@@ -5,22 +5,27 @@ fails changes nothing.
 """
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+from ..arguments import option
+from ..errors import InputError
+from ..folder.manifest import Manifest
 from ..inputs.initial import empty_shape, initial_values
 from ..inputs.plain import first_not_plain, follows_from_size, plain_like
 from ..inputs.proofs import LEFT, RIGHT
 from ..inputs.roles import CACHE, FIXED, MASK, NEW_COUNT, Role, Roles, StepSize
 from ..ort.buffers import Buffer, Extension
 from ..ort.feeds import Feeds
+from ..ort.ports import Port
 from ..ort.values import Values, owned, with_arrays
 from .blocks import Shelf, shelves_of
 from .carriers import Carrier, carriers_of
 from .chain import Chain
 from .chunks import Chunks
+from .counting import Counting, History
 from .engine import Engine
 from .passage import Job, through
 from .routing import Request
@@ -36,6 +41,7 @@ class Held:
     """Its number of tokens, or None once it was fed caches that do not show how many they hold."""
     long_steps: tuple[range, ...] = ()
     """The range of tokens of each step that had several."""
+    history: History = field(default_factory=History)
     is_seated: bool = False
     """Whether its caches and states are not among `values`, but in blocks with those of others."""
 
@@ -61,6 +67,8 @@ class Stepper:
         self._engine, self.roles = engine, roles
         self.carriers = carriers_of(roles, roles.carried)
         self._ports = engine.manifest.inputs
+        self._counting = Counting(roles, self._ports)
+        self._maybe_states = _maybe_states(roles, engine.manifest)
         self._kept = {each.output: each.input for each in self.carriers}
         self._carried = {each.input for each in self.carriers}
         required = {port.name for port in self._ports if not port.optional}
@@ -78,8 +86,16 @@ class Stepper:
     def begin(self, held: Held, given: Feeds) -> Step:
         """Prepare a step from what a sequence holds and the feeds that the caller has `given`.
 
-        A fed value replaces a held one. An input that is kept for later steps is copied.
+        A fed value replaces a held one. An input that is kept for later steps is copied, and a
+        mask, a count or the positions are filled in. Raise InputError if one contradicts `held`.
         """
+        for name, output in self._maybe_states.items():
+            if name in held.values and name not in given:
+                raise InputError(
+                    f"{name!r} may be a state, which {output!r} renews, so it is not fed again "
+                    f"unasked. Feed it, or say with {option('roles')} (--role) that it is a "
+                    f"'state:output={output}' or 'fixed'."
+                )
         feeds = {name: held.values[name] for name in self._stay_fed if name in held.values}
         feeds |= {name: value for name, value in given.items() if name not in self._carried}
         feeds |= owned({name: given[name] for name in self._stay_fed & given.keys()}, self._ports)
@@ -94,9 +110,13 @@ class Stepper:
         if length is None and not replaced:
             length = held.length
         long_steps = (range(length or 0),) if replaced else held.long_steps
-        held = Held(values, length, long_steps, held.is_seated)
         size = StepSize(self.roles.rows_in(feeds), length or 0, self.roles.tokens_in(feeds) or 0)
-        return Step(feeds, held, size, first_not_plain(self.roles, feeds, size), given)
+        not_plain, history = first_not_plain(self.roles, feeds, size), held.history
+        if length is not None:
+            history = self._counting.checked(feeds, size, not_plain, history, replaced)
+            feeds |= self._counting.missing(feeds, values, size, history)
+        held = Held(values, length, long_steps, history, held.is_seated)
+        return Step(feeds, held, size, not_plain, given)
 
     def run(
         self, step: Step, names: Sequence[str] | None, options: Any
@@ -115,12 +135,12 @@ class Stepper:
         lengths: Sequence[int],
         names: Sequence[str] | None,
         options: Any,
-        last_only: Collection[str] = (),
+        last_tokens: Mapping[str, int] | None = None,
     ) -> Job[tuple[dict[str, list[Any]], Held]]:
         """Run a step in chunks of `lengths` tokens.
 
         Return each output's portions, and what the sequence then holds. Of an output in
-        `last_only`, just the last portion is fetched.
+        `last_tokens`, just the portions with that many of the last tokens are fetched.
         """
         feeds = self.as_arrays(step.feeds)
         requests, sizes = [], []
@@ -128,8 +148,10 @@ class Stepper:
             sizes.append(StepSize(step.size.rows, step.size.past + start, stop - start))
             chunk = {name: self._cut(name, each, start, sizes[-1]) for name, each in feeds.items()}
             requests.append(self._request(step, chunk, sizes[-1], names, options))
-        for request in requests[:-1]:
-            request.wanted = [name for name in request.wanted if name not in last_only]
+        for request, size in zip(requests, sizes, strict=True):
+            later = step.size.total - size.total
+            unwanted = {name for name, count in (last_tokens or {}).items() if later >= count}
+            request.wanted = [name for name in request.wanted if name not in unwanted]
         chunks = Chunks(self._engine.chain, requests, sizes, self.carriers, step.held.values)
         portions: dict[str, list[Any]] = {name: [] for name in requests[-1].wanted}
         yield chunks
@@ -145,7 +167,8 @@ class Stepper:
             c.input: c.rewound(values[c.input], length, chain) for c in self._holding(values)
         }
         steps = (range(each.start, min(each.stop, length)) for each in held.long_steps)
-        return Held(values | shorter, length, tuple(each for each in steps if len(each) > 1))
+        long_steps = tuple(each for each in steps if len(each) > 1)
+        return Held(values | shorter, length, long_steps, held.history)
 
     @property
     def chain(self) -> Chain:
@@ -221,7 +244,22 @@ class Stepper:
         past, total = step.size.past, step.size.total
         long_step = (range(past, total),) if step.size.new > 1 else ()
         length = None if step.held.length is None else total
-        return Held(values, length, step.held.long_steps + long_step)
+        return Held(values, length, step.held.long_steps + long_step, step.held.history)
+
+
+def _maybe_states(roles: Roles, manifest: Manifest) -> dict[str, str]:
+    """Return the fixed inputs that have the type and shape of an output which feeds nothing."""
+
+    def form(port: Port) -> tuple[object, ...]:
+        return port.type, *(dim if isinstance(dim, int) else None for dim in port.shape or ())
+
+    paired = {role.output for role in roles.carried}
+    per_token = {role.name for role in roles.outputs if role.tokens is not None}
+    loose = {form(p): p.name for p in manifest.outputs if p.name not in paired | per_token}
+    unpaired = {r.name for r in roles.fed if r.kind == FIXED and not r.given}
+    return {
+        p.name: loose[form(p)] for p in manifest.inputs if p.name in unpaired and form(p) in loose
+    }
 
 
 def _stays_fed(role: Role, roles: Roles) -> bool:

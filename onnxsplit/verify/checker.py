@@ -115,9 +115,9 @@ def _verify(
         rewritten = check_contents(folder, manifest, source)
         check_wiring(manifest)
         check_genai_files(folder, manifest)
-        roles = manifest.roles
+        roles = manifest.current_roles
         if roles is None or manifest.caches or goal is None:
-            found = replace(workload, corrections=given_in(roles)).find_roles(source)
+            found = replace(workload, corrections=given_in(manifest.roles)).find_roles(source)
             check_roles(manifest, source, found)
             roles = roles or found
         if goal and goal.relay != manifest.relay:

@@ -97,7 +97,7 @@ def check_roles(manifest: Manifest, source: Flow, found: Roles) -> None:
             raise VerificationError(f"the manifest pairs the cache {name!r} with another's output")
     for cache in manifest.caches:
         _check_cache(cache, manifest, source, found)
-    if recorded := manifest.roles:
+    if recorded := manifest.current_roles:
         listed = [(cache.input, cache.output) for cache in manifest.caches]
         if listed != [(role.name, role.output) for role in recorded.carried]:
             raise VerificationError("the manifest lists other caches than its roles do")

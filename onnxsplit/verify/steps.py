@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import InputError, RunError
-from ..folder.manifest import Manifest
+from ..folder.manifest import ROLES_VERSION, Manifest
 from ..inputs.initial import initial_values
 from ..inputs.made_up import MadeUpText
 from ..inputs.plain import without_unwritten_rows
@@ -74,7 +74,8 @@ class StepsCheck:
     """The comparison of a sequence with the model, and the proofs of the divisions tried."""
 
     def __init__(self, folder: Path, manifest: Manifest, roles: Roles, runs: Runs) -> None:
-        self._folder, self._manifest, self._roles = folder, replace(manifest, roles=roles), roles
+        self._folder, self._roles = folder, roles
+        self._manifest = replace(manifest, roles=roles, roles_version=ROLES_VERSION)
         self._runs = runs
         self.divisions: dict[str, Proof] = {}
         self._loops: list[_Loop] = []

@@ -83,7 +83,7 @@ def test_the_planning_options_have_the_same_types_and_defaults_everywhere(name):
 
 
 def test_the_example_scripts_import_only_public_names():
-    for script in ("export_gpu_shards.py", "generate_text.py"):
+    for script in ("export_gpu_shards.py", "generate_text.py", "serve_chat.py"):
         text = (ROOT / "scripts" / script).read_text()
         used = set(re.findall(r"\bonnxsplit\.(\w+)", text))
         for node in ast.walk(ast.parse(text)):

@@ -108,7 +108,7 @@ def test_timing_takes_a_smaller_sample_if_the_plans_does_not_fit(tmp_path, monke
 def test_timing_loads_no_weights_that_do_not_fit(tmp_path, monkeypatch):
     split_to_folder(model := products("float16", 4, 512), tmp_path / "out", 2, verify=False)
     with_free(monkeypatch, 2.5e6)  # a weight takes 1 MB in float32
-    with pytest.raises(InfeasibleError, match="timing part 0 needs"):
+    with pytest.raises(InfeasibleError, match=r"timing part \d needs"):
         plan_split(model, 2, balance="time")
     with pytest.raises(InfeasibleError, match="all parts needs"):
         bench_folder(tmp_path / "out", model)
