@@ -37,8 +37,8 @@ if TYPE_CHECKING:
     from .report.figures import PlannedCut, PlannedPart
     from .report.inspection import CutPoint, Inspection
     from .report.plan import Plan
+    from .runtime.decoder.sequence import CachedSequence
     from .runtime.pipeline import Pipeline
-    from .runtime.sequence import CachedSequence
     from .runtime.timing import Benchmark
     from .verify.verdict import Check, Verification
 
@@ -105,7 +105,7 @@ _HOMES = {
     ".report.inspection": ["CutPoint", "Inspection"],
     ".report.plan": ["Plan"],
     ".runtime.pipeline": ["Pipeline"],
-    ".runtime.sequence": ["CachedSequence"],
+    ".runtime.decoder.sequence": ["CachedSequence"],
     ".runtime.timing": ["Benchmark"],
     ".verify.verdict": ["Check", "Verification"],
 }

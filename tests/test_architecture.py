@@ -10,7 +10,19 @@ from .support import ROOT
 PACKAGE = ROOT / "onnxsplit"
 LOOSE = ["errors", "limits", "progress", "units", "arguments", "runner"]
 FOLDERS = [
-    *("ort", "inputs", "folder", "model", "graph", "roles", "balance", "cuts", "probe", "rewrite"),
+    *(
+        "ort",
+        "inputs",
+        "folder",
+        "model",
+        "graph",
+        "roles",
+        "independence",
+        "balance",
+        "cuts",
+        "probe",
+        "rewrite",
+    ),
     *("parts", "runtime", "plan", "verify", "export", "report", "api"),
 ]
 ORDER = [*LOOSE, *FOLDERS, "__init__", "cli", "__main__"]

@@ -109,7 +109,7 @@ def bench_folder(
             max_batch=max_batch,
         )
         with pipe, ExitStack() as stack, phase("benchmark"):
-            roles = pipe._divisions.roles
+            roles = pipe._proofs.roles
             if sequences and not (roles.carried and roles.has_tokens):
                 raise InputError(
                     "only a model with caches or states, and an axis for its tokens, generates. "

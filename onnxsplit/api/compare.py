@@ -22,9 +22,9 @@ from ..parts.roles import graph_of_parts
 from ..probe.workload import Workload
 from ..progress import showing_progress
 from ..report.comparison import ComparedPart, Comparison
-from ..runtime.divisions import roles_of
 from ..runtime.in_turn import run_in_turn
 from ..runtime.placement import Devices, one_for_each_part
+from ..runtime.proving import roles_of
 from ..verify.accuracy import Accuracy, Side, check_convertible
 from ..verify.seeding import has_random_nodes, needs_seeds, seeded
 from .samples import Samples, waiting_room

@@ -19,10 +19,10 @@ from ..ort.sessions import Libraries
 from ..ort.values import Values
 from ..progress import phase, showing_progress
 from ..runner import MARK, mark_of, save
-from ..runtime.divisions import roles_of
 from ..runtime.in_turn import Waiting, on_sample, run_in_turn
 from ..runtime.pipeline import Pipeline
 from ..runtime.placement import Devices, Threads, open_to_run, stage_openers
+from ..runtime.proving import roles_of
 from .samples import Samples, waiting_room
 
 Watch = Callable[[int, str, Values], None]

@@ -18,8 +18,8 @@ from ..inputs.initial import empty_shape
 from ..inputs.roles import Roles
 from ..ort.devices import CPU_PROVIDER, CUDA_PROVIDER, count_gpus
 from ..ort.ports import element_of, numpy_type
-from ..runtime.divisions import roles_of
 from ..runtime.placement import shared_out
+from ..runtime.proving import roles_of
 from .copy import Export
 
 RUNNER, WIRING = "run.py", "stages.json"

@@ -67,7 +67,7 @@ def export_to_triton(export: Export, gpus: Sequence[int | None], max_batch: int)
         device = None if gpu is None else f"cuda:{gpu}"
         parts.append(replace(part, files=_files(name, part), device=device))
     if max_batch:
-        check_batching(export.folder, manifest, ports, max_batch)
+        check_batching(export.folder, manifest, ports)
     configs[f"{ENSEMBLE}/{_CONFIG}"] = _ensemble_config(manifest, made, steps, max_batch)
     configs[f"{ENSEMBLE}/1/README"] = [
         "Triton needs this folder, and Git or S3 would drop it empty."

@@ -84,7 +84,7 @@ def changed_file(manifest: Manifest, names: Iterable[str], found: Mapping[str, s
 
 
 def record(
-    folder: Path, manifest: Manifest, found: dict[str, str], divisions: Mapping[str, Proof]
+    folder: Path, manifest: Manifest, found: dict[str, str], proofs: Mapping[str, Proof]
 ) -> None:
     """Add checksums and proofs to a folder's manifest, if its checksums are still empty.
 
@@ -98,7 +98,7 @@ def record(
             and open_folder(folder)[1] == manifest
         ):
             content = json.loads(path.read_bytes()) | {"checksums": found}
-            if manifest.roles:
-                content["divisions"] = {name: asdict(proof) for name, proof in divisions.items()}
+            if manifest.current_roles:
+                content["proofs"] = {name: asdict(proof) for name, proof in proofs.items()}
             with whole_file(path) as file:
                 file.write(encoded(content))

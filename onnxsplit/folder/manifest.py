@@ -128,8 +128,8 @@ class Manifest:
     """The roles of the model's inputs and outputs; None in a folder that predates roles."""
     roles_version: int = 1
     """The version of the rules that found the roles. Those of earlier rules are found anew."""
-    divisions: dict[str, Proof] = field(default_factory=dict)
-    """The proofs from verification, by division. Any other division is tried at first use."""
+    proofs: dict[str, Proof] = field(default_factory=dict)
+    """The proofs from verification, by way of running. Any other is made at its first use."""
     accelerator_share: float | None = None
     """In a split for an accelerator, the share of the FLOPs in parts that are not `cpu_only`."""
     rewrites: list[RewriteEntry] = field(default_factory=list)

@@ -32,15 +32,10 @@ class MadeUpText:
     ) -> None:
         """`example` is a set of feeds, as arrays, and `rows` defaults to its number of rows.
 
-        Inputs that are neither carried nor per token are based on the example. Any special tokens
-        that it has are put in the text too.
+        Inputs that are neither carried nor per token are based on the example.
         """
-        self._special = roles.special_in(example)
         self.roles, self.rows = roles, rows or roles.rows_in(example)
         self._example = take_rows(roles, example, list(range(self.rows))) if rows else example
-        sizes = (r.shape[r.tokens] for r in roles.fed if r.shape and r.tokens is not None)
-        self.fixed_length = next((size for size in sizes if isinstance(size, int)), None)
-        """The number of tokens that each step must have, if the model fixes that."""
         self._seed = seed
         self._unlike_from: int | None = None
 
@@ -89,7 +84,7 @@ class MadeUpText:
     def unlike_from(self, place: int) -> "MadeUpText":
         """Return a text with the same tokens before `place`, and other tokens from there on."""
         other = MadeUpText(self.roles, self._example, seed=self._seed)
-        other._unlike_from, other._special = place, self._special
+        other._unlike_from = place
         return other
 
     def _starts_empty(self, role: Role) -> bool:
@@ -110,11 +105,7 @@ class MadeUpText:
         drawn = random.integers(0, limit, shape)
         if place in (2, 4):  # padding, which a model may treat apart, is usually 0 or 1
             drawn[...] = place // 4
-        drawn = (drawn + is_other) % limit
-        special = [value for name, value in self._special if name == role.name]
-        if special and place % 2 and not is_other:
-            drawn[...] = special[place // 2 % len(special)]
-        return np.array(drawn, example.dtype)
+        return np.array((drawn + is_other) % limit, example.dtype)
 
 
 def take_rows(roles: Roles, feeds: Mapping[str, Any], rows: list[int]) -> Values:
@@ -130,7 +121,7 @@ def take_rows(roles: Roles, feeds: Mapping[str, Any], rows: list[int]) -> Values
 def varied(role: Role, value: NDArray[Any], random: np.random.Generator) -> NDArray[Any]:
     """Return a feed like `value`, with noise added or integers redrawn so that its rows differ.
 
-    Values that steer the model are kept: masks, special values, lengths and integer settings.
+    Values that steer the model are kept: masks, lengths and integer settings.
     """
     if role.kind == MASK or not value.size:
         return value
@@ -143,11 +134,11 @@ def varied(role: Role, value: NDArray[Any], random: np.random.Generator) -> NDAr
     if role.limit:
         drawn = random.integers(0, _limit(role, value), value.shape)
     else:
-        drawn = value if may_be_lengths(role, value) else random.choice(value.ravel(), value.shape)
-    return np.array(np.where(np.isin(value, role.special), value, drawn), value.dtype)
+        drawn = value if _may_be_lengths(role, value) else random.choice(value.ravel(), value.shape)
+    return np.array(drawn, value.dtype)
 
 
-def may_be_lengths(role: Role, value: Any) -> bool:
+def _may_be_lengths(role: Role, value: Any) -> bool:
     """Tell whether a feed may hold lengths: one integer for each row, indexing no table."""
     is_whole = isinstance(value, np.ndarray) and value.dtype.kind in "iu" and not role.limit
     return is_whole and role.size_in({role.name: value}, role.batch) == value.size

@@ -1,7 +1,7 @@
 """Making and recognising the masks, counts and positions of a plain step.
 
 A *plain* step has no padding, and its mask is causal: each token sees itself and all before it.
-Samples and trials are made of plain steps, so only a plain step is known to be divisible.
+Samples and trials are made of plain steps, and only such a step runs in chunks or in a batch.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from ..ort.values import as_array
 from .roles import (
+    APPENDED_CACHE,
+    CACHE,
     COUNTS,
     FIXED_LENGTH_CACHE,
     HAS_PAST,
@@ -21,6 +23,7 @@ from .roles import (
     PAST_COUNT,
     POSITIONS,
     TOTAL_COUNT,
+    TRIMMED_CACHE,
     WINDOWED_CACHE,
     Role,
     Roles,
@@ -136,12 +139,20 @@ def why_not_plain(role: Role) -> str:
     return f"{role.name!r} does not count the sequence's tokens"
 
 
-def spans_of(roles: Roles, feeds: Mapping[str, Any], step: StepSize) -> list[tuple[int, int]]:
-    """Return a step's start and stop by its count of tokens, and by each feed of positions."""
-    fed = (feeds.get(role.name) for role in roles.of_kind(POSITIONS))
-    places = (as_array(value) for value in fed if value is not None)
-    by_positions = [(int(each.min()), int(each.max()) + 1) for each in places if each.size]
-    return [(step.past, step.total), *by_positions]
+def is_plain_batch(roles: Roles, feeds: Mapping[str, Any]) -> tuple[bool, int]:
+    """Tell whether a request with its caches is a plain step, and return its tokens in all."""
+    growing = roles.of_kind(CACHE, TRIMMED_CACHE, APPENDED_CACHE)
+    past = max((role.size_in(feeds, role.past) or 0 for role in growing), default=0)
+    step = StepSize(roles.rows_in(feeds), past, roles.tokens_in(feeds) or 0)
+    positions = (
+        (role, as_array(feeds[role.name]))
+        for role in roles.of_kind(POSITIONS)
+        if role.name in feeds
+    )
+    is_counted = all(
+        np.array_equal(x, plain_value(role, roles, x.shape, step)) for role, x in positions
+    )
+    return is_counted and not first_not_plain(roles, feeds, step), step.total
 
 
 def without_unwritten_rows(
@@ -173,7 +184,8 @@ def _fewest_tokens(roles: Roles, feeds: Mapping[str, Any]) -> int:
 
 def _shown(mask: Role, roles: Roles, shape: Sequence[int], step: StepSize) -> NDArray[np.bool_]:
     """Return a boolean mask that is true for the tokens which a plain step may see."""
-    if mask.past is None:
+    is_full = mask.past is not None and mask.tokens is None and shape[mask.past] == step.total
+    if mask.past is None or (is_full and roles.shifted_capacity is None):
         return np.ones(shape, bool)
     unused = (roles.shifted_capacity or step.past) - step.past
     columns = _places(shape, mask.past) - unused

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..ort.ports import Port
-from ..ort.values import as_array, shape_of
+from ..ort.values import shape_of
 
 DATA, TOKENS, POSITIONS, MASK = "data", "tokens", "positions", "mask"
 PAST_COUNT, NEW_COUNT, TOTAL_COUNT = "past_count", "new_count", "total_count"
@@ -51,7 +51,6 @@ class Role:
         window: The tokens that a windowed cache must have room for.
         additive: Whether a mask is added to the scores, so that 0 and not 1 shows a token.
         limit: The rows of the table that the values index, or None.
-        special: The values that the model looks for in it, such as the id of padding or an image.
         given: Whether the caller gave this role.
     """
 
@@ -66,7 +65,6 @@ class Role:
     window: int | None = None
     additive: bool = False
     limit: int | None = None
-    special: list[int] = field(default_factory=list)
     given: bool = False
 
     @property
@@ -92,22 +90,11 @@ class Roles:
         outputs: The `Role` of each output.
         tolerance: How far the model's number types let an output move, when it is summed in another
             order.
-        dynamically_quantised: The outputs that depend on a scale which is measured over all rows
-            and tokens.
-        thresholds: The numbers of tokens from which the model may compute otherwise, as LongRoPE
-            does.
-        batch_is_guessed: Whether the batch axis was chosen only because it comes first.
-        numbers_its_tokens: Whether a token's place in the cache counts, as it does in chunked
-            attention and with attention sinks.
     """
 
     inputs: list[Role] = field(default_factory=list)
     outputs: list[Role] = field(default_factory=list)
     tolerance: float = 1e-4
-    dynamically_quantised: list[str] = field(default_factory=list)
-    thresholds: list[int] = field(default_factory=list)
-    batch_is_guessed: bool = False
-    numbers_its_tokens: bool = False
 
     @cached_property
     def by_name(self) -> dict[str, Role]:
@@ -134,12 +121,24 @@ class Roles:
         return any(role.tokens is not None for role in self.inputs)
 
     @cached_property
+    def fixed_tokens(self) -> int | None:
+        """The number of tokens that each step must have, if the model fixes that."""
+        sizes = (r.shape[r.tokens] for r in self.fed if r.shape and r.tokens is not None)
+        return next((size for size in sizes if isinstance(size, int)), None)
+
+    @cached_property
     def has_rows(self) -> bool:
         """Whether an input that the caller feeds has a batch axis."""
         return any(role.batch is not None for role in self.fed)
 
     def of_kind(self, *kinds: str) -> list[Role]:
-        return [role for role in self.inputs if role.kind in kinds]
+        if kinds not in self._of_kinds:
+            self._of_kinds[kinds] = [role for role in self.inputs if role.kind in kinds]
+        return self._of_kinds[kinds]
+
+    @cached_property
+    def _of_kinds(self) -> dict[tuple[str, ...], list[Role]]:
+        return {}
 
     def rows_in(self, feeds: Mapping[str, Any]) -> int:
         """Return the number of rows in some feeds: the largest, as one row may be broadcast."""
@@ -153,20 +152,11 @@ class Roles:
         """Return the number of new tokens in some feeds: the largest, as one may be broadcast."""
         return _largest(role.size_in(feeds, role.tokens) for role in self.fed)
 
-    def threshold_in(self, start: int, stop: int) -> int | None:
-        """Return a threshold that the step from `start` to `stop` reaches and a portion may not."""
-        reached = (n for n in self.thresholds if start - 1 <= n <= stop or n <= stop - start)
-        return next(reached, None)
-
-    def special_in(self, feeds: Mapping[str, Any]) -> tuple[tuple[str, int], ...]:
-        """Return the special values that some feeds hold, as pairs of input name and value."""
-        fed = (role for role in self.fed if role.special and feeds.get(role.name) is not None)
-        return tuple(
-            (role.name, value)
-            for role in fed
-            for value in role.special
-            if (as_array(feeds[role.name]) == value).any()
-        )
+    def is_of_one_length(self, mask: Role) -> bool:
+        """Tell whether a mask is always as long as a cache of a fixed length."""
+        width = mask.shape[mask.past] if mask.shape and mask.past is not None else None
+        caches = self.of_kind(FIXED_LENGTH_CACHE)
+        return width is not None and any(width in (cache.shape or ()) for cache in caches)
 
     def check(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
         """Raise ValueError unless these are valid roles for the given inputs and outputs."""

@@ -12,7 +12,9 @@ INSTALL_FOR_CUDA = (
     "pip uninstall -y onnxruntime onnxruntime-gpu && pip install -r requirements-gpu.txt"
 )
 NO_MEMORY = "not enough memory"
-_OUT_OF_MEMORY = re.compile("out of memory|Failed to allocate|ALLOC_FAILED|Available memory of")
+_OUT_OF_MEMORY = re.compile(
+    "out of memory|(Failed to|Unable to|Cannot) allocate|ALLOC_FAILED|Available memory of|bad_alloc"
+)
 
 
 @cache

@@ -36,7 +36,7 @@ class Patch(NamedTuple):
 
     value: Any
     rows: range
-    tokens: range
+    tokens: range = range(0)
     row: int = 0
     offset: int = 0
 
@@ -114,6 +114,14 @@ def place_of(tensor: Any, rows: range, device: Device) -> tuple[Any, ...]:
     return *memory, tensor.element_type(), [len(rows), *rest], address
 
 
+def shrinking(device: Device) -> Any:
+    """Return RunOptions with which a session gives back its arena's unused memory after a run."""
+    options = import_ort().RunOptions()
+    arena = f"gpu:{device.index}" if device.memory == "cuda" else "cpu:0"
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arena)
+    return options
+
+
 class DeviceStacker:
     """A maker of stacks on a device.
 
@@ -147,10 +155,8 @@ class DeviceStacker:
         onnxruntime shrinks an arena only after a run, so each model concerned runs on tiny feeds.
         """
         while self._gone and self._device.memory == "cuda":
-            graph, options = self._gone.pop(), import_ort().RunOptions()
-            arena = f"gpu:{self._device.index}"
-            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arena)
-            self._run(graph, self._tiny_feeds[graph], options=options)
+            graph = self._gone.pop()
+            self._run(graph, self._tiny_feeds[graph], options=shrinking(self._device))
 
     def _cut(self, stack: Stack, patch: Patch, repeats: int = 1, into: Any = None) -> Any:
         """Return a patch as wide as the stack, padded with its own first and last tokens."""

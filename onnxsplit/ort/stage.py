@@ -3,21 +3,22 @@
 import copy
 import threading
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ..errors import DeviceError, RunError
 from ..runner import MOVE_DATA, Halves
 from ..units import first_few
-from .buffers import Buffer, Extension, capacity_for, first
 from .devices import Device
 from .fields import plain_fields, run_options_with
-from .library import brief, import_ort
+from .library import NO_MEMORY, brief, import_ort
 from .ports import Port, element_of, is_host_only, is_native, numpy_lacks, numpy_type
 from .sessions import InMemoryModel, Session, Settings, open_session, operators_left_to_the_cpu
-from .stacks import DeviceStacker, Patch, Stack, place_of, stack_on_the_host
+from .stacks import DeviceStacker, Stack, place_of, shrinking, stack_on_the_host
 from .values import Values, from_ml_dtypes, shape_of, to_host
 
 
@@ -27,13 +28,26 @@ class Blank(NamedTuple):
     shape: tuple[int, ...]
 
 
+@dataclass(eq=False)
+class InPlace:
+    """A stage's caches, each in a buffer that is bound as both an input and an output."""
+
+    buffers: Values
+    """The buffers, by the names of the inputs."""
+    presents: dict[str, str]
+    """The name of each input's output."""
+    rows: int | None
+    """How many of the buffers' first rows are in use, or None for all."""
+
+
 class Call(NamedTuple):
     """How a stage is to run one request."""
 
     stay: Collection[str] = ()
     """The outputs that remain in the stage's memory."""
-    extend: Mapping[str, Extension] = {}
-    """The caches to extend in place, by the names of their inputs."""
+    in_place: InPlace | None = None
+    is_repeated: bool = False
+    """Whether to leave the buffers bound for the next run."""
     options: Any = None
     """onnxruntime's RunOptions."""
     has_adapter: bool = False
@@ -47,7 +61,7 @@ class AnyStage(Protocol):
     """What a chain needs of a stage, in this process or another."""
 
     extends_in_place: bool
-    """Whether it heeds a call's `extend`."""
+    """Whether it can take a call's `in_place`."""
 
     def run(self, inputs: Mapping[str, Any], call: Call = PLAIN) -> Values:
         """Run the part, and return all of its outputs by name."""
@@ -110,11 +124,18 @@ class Stage:
             )
         inputs = [*self._session.get_inputs(), *self._session.get_overridable_initializers()]
         self._types = {port.name: port.type for port in (*inputs, *self._session.get_outputs())}
-        self._outputs = list({port.name: None for port in self._session.get_outputs()})
+        self._outputs = dict.fromkeys(port.name for port in self._session.get_outputs())
         self._host_only = {name for name, text in self._types.items() if is_host_only(text)}
         # WebGPU lets no kernel read and write one buffer. On the host, numpy must hold it.
         on_the_host = device.memory == "cpu" and not any(map(numpy_lacks, self._types.values()))
         self.extends_in_place = (on_the_host or device.memory == "cuda") and not self._host_only
+        self._bindings: WeakKeyDictionary[InPlace, tuple[Any, list[str]]] = WeakKeyDictionary()
+        self._has_an_arena = device.memory == "cuda" or (
+            device.is_cpu and self._session.get_session_options().enable_cpu_mem_arena
+        )
+        self._ran_out = False
+        self._optional = bool(self._session.get_overridable_initializers())
+        """Whether a run may leave out an input, which a kept binding would then still have."""
         self._stacker = None if device.memory == "cpu" else DeviceStacker(device)
         self._on_the_host = _ports_on_the_host(self._session) if device.memory == "cuda" else set()
 
@@ -124,8 +145,9 @@ class Stage:
 
     def run(self, inputs: Mapping[str, Any], call: Call = PLAIN) -> Values:
         # onnxruntime would alias what passes straight through, without keeping it alive.
-        outputs = {name: inputs[name] for name in self._outputs if name in inputs}
-        names = [name for name in self._outputs if name not in outputs]
+        outputs = {name: value for name, value in inputs.items() if name in self._outputs}
+        binding, names = self._binding(call)
+        names = [name for name in names if name not in outputs]
         bindable = self._host_only.isdisjoint([*inputs, *names])
         if not bindable and (lacking := [name for name in names if numpy_lacks(self._types[name])]):
             raise DeviceError(
@@ -134,22 +156,23 @@ class Stage:
             )
         try:
             with self._lock:
-                buffers = self._buffers(inputs, call.extend) if self.extends_in_place else {}
                 if self._stacker:
                     self._stacker.give_back()
+                if self._ran_out and call.options is None:  # the arena keeps what that run took
+                    call, self._ran_out = call._replace(options=shrinking(self.device)), False
                 feeds = {
                     name: self._feed(name, value)
                     for name, value in inputs.items()
-                    if name not in buffers
                     if value is not None  # an empty optional is given by leaving it out
                 }
-                if not names:
+                if not (names or call.in_place):
                     return outputs
                 if bindable:
-                    results = self._run_bound(names, feeds, call, buffers)
+                    results = self._run_bound(binding, names, feeds, call)
                 else:
                     results = self._run_unbound(names, feeds, call)
         except Exception as error:
+            self._ran_out = self._has_an_arena and NO_MEMORY in brief(error)
             raise RunError(f"{self._label} failed: {brief(error)}") from error
         outputs |= zip(names, results, strict=True)
         try:
@@ -178,8 +201,6 @@ class Stage:
         return {name: copy.copy(self.fetch(outputs.pop(name))) for name in list(outputs)}
 
     def fetch(self, value: Any) -> Any:
-        if isinstance(value, Buffer):
-            return self.fetch(value.tensor)[first(value.length, value.axis)].copy()
         if not isinstance(value, import_ort().OrtValue):
             return value
         with self.device.lock:
@@ -214,37 +235,14 @@ class Stage:
     def close(self) -> None:
         with self.device.lock:
             self._session = self._stacker = None
+            self._bindings.clear()
 
     def _stack(self, stack: Stack) -> Any:
-        """Make one stack, on the host or on the device, and wrap it if it is a buffer."""
-        stack = stack.with_values(lambda each: each.tensor if isinstance(each, Buffer) else each)
+        """Make one stack, on the device if it is to stay there and Gather takes its type."""
         stack = stack._replace(element=element_of(self._types[stack.port]) or "")
         is_on_the_host = stack.port in self._on_the_host or not (stack.stays or stack.is_buffer)
-        stacker = None if is_on_the_host else self._stacker
-        made = stacker.stack(stack) if stacker else stack_on_the_host(stack)
-        length = max(patch.offset + len(patch.tokens) for patch in stack.patches)
-        return Buffer(made, stack.past or 0, stack.width, length) if stack.is_buffer else made
-
-    def _buffers(
-        self, inputs: Mapping[str, Any], extend: Mapping[str, Extension]
-    ) -> dict[str, Buffer]:
-        """Return a buffer for each cache to extend, with its new length.
-
-        A cache that is not yet in a buffer with enough room is copied into a new one.
-        """
-        buffers, names = {}, extend.keys() & inputs.keys()
-        for name in names:
-            held, (_, axis, length, room, _) = inputs[name], extend[name]
-            if not isinstance(held, Buffer) or held.capacity < room:
-                shape = shape_of(held)
-                whole = [Patch(held, range(shape[0]), range(shape[axis]))]
-                # A key and its value must be equally long, also if only one of them was fed.
-                others = (inputs[n].capacity for n in names if isinstance(inputs[n], Buffer))
-                capacity = max([capacity_for(room), *others])
-                larger = Stack(name, 0, axis, shape[0], capacity, whole, True)
-                held = self._stack(larger)
-            buffers[name] = held.with_length(length)
-        return buffers
+        stacker = None if is_on_the_host or "float8" in stack.element else self._stacker
+        return stacker.stack(stack) if stacker else stack_on_the_host(stack)
 
     def _run_unbound(self, names: list[str], feeds: Values, call: Call) -> list[Any]:
         """Run without IOBinding, for a part that reads or makes strings or containers.
@@ -256,34 +254,51 @@ class Stage:
         # A sequence may hold the very arrays that were fed, which will be dropped.
         return list(copy.deepcopy(self._session.run(names, feeds, options)))
 
-    def _run_bound(
-        self, names: list[str], feeds: Values, call: Call, buffers: Mapping[str, Buffer]
-    ) -> list[Any]:
-        """Run with IOBinding, so that outputs can stay on the device and caches grow in place."""
-        binding = self._session.io_binding()  # a reused one would overwrite its last outputs
+    def _binding(self, call: Call) -> tuple[Any, list[str]]:
+        """Return any binding that a call's buffers are in already, and the other outputs' names."""
+        if not call.in_place:
+            return None, list(self._outputs)
+        presents = set(call.in_place.presents.values())
+        known = self._bindings.get(call.in_place) if call.is_repeated else None
+        return known or (None, [name for name in self._outputs if name not in presents])
+
+    def _bind_buffers(self, call: Call, names: list[str]) -> Any:
+        """Return a new binding of a call's buffers, in which the outputs `names` come first."""
+        binding, own = self._session.io_binding(), call.in_place
+        for name in names if own else ():
+            binding.bind_output(name)
+        for past, buffer in own.buffers.items() if own else ():
+            assert own
+            if own.rows is None:
+                binding.bind_ortvalue_input(past, buffer)
+                binding.bind_ortvalue_output(own.presents[past], buffer)
+            else:
+                some = place_of(buffer, range(own.rows), self.device)
+                binding.bind_input(past, *some)
+                binding.bind_output(own.presents[past], *some)
+        return binding
+
+    def _run_bound(self, binding: Any, names: list[str], feeds: Values, call: Call) -> list[Any]:
+        """Run with IOBinding, so that outputs can stay on the device and caches grow in place.
+
+        Binding an output again makes onnxruntime allocate it anew, so earlier ones stay intact.
+        """
+        is_kept = call.in_place and call.is_repeated and not self._optional
+        binding = binding or self._bind_buffers(call, names)
+        if call.in_place and is_kept:
+            self._bindings[call.in_place] = binding, names
         for name, value in feeds.items():
             if isinstance(value, np.ndarray):  # bind_cpu_input refuses overridable weights
-                value = import_ort().OrtValue.ortvalue_from_numpy(
-                    np.require(value, requirements="C")
-                )
+                contiguous = value if value.flags.c_contiguous else value.copy()
+                value = import_ort().OrtValue.ortvalue_from_numpy(contiguous)
             binding.bind_ortvalue_input(name, value)
-        pasts = {call.extend[past].present: past for past in buffers}
+            feeds[name] = value  # which keeps it alive
         for name in names:
-            if (past := pasts.get(name)) is None:
-                stays = name in call.stay and name not in self._on_the_host
-                place = (self.device.memory, self.device.index) if stays else ("cpu", 0)
-                binding.bind_output(name, *place)
-            elif rows := call.extend[past].rows:
-                some = place_of(buffers[past].tensor, rows, self.device)
-                binding.bind_input(past, *some)
-                binding.bind_output(name, *some)
-            else:
-                binding.bind_ortvalue_input(past, buffers[past].tensor)
-                binding.bind_ortvalue_output(name, buffers[past].tensor)
+            stays = name in call.stay and name not in self._on_the_host
+            binding.bind_output(name, *((self.device.memory, self.device.index) if stays else ()))
         self._session.run_with_iobinding(binding, call.options)
-        binding.clear_binding_inputs()  # the outputs keep the binding alive
-        made = zip(names, binding.get_outputs(), strict=True)
-        return [buffers[pasts[name]] if name in pasts else value for name, value in made]
+        made = binding.get_outputs_as_ortvaluevector()
+        return [import_ort().OrtValue(made[index]) for index in range(len(names))]
 
     def _feed(self, name: str, value: Any) -> Any:
         """Return an input's value in a form that the session accepts.
@@ -293,8 +308,6 @@ class Stage:
         element = element_of(self._types[name])
         if element is None:
             return value
-        if isinstance(value, Buffer):
-            value = self.fetch(value)
         if name in self._shape_only and element != "string" and not self._holds(value):
             return self._allocate(name, shape_of(value), element)
         if isinstance(value, import_ort().OrtValue):

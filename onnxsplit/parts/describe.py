@@ -43,7 +43,7 @@ def describe(
     rewrites: Sequence[Applied],
     lean: bool = False,
 ) -> Manifest:
-    """Return the manifest of newly built parts, which has no checksums or divisions yet.
+    """Return the manifest of newly built parts, which has no checksums or proofs yet.
 
     `lean` says that they were planned under a cap on memory.
     """

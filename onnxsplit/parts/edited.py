@@ -93,7 +93,7 @@ def with_edited_parts(manifest: Manifest, entries: Sequence[PartEntry]) -> Manif
         roles=roles and replace(roles, inputs=[r for r in roles.inputs if r.name in kept]),
         outputs=[replace(port, type=givers[port.name][0].type) for port in manifest.outputs],
         parts=list(entries),
-        divisions={},
+        proofs={},
         caches=[replace(cache, in_place=False) for cache in manifest.caches],
     )
 

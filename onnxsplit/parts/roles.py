@@ -1,4 +1,4 @@
-"""Working out the roles from a folder's parts, where its manifest lacks them or is corrected."""
+"""Working out roles and proofs from a folder's parts, where its manifest lacks them."""
 
 from dataclasses import replace
 from functools import partial
@@ -10,6 +10,7 @@ from ..folder.manifest import Manifest, part_path
 from ..graph.flow import Flow
 from ..graph.inference import Inference
 from ..graph.known import opsets_of
+from ..independence.prove import Prover
 from ..inputs.corrections import Corrections
 from ..inputs.roles import Roles
 from ..model.model import Model, copy_of, function_id, weight_name
@@ -24,6 +25,11 @@ def roles_from_parts(folder: Path, manifest: Manifest, corrections: Corrections)
     """Find the roles of the model's inputs and outputs by analysing its joined parts."""
     model = graph_of_parts(folder, manifest)
     return find_roles(Flow(model), Inference(model, partial(ort_types, ())), corrections)
+
+
+def prover_of_parts(folder: Path, manifest: Manifest, roles: Roles) -> Prover:
+    model = graph_of_parts(folder, manifest)
+    return Prover(Flow(model), Inference(model, partial(ort_types, ())), roles)
 
 
 def graph_of_parts(folder: Path, manifest: Manifest) -> Model:

@@ -12,6 +12,7 @@ from ..graph.axis_names import axis_names
 from ..graph.flow import Flow
 from ..graph.inference import Inference
 from ..graph.value_type import Shape
+from ..independence.prove import Prover
 from ..inputs.corrections import Corrections, parse_roles
 from ..inputs.initial import load_step
 from ..inputs.roles import Roles
@@ -96,6 +97,9 @@ class Workload:
     def find_roles(self, flow: Flow) -> Roles:
         """Return the roles of a model that is only to be run, and so needs no analysis."""
         return find_roles(flow, self._inference(flow), self.corrections)
+
+    def prover(self, flow: Flow, roles: Roles) -> Prover:
+        return Prover(flow, self._inference(flow), roles)
 
     def feeds(self, roles: Roles) -> Feeds | None:
         """Return the user's inputs, with empty caches if they have none, or None if not given.

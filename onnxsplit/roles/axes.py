@@ -64,7 +64,7 @@ class Axes:
         self._static_new = next((new for new in added if not sizes.is_free(new)), None)
         self._tokens = self._find_tokens()
         self._claim_axes_by_kind()
-        self._batch, self.batch_is_guessed = self._find_batch()
+        self._batch = self._find_batch()
         self._claim_rows()
 
     @property
@@ -273,8 +273,8 @@ class Axes:
         free = (size for size in self._free(name) if size not in self._pasts and size not in width)
         return [size for size in free if not self._sizes.are_one(size, self._tokens)]
 
-    def _find_batch(self) -> tuple[int | None, bool]:
-        """Return the free size of the batch, and whether that is only a guess.
+    def _find_batch(self) -> int | None:
+        """Return the free size of the batch.
 
         It is the size that the caller gave, or else one that the caches or states share with other
         inputs, or else one that is named as a batch. Failing those, an input's first axis is taken.
@@ -290,7 +290,7 @@ class Axes:
         first = [s for name in inputs for s in self._open(name) if s == self._dims(name)[0]]
         for size in self._given("batch"):
             self._sizes.join(attested[0], size)
-        return next(iter(attested + first), None), bool(first) and not attested
+        return next(iter(attested + first), None)
 
     def _claim_rows(self) -> None:
         """Join to the batch the likeliest axis of each input that has none for it yet.

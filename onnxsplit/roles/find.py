@@ -15,7 +15,6 @@ from ..errors import InputError
 from ..graph.flow import Flow
 from ..graph.inference import Inference
 from ..graph.interface import input_ports, output_ports
-from ..graph.operators import SHAPE_READERS
 from ..inputs.corrections import Corrections
 from ..inputs.roles import (
     CACHES,
@@ -33,14 +32,12 @@ from ..inputs.roles import (
     Roles,
 )
 from ..model.model import weight_type
-from ..model.walk import all_nodes
 from ..ort.ports import Port, element_of
 from . import names
 from .axes import Axes
 from .carried import Carried, candidate_links, find_carried
 from .kinds import Readers
 from .sizes import Sizes
-from .uses import numbers_its_tokens
 
 _SINGLE, _HALF, _COARSE = 1e-4, 1e-2, 5e-2
 _QUANTISE = {"DequantizeLinear", "MatMulNBits", "QMoE", "QuantizeLinear"}
@@ -54,9 +51,7 @@ def find_roles(flow: Flow, inference: Inference, corrections: Corrections) -> Ro
     fed = [finder.of_input(port) for port in inputs]
     presents = {role.output: role for role in fed if role.output}
     made = [finder.of_output(port, presents.get(port.name)) for port in outputs]
-    scaled, is_guessed = _dynamically_quantised(flow), finder.axes.batch_is_guessed
-    is_numbered = bool(presents) and numbers_its_tokens(flow)
-    roles = Roles(fed, made, _tolerance(flow), scaled, finder.thresholds, is_guessed, is_numbered)
+    roles = Roles(fed, made, _tolerance(flow))
     try:
         roles.check(inputs, outputs)
     except ValueError as error:
@@ -82,10 +77,6 @@ class _Finder:
         fed = [port for port in inputs if port.name not in self._carried]
         self._readers = {port.name: Readers(flow, port, bool(self._carried)) for port in fed}
         self.axes = Axes(flow, self._sizes, fed, self._readers, self._carried, corrections)
-
-    @property
-    def thresholds(self) -> list[int]:
-        return self._sizes.thresholds if self.axes.has_tokens else []
 
     def of_input(self, port: Port) -> Role:
         """Return an input's role, with the caller's corrections applied."""
@@ -133,8 +124,6 @@ class _Finder:
         dims = self._sizes.of(port.name) or ()
         kind = given.get("kind") or self._kind(role, port)
         role = replace(role, kind=kind, limit=readers.limit)
-        if kind in (TOKENS, DATA):
-            role = replace(role, special=readers.special)
         if kind in (TOKENS, POSITIONS, MASK):
             tokens = axes.tokens_axis(dims)
             if tokens is None and (kind != MASK or len(dims) > 2):
@@ -190,23 +179,6 @@ class _Finder:
     @property
     def _has_fixed_lengths(self) -> bool:
         return any(each.kind in (FIXED_LENGTH_CACHE, STATE) for each in self._carried.values())
-
-
-def _dynamically_quantised(flow: Flow) -> list[str]:
-    """Return the outputs whose elements depend on a dynamically quantised value."""
-    nodes = [k for k, op in enumerate(flow.ops) if op in _QUANTISE_DYNAMICALLY]
-    for k in flow.control_flow:
-        nodes += [k for node in all_nodes([flow.nodes[k]]) if node.op_type in _QUANTISE_DYNAMICALLY]
-    pending = [name for k in nodes for name in flow.writes[k] if name not in flow.constants]
-    reached = set(pending)
-    while pending:
-        readers = (
-            k for k in flow.readers.get(pending.pop(), ()) if flow.ops[k] not in SHAPE_READERS
-        )
-        made = {name for k in readers for name in flow.writes[k]} - reached
-        reached |= made
-        pending += made
-    return [name for name in flow.declared_outputs if name in reached]
 
 
 def _tolerance(flow: Flow) -> float:

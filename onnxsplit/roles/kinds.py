@@ -18,7 +18,7 @@ from ..inputs.roles import (
 from ..ort.ports import Port, element_of
 from . import names
 from .slots import BIAS, COMPARE, expected_in
-from .uses import COMPUTE_MASKS, REARRANGE, Use, compared_values, table_rows, uses_of
+from .uses import COMPUTE_MASKS, REARRANGE, Use, table_rows, uses_of
 
 _PROJECT = re.compile("MatMul|Gemm|Normalization")
 _SAY_LITTLE = {"Cos", "Range", "ScatterElements", "ScatterND", "Sin", "Softmax"}
@@ -39,11 +39,6 @@ class Readers:
     def limit(self) -> int | None:
         """The rows of the smallest table that an integer input indexes, if it indexes one."""
         return table_rows(self._flow, self._port.name) if self.is_integer else None
-
-    @property
-    def special(self) -> list[int]:
-        """The values that the model tests an integer input to equal."""
-        return compared_values(self._flow, self._port.name) if self.is_integer else []
 
     @cached_property
     def is_named_a_mask(self) -> bool:

@@ -24,10 +24,10 @@ from ..graph.operation import Operation
 from ..graph.operators import head_size
 from ..graph.propagation import Propagation
 from ..graph.value_type import Dim, ValueType, combined_dims, value_type
-from ..model.walk import all_nodes, attribute
+from ..model.walk import attribute
 from ..ort.ports import Port
 from . import names
-from .slots import COMPARE, keeper
+from .slots import keeper
 
 _BROADCAST = {
     *("Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max"),
@@ -39,11 +39,10 @@ Dims = tuple[int | None, ...]
 
 
 class _Trace(NamedTuple):
-    """The type of each value, the sizes that each free one met, and the numbers compared."""
+    """The type of each value, and the sizes that each free one met."""
 
     types: dict[str, ValueType]
     met: dict[int, set[int]]
-    compared: dict[str, float]
 
 
 class Sizes:
@@ -83,16 +82,6 @@ class Sizes:
         """Return the sizes that some operator needs a free one to equal."""
         return self._traced.met.get(size or 0, set())
 
-    @property
-    def thresholds(self) -> list[int]:
-        """The constants that a single number is compared with, as LongRoPE does with the length."""
-        flow = self._flow
-        within = all_nodes(flow.nodes[k] for k in flow.control_flow)
-        constants = flow.constants | {n.output[0] for n in within if n.op_type == "Constant"}
-        compared = self._traced.compared
-        numbers = (compared[name] for name in compared.keys() & constants)
-        return sorted({int(number) for number in numbers if 2 <= number < math.inf})
-
     def are_apart(self, first: int, second: int) -> bool:
         """Tell whether some value has both axes, as attention's scores have queries and keys."""
         wanted = {self._same[first], self._same[second]}
@@ -128,7 +117,7 @@ class Sizes:
             if typed
         }
         tracer = _Tracer(flow, self._inference, self.dim_of)
-        return _Trace(tracer.run(inputs), tracer.met, tracer.compared)
+        return _Trace(tracer.run(inputs), tracer.met)
 
 
 class _Place(NamedTuple):
@@ -147,7 +136,6 @@ class _Tracer(Propagation):
         self._free = free
         self._named = {str(dim): size for size, dim in reversed(free.items()) if dim}
         self.met: dict[int, set[int]] = defaultdict(set)
-        self.compared: dict[str, float] = {}
 
     def infer(self, operation: Operation) -> Types:
         """Record the sizes that meet at a node, and infer its outputs as if they were equal.
@@ -175,13 +163,7 @@ class _Tracer(Propagation):
     def complete(
         self, known: Known, node: NodeProto, name: str, typed: ValueType | None
     ) -> ValueType | None:
-        """Fill what inference left open from the operator's rule, or else from the file.
-
-        Also record the known operands of a comparison or a Max that gives a single number.
-        """
-        if node.op_type in (*COMPARE, "Max") and _is_one_number(typed):
-            values = {read: known.value(read) for read in node.input}
-            self.compared |= {k: v.item() for k, v in values.items() if v is not None and v.item()}
+        """Fill what inference left open from the operator's rule, or else from the file."""
         if typed and typed.is_static:
             return typed
         operands = [known.types.get(read) for read in node.input]
@@ -207,10 +189,6 @@ class _Tracer(Propagation):
 
     def iterations(self, most: int | None, unconditional: bool) -> int | None:
         return most if unconditional else None
-
-
-def _is_one_number(typed: ValueType | None) -> bool:
-    return typed is not None and typed.is_static and math.prod(typed.sizes) == 1
 
 
 def _lined_up(operation: Operation) -> Iterator[list[_Place]]:

@@ -1,15 +1,13 @@
 """Following an input's values to the operators that read them, and to the slots that they reach."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto
 
 from ..graph.flow import Flow
 from ..graph.operators import SHAPE_READERS
-from ..model.tensors import to_array
 from ..model.walk import attribute, dense_constant
 
 REARRANGE = frozenset(
@@ -27,8 +25,6 @@ COMPUTE_MASKS = REARRANGE | {
 """`REARRANGE`, and the operators with which models work on masks, counts and positions."""
 _FIRST_IS_THE_DATA = {"Expand", "Gather", "GatherND", "Reshape", "Slice", "Squeeze", "Tile"}
 _FIRST_IS_THE_DATA |= {"ReduceMax", "ReduceSum", "Split", "Trilu", "Unsqueeze"}
-_DIVIDE = {"BitShift", "BitwiseAnd", "Div", "Floor", "Mod"}
-_COMPARE_OR_EQUATE = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _FARTHEST = 32  # nodes; what goes on for longer is the model's trunk
 
 
@@ -71,45 +67,6 @@ def uses_of(
 def table_rows(flow: Flow, name: str) -> int | None:
     """Return the rows of the smallest table of weights that an input indexes."""
     return min(filter(None, (_rows(flow, use) for use in uses_of(flow, name))), default=None)
-
-
-def compared_values(flow: Flow, name: str) -> list[int]:
-    """Return the single whole numbers that an input's values are tested to equal."""
-    found = set()
-    for use in (use for use in uses_of(flow, name) if use.node.op_type == "Equal"):
-        other = use.node.input[1 - use.slot]
-        maker = flow.nodes[flow.producer[other]] if other in flow.producer else NodeProto()
-        tensor = flow.weights[other].proto if other in flow.weights else dense_constant(maker)
-        if (number := attribute(maker, "value_int")) is not None:
-            found.add(number)
-        elif isinstance(tensor, TensorProto) and math.prod(tensor.dims) == 1:
-            value = to_array(tensor, flow.model.store).item()
-            if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
-                found.add(int(value))
-    return sorted(found)
-
-
-def numbers_its_tokens(flow: Flow) -> bool:
-    """Tell whether the positions that a Range counts are divided, or compared with a constant.
-
-    A token's own position then matters. A causal mask and a sliding window need only the distance
-    between two positions.
-    """
-
-    def has_a_constant(node: NodeProto) -> bool:
-        return any(name in flow.constants for name in node.input)
-
-    def is_a_distance(node: NodeProto) -> bool:
-        return node.op_type == "Sub" and not has_a_constant(node)
-
-    ranges = (node.output[0] for node in flow.nodes if node.op_type == "Range")
-    through = REARRANGE - {"Where"} | {"Add", "Gather", "Mul", "Sub"}
-    return any(
-        node.op_type in _DIVIDE or (node.op_type in _COMPARE_OR_EQUATE and has_a_constant(node))
-        for name in ranges
-        if name not in flow.constants
-        for node, _, _ in uses_of(flow, name, through, is_a_distance)
-    )
 
 
 def _rows(flow: Flow, use: Use) -> int | None:

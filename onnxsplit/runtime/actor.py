@@ -117,6 +117,8 @@ class StageActor:
         Ray stores each returned value separately, so an output travels only to its readers.
         """
         inputs = dict(zip(names, self._received(values, released), strict=True))
+        if call.in_place:
+            call.in_place.buffers = {name: inputs.pop(name) for name in call.in_place.presents}
         try:
             results = self._stage.run(
                 inputs, call._replace(options=call.options and run_options_with(call.options))

@@ -12,7 +12,7 @@ from ..ort.adapters import AdapterReader
 from ..ort.devices import CPU
 from ..ort.feeds import Feeds
 from ..ort.stacks import Patch, Stack
-from ..ort.stage import AnyStage, Stage
+from ..ort.stage import AnyStage, Call, Stage
 from ..ort.values import Values
 from .routing import Request, Router
 
@@ -25,6 +25,8 @@ class Chain:
         self.busy = [0.0] * len(stages)
         """The seconds that each stage has worked."""
         self._router = Router(manifest)
+        self.reads = self._router.reads
+        """The names of each part's inputs."""
         self.emitter = {p.name: k for k, part in enumerate(manifest.parts) for p in part.outputs}
         """The index of the last part to emit each value."""
         self.readers: dict[str, list[int]] = defaultdict(list)
@@ -44,19 +46,27 @@ class Chain:
     def advance(self, index: int, request: Request) -> None:
         """Run stage `index` on a request, leaving in its memory the outputs that can stay there."""
         began = time.perf_counter()
-        if index == 0 and request.call.options is not None:
-            request.adapter = self._adapters.weights(request.call.options)
+        if index == 0 and request.options is not None:
+            request.adapter = self._adapters.weights(request.options)
         stay = self._passed_in_place.difference(request.kept)
         stay.update(name for name, fed in request.kept.items() if self._stays(name, fed))
-        call = request.call._replace(
-            stay=stay.difference(request.wanted), has_adapter=bool(request.adapter)
-        )
+        stay.difference_update(request.wanted)
+        in_place = request.in_place.get(index)
+        call = Call(stay, in_place, request.is_repeated, request.options, bool(request.adapter))
         self._router.advance(index, request, partial(self.stages[index].run, call=call))
         self.busy[index] += time.perf_counter() - began
 
     def fetch(self, name: str, value: Any) -> Any:
         """Bring the value of the output `name` to the host."""
         return self.stages[self.emitter[name]].fetch(value)
+
+    def upload(self, index: int, name: str, array: Any) -> Any:
+        """Return an input as stage `index` can read it again and again, with no further copy."""
+        stage = self.stages[index]
+        if isinstance(stage, Stage) and stage.device.memory == "cpu":
+            return array
+        whole = [Patch(array, range(len(array)))]
+        return stage.stack([Stack(name, 0, None, len(array), 0, whole)])[0]
 
     def keeper(self, role: Role) -> int:
         """Return the index of the stage that copies a cache or a state.

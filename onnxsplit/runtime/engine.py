@@ -4,20 +4,22 @@ import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ..errors import RunError
-from ..ort.stage import Stage
-from .blocks import Block, thin_out
+from ..inputs.roles import Roles
+from ..ort.stage import AnyStage, Stage
 from .chain import Chain
-from .lobby import Lobby
+from .decoder.batching import DecodeScheduler
+from .decoder.kv_cache import KVCache
+from .decoder.prefill import Decoder
 from .passage import Errand, Job
 from .scheduler import Line, Scheduler
 
 
 class Engine:
-    """An open chain with its scheduler and lobby."""
+    """An open chain with its schedulers, of jobs and of decode batches."""
 
     def __init__(self, open_chain: Callable[[], Chain], max_batch: int = 1) -> None:
         self.max_batch = max_batch
@@ -25,8 +27,10 @@ class Engine:
         self._chain: Chain | None = open_chain()
         self.manifest = self._chain.manifest
         self.scheduler = Scheduler(len(self.manifest.parts))
-        self.lobby = Lobby(self.scheduler.workers, max_batch)
         stages = self._chain.stages
+        self._devices = _count_devices(stages)
+        self.batches = DecodeScheduler(self.scheduler.workers, max_batch, self._devices)
+        self._decoders: weakref.WeakValueDictionary[int, Decoder] = weakref.WeakValueDictionary()
         self._on_this_cpu = all(isinstance(s, Stage) and s.device.is_cpu for s in stages)
         self._has_thread_pools = any(isinstance(s, Stage) and s.threads != 1 for s in stages)
         if any(isinstance(s, Stage) and s.device.memory == "cuda" for s in stages):
@@ -47,25 +51,25 @@ class Engine:
                 self._chain = self._open_chain()
             return self._chain
 
-    def tidy(self, blocks: list[Block] | None = None) -> None:
-        """Queue a job in which the stages free the memory that a sequence has dropped.
+    def decoder(self, roles: Roles) -> Decoder:
+        """Return the `Decoder` that all sequences with these roles share."""
+        decoder = self._decoders.get(id(roles)) or Decoder(lambda: self.chain, roles)
+        return self._decoders.setdefault(id(roles), decoder)
 
-        `blocks` are the blocks in which the sequence had rows.
-        """
-        if blocks or not self._on_this_cpu:
+    def tidy(self, shared: KVCache | None) -> None:
+        """Have the stages free what a sequence has dropped, perhaps a row of a `shared` cache."""
+        if shared or not self._on_this_cpu:
             with suppress(RunError):  # a closed pipeline has given everything back
-                self.scheduler.submit(self._tidy(blocks or []), Line())
+                self.scheduler.submit(self._tidy([shared] if shared else []), Line())
 
-    def _tidy(self, blocks: list[Block]) -> Job[None]:
-        chain = self.chain
+    def _tidy(self, caches: list[KVCache]) -> Job[None]:
+        def work() -> None:
+            while caches:
+                self.batches.tidy(caches.pop())
+            for stage in self.chain.stages:
+                stage.stack([])
 
-        def at_stage(stage: int) -> None:
-            while own := next((block for block in blocks if block.shelf.stage == stage), None):
-                blocks.remove(own)
-                thin_out(chain, own)
-            chain.stages[stage].stack([])
-
-        yield Errand(chain, at_stage)
+        yield Errand(work)
 
     def close(self, cancel: bool = False) -> None:
         self.scheduler.close(cancel)
@@ -73,7 +77,7 @@ class Engine:
             self._chain.close()
 
     def after_fork(self) -> None:
-        """Give a forked child a new scheduler and lobby, and drop the chain if it is unsafe to use.
+        """Give a forked child new schedulers, and drop the chain if it is unsafe to use.
 
         The parent's other threads do not exist in the child, and what they had locked stays locked.
         """
@@ -84,7 +88,21 @@ class Engine:
             self._chain = None
         self._opening, self.scheduler = threading.Lock(), Scheduler(len(self.manifest.parts))
         self.scheduler.closed = closed
-        self.lobby = Lobby(self.scheduler.workers, self.max_batch)
+        self.batches = DecodeScheduler(self.scheduler.workers, self.max_batch, self._devices)
+
+
+def _count_devices(stages: Sequence[AnyStage]) -> int:
+    """Return how many stages can work at once. On the CPU, each needs cores of its own for that."""
+    local = [stage for stage in stages if isinstance(stage, Stage)]
+    others = {
+        (s.device.provider, s.device.options.get("device_id", "0"))
+        for s in local
+        if not s.device.is_cpu
+    }
+    cores = os.cpu_count() or 1
+    threads = [stage.threads or cores for stage in local if stage.device.is_cpu]
+    on_the_cpu = min(len(threads), max(cores // max(threads), 1)) if threads else 0
+    return len(stages) - len(local) + len(others) + on_the_cpu
 
 
 _ENGINES: weakref.WeakSet[Engine] = weakref.WeakSet()

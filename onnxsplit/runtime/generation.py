@@ -32,7 +32,7 @@ def time_generation(
 
     The prompts have from half of the example's tokens to all. A user who is done starts anew.
     """
-    roles = pipe._divisions.roles
+    roles = pipe._proofs.roles
     text = MadeUpText(roles, example, 1 if roles.has_rows else None)
     longest = roles.tokens_in(example) or 1
     prompts = [longest - longest * user // (2 * users) for user in range(users)]
@@ -74,8 +74,8 @@ def time_generation(
 
 def _steps(text: MadeUpText, prompt: int) -> list[Values]:
     """Return the feeds of each step: a prompt of `prompt` tokens, and then the new tokens."""
-    each = text.fixed_length or 1
-    stops = [(text.fixed_length or prompt) + each * k for k in range(_NEW_TOKENS)]
+    each = text.roles.fixed_tokens or 1
+    stops = [(text.roles.fixed_tokens or prompt) + each * k for k in range(_NEW_TOKENS)]
     first, *later = pairwise([0, *stops])
     tokens = (text.step(*span) for span in later if text.has_room(*span))
     return [text.step(*first) | text.empty_caches(), *tokens]

@@ -7,7 +7,7 @@ request, or the micro-batches or chunks of one, through all stages.
 
 import threading
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -110,17 +110,46 @@ class Passage:
         done(self._error)
 
 
-class Errand(Passage):
-    """A passage that runs no model, but has each stage's worker in turn call `work(stage)`."""
+class Errand:
+    """Some work for the first stage's worker, which runs no model."""
 
     may_run_here = False
 
-    def __init__(self, chain: Chain, work: Callable[[int], None]) -> None:
-        super().__init__(chain, [Request({}, [])])
-        self._at_stage = work
+    def __init__(self, work: Callable[[], None]) -> None:
+        self.run_here = work
 
-    def advance(self, number: int, stage: int) -> None:
-        self._at_stage(stage)
+    def start(self, workers: Workers, done: Done) -> None:
+        workers.post(0, lambda: done(error_of(self)))
+
+    def stop(self) -> None:
+        """Do nothing, since the work is short."""
+
+
+class Finished:
+    """The end of some work on another thread."""
+
+    may_run_here = True
+
+    def __init__(self, future: Future[Any]) -> None:
+        self._future = future
+
+    def run_here(self) -> None:
+        self._future.exception()
+
+    def start(self, workers: Workers, done: Done) -> None:
+        self._future.add_done_callback(lambda _: workers.post(0, partial(done, None)))
+
+    def stop(self) -> None:
+        """Do nothing, since others may need the result."""
+
+
+def error_of(awaited: Awaited) -> Exception | None:
+    """Do the work in this thread, and return its error, if any."""
+    try:
+        awaited.run_here()
+    except Exception as error:
+        return error
+    return None
 
 
 def through(chain: Chain, request: Request) -> Job[list[Any]]:

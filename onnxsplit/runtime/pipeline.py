@@ -11,20 +11,20 @@ from weakref import WeakSet
 from ..arguments import option, whole_number
 from ..errors import InputError, RunError
 from ..folder.manifest import FolderPath
-from ..inputs.corrections import parse_roles
+from ..inputs.corrections import parse_roles, parse_states
 from ..ort.feeds import Feeds
 from ..ort.sessions import Libraries
 from ..ort.values import owned
 from .batches import MicroBatches
-from .divisions import Divisions
+from .decoder.sequence import CachedSequence, OutputNames
 from .engine import Engine
 from .facts import SessionFacts
 from .futures import Answer, LoopAnswer, refused
 from .passage import Job, through
 from .placement import Devices, Threads, is_on_cpus, open_chain, open_to_run
+from .proving import Proofs
 from .routing import Request
 from .scheduler import Line
-from .sequence import CachedSequence, OutputNames
 
 
 class Pipeline(SessionFacts):
@@ -48,6 +48,8 @@ class Pipeline(SessionFacts):
         roles: Corrections of what the manifest says that some inputs are.
         max_batch: Run one-token steps of different sequences that wait together as one batch, of
             at most this many rows.
+        assume_independent: Take your word that micro-batches, chunks, batches and rewinds change
+            no output, where the graph does not show it. A small trial must still agree.
 
     Raises:
         InputError: The folder cannot be read, a part is damaged, or an argument cannot be used.
@@ -77,17 +79,18 @@ class Pipeline(SessionFacts):
         ray: str | None = None,
         roles: Mapping[str, str] | None = None,
         max_batch: int | None = None,
+        assume_independent: bool = False,
     ) -> None:
         location, manifest = open_to_run(folder)
         self._folder = location.absolute()
         corrections, on_cpus = parse_roles(roles, manifest.inputs), is_on_cpus(manifest, devices)
-        self._divisions = Divisions(self._folder, manifest, corrections, on_cpus)
+        self._proofs = Proofs(self._folder, manifest, corrections, on_cpus, assume_independent)
         if corrections:
-            _ = self._divisions.roles  # so that a wrong correction is refused now
+            _ = self._proofs.roles  # so that a wrong correction is refused now
         self._batches = None
         if micro_batch is not None:
             rows = whole_number(option("micro_batch"), micro_batch)
-            self._batches = MicroBatches(self._divisions, rows)
+            self._batches = MicroBatches(self._proofs, rows)
         placement = self._folder, devices, threads, custom_ops, ray, session_options
         most_rows = 1 if max_batch is None else whole_number(option("max_batch"), max_batch)
         self._engine = Engine(partial(open_chain, *placement), most_rows)
@@ -106,7 +109,7 @@ class Pipeline(SessionFacts):
             The values, in the order of `output_names`.
 
         Raises:
-            InputError: A name or a feed does not fit, or a batch cannot be divided.
+            InputError: A name or a feed does not fit the model.
             RunError: A part failed, or the pipeline is closed.
         """
         with self._engine.scheduler.call():
@@ -129,7 +132,7 @@ class Pipeline(SessionFacts):
             The values, in the order of `output_names`.
 
         Raises:
-            InputError: A name or a feed does not fit, or a batch cannot be divided.
+            InputError: A name or a feed does not fit the model.
             RunError: A part failed, or the pipeline is closed.
         """
         answer = self._submit(output_names, input_feed, run_options, LoopAnswer(), wait=False)
@@ -202,7 +205,9 @@ class Pipeline(SessionFacts):
         Raises:
             InputError: `states` names no input or output of the model, or a number is below 1.
         """
-        return CachedSequence(self._engine, self._divisions, states, chunk, logits_to_keep)
+        ports = self._engine.manifest.inputs, self._engine.manifest.outputs
+        proofs = self._proofs.corrected(parse_states({} if states is None else states, *ports))
+        return CachedSequence(self._engine, proofs, chunk, logits_to_keep)
 
     def close(self) -> None:
         """Finish the calls under way, in any thread, then release the sessions."""

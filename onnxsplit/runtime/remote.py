@@ -80,10 +80,14 @@ class RemoteStage:
         self.extends_in_place: bool = self._get(self._actor.extends_in_place.remote())
 
     def run(self, inputs: Mapping[str, Any], call: Call = PLAIN) -> Values:
+        outputs = self._outputs
+        if own := call.in_place:  # Ray resolves only the references that are arguments themselves
+            inputs = {**inputs, **own.buffers}
+            outputs = [name for name in outputs if name not in own.presents.values()]
+            call = call._replace(in_place=replace(own, buffers={}), is_repeated=False)
         arguments = [self._argument(name, value) for name, value in inputs.items()]
         call = call._replace(options=call.options and plain_fields(call.options))
-        settings = list(inputs), self._outputs, call
-        return self._call(self._actor.run, self._outputs, settings, arguments)
+        return self._call(self._actor.run, outputs, (list(inputs), outputs, call), arguments)
 
     def stack(self, stacks: Sequence[Stack]) -> list[Any]:
         arguments: list[Any] = []

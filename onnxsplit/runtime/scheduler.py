@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from ..errors import RunError
 from .futures import Answer
-from .passage import Awaited, Job
+from .passage import Awaited, Job, error_of
 from .workers import Workers
 
 T = TypeVar("T")
@@ -50,6 +50,7 @@ class _Entry:
     admitted: bool = False
     awaited: Awaited | None = None
     stopped: bool = False
+    is_with_workers: bool = False
     ended: SimpleQueue[None] = field(default_factory=SimpleQueue)
     """The signal to wait on for the job's end. Ctrl-C could leave the answer's own lock held."""
 
@@ -194,7 +195,7 @@ class Scheduler:
                     self._finish(entry, None, None)
             self._resume(entry, None, here)
         except BaseException as interrupt:  # only the caller's thread can be interrupted
-            self._finish(entry, None, interrupt)
+            self._fail(entry, interrupt, here)
 
     def _resume(self, entry: _Entry, error: BaseException | None, here: bool = False) -> None:
         """Run a job up to its next wait in the queues. `error` is how its last wait ended."""
@@ -205,9 +206,12 @@ class Scheduler:
                 if entry.stopped:
                     error = CancelledError()
                 elif here and awaited.may_run_here:
-                    error = _error_of(awaited)
-                else:
+                    error = error_of(awaited)
+                elif here:
                     self.workers.start()
+                    self.workers.post(0, partial(self._take_over, entry, awaited))
+                    break
+                else:
                     awaited.start(self.workers, partial(self._resume, entry))
                     break
             else:
@@ -215,8 +219,20 @@ class Scheduler:
         except StopIteration as end:
             self._finish(entry, end.value, None)
         except BaseException as failure:
-            if entry.awaited:
-                entry.awaited.stop()
+            self._fail(entry, failure, here)
+
+    def _take_over(self, entry: _Entry, awaited: Awaited) -> None:
+        """Start what a job in its caller's thread waits for, unless Ctrl-C has ended the job."""
+        with self._lock:
+            entry.is_with_workers = entry in self._entries
+        if entry.is_with_workers:
+            awaited.start(self.workers, partial(self._resume, entry))
+
+    def _fail(self, entry: _Entry, failure: BaseException, here: bool) -> None:
+        """End a job with an error. Once the workers have it, its caller may only ask it to stop."""
+        with self._lock:
+            if here and entry.is_with_workers:
+                raise failure
             self._finish(entry, None, failure)
 
     def _finish(self, entry: _Entry, result: Any, error: BaseException | None) -> None:
@@ -238,11 +254,3 @@ class Scheduler:
                 self._calling_back.append(thread)
                 return
         entry.answer.call_back()
-
-
-def _error_of(awaited: Awaited) -> Exception | None:
-    try:
-        awaited.run_here()
-    except Exception as error:
-        return error
-    return None

@@ -54,14 +54,14 @@ A sequence has all parts open at once, and a default session may copy its weight
 def verify_new(
     folder: Path, manifest: Manifest, source: Flow, workload: Workload, goal: Goal
 ) -> tuple[Verification, Manifest]:
-    """Verify parts that were just written. Also return their manifest with checksums and divisions.
+    """Verify parts that were just written. Also return their manifest with checksums and proofs.
 
     Raise Contradicted if a run refutes a shape that they declare, so that the caller can write them
     again.
     """
     with in_background(partial(checksums_of, folder, manifest.checksummed_files)) as checksums:
-        verification, divisions = _verify(folder, manifest, source, workload, goal)
-        return verification, replace(manifest, checksums=checksums(), divisions=divisions)
+        verification, proofs = _verify(folder, manifest, source, workload, goal)
+        return verification, replace(manifest, checksums=checksums(), proofs=proofs)
 
 
 def verify_stored(
@@ -88,12 +88,12 @@ def _verify_stored(
         return Verification((_without_the_model(folder, manifest, damaged),))
     names = () if manifest.checksums is None else manifest.checksummed_files
     with in_background(partial(checksums_of, folder, names)) as checksums:
-        verification, divisions = _verify(folder, manifest, source, workload)
+        verification, proofs = _verify(folder, manifest, source, workload)
         if verification.failed:  # a failed check says more than a checksum can
             return verification
         if damaged := damage(folder, manifest, checksums()):
             return _failed(damaged)
-        record(folder, manifest, checksums(), divisions)
+        record(folder, manifest, checksums(), proofs)
     return verification
 
 
@@ -104,7 +104,7 @@ def _verify(
     workload: Workload,
     goal: Goal | None = None,
 ) -> tuple[Verification, dict[str, Proof]]:
-    """Run every check, and return the verdict with the proof of each division that was tried.
+    """Run every check, and return the verdict with the proof of each way of running in pieces.
 
     `goal` is given only for parts that were just made for it. Their manifest's roles were then just
     found from the model.
@@ -136,7 +136,7 @@ def _verify(
         1 if reorders_sums and any(n.op_type in FORESTS for n in every_node(source.model)) else None
     )
     runs = Runs(folder, manifest, source, roles, workload)
-    steps = StepsCheck(folder, manifest, roles, runs)
+    steps = StepsCheck(folder, manifest, roles, runs, workload.prover(source, roles))
     outputs = OutputCheck(
         runs,
         source.model,
@@ -163,7 +163,7 @@ def _verify(
             check_sizes(folder, manifest)
     except VerificationError as error:
         return _failed(str(error)), {}
-    return Verification(tuple(checks)), steps.divisions
+    return Verification(tuple(checks)), steps.proofs
 
 
 def _failed(difference: str) -> Verification:

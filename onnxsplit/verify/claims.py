@@ -23,7 +23,7 @@ from ..parts.read import read_part
 from ..rewrite.fix_dims import FixDims
 from ..roles.carried import extends_in_place
 
-_OF_A_ROLE = ("kind", "output", "batch", "tokens", "past", "window", "additive", "limit", "special")
+_OF_A_ROLE = ("kind", "output", "batch", "tokens", "past", "window", "additive", "limit")
 
 
 def check_part(folder: Path, manifest: Manifest, entry: PartEntry, part: Model) -> None:
@@ -101,7 +101,8 @@ def check_roles(manifest: Manifest, source: Flow, found: Roles) -> None:
         listed = [(cache.input, cache.output) for cache in manifest.caches]
         if listed != [(role.name, role.output) for role in recorded.carried]:
             raise VerificationError("the manifest lists other caches than its roles do")
-        _check_limits(recorded, found)
+        if recorded.tolerance > found.tolerance:
+            _false(f"outputs may move by {recorded.tolerance:g}, and not {found.tolerance:g}")
         if all(entry.kind != FixDims.kind for entry in manifest.rewrites):  # fixing hides axes
             _check_each_role(recorded, found)
 
@@ -165,23 +166,8 @@ def _check_each_role(recorded: Roles, found: Roles) -> None:
     for claimed, actual in pairs:
         for field in _OF_A_ROLE:
             said, shown = getattr(claimed, field), getattr(actual, field)
-            if shown not in (said, None, [], DATA):
+            if shown not in (said, None, DATA):
                 _false(f"the {field} of {claimed.name!r} is {said!r}, and it is {shown!r}")
-
-
-def _check_limits(recorded: Roles, found: Roles) -> None:
-    """Check that the recorded roles restrict divisions at least as much as the found ones do.
-
-    These limits keep a request from being divided where a trial could miss the harm.
-    """
-    if recorded.tolerance > found.tolerance:
-        _false(f"outputs may move by {recorded.tolerance:g}, and not {found.tolerance:g}")
-    if scaled := set(found.dynamically_quantised) - set(recorded.dynamically_quantised):
-        _false(f"{min(scaled)!r} is not dynamically quantised, and it is")
-    if found.numbers_its_tokens and not recorded.numbers_its_tokens:
-        _false("a token's place in the cache does not count, and it may")
-    if missed := set(found.thresholds) - set(recorded.thresholds):
-        _false(f"the model computes alike beyond {min(missed)} tokens, and it may not")
 
 
 def _names(ports: Sequence[Port]) -> set[str]:

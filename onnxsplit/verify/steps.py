@@ -1,8 +1,8 @@
-"""The `steps` check, which compares a sequence with the model and tries each division.
+"""The `steps` check, which compares a sequence with the model and proves its pieces.
 
 The whole model is run on a few steps of made-up text in a plain *loop*, with its caches fed back by
-hand. A `CachedSequence` of the parts must then give the same outputs at each step. Trials then show
-which divisions hold, such as chunks and rewinds, and must not refute what the manifest records.
+hand. A `CachedSequence` of the parts must then give the same outputs at each step. The graph and a
+trial then show whether it may run in chunks, in batches or rewound. The manifest may claim no more.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,19 +17,21 @@ import numpy as np
 
 from ..errors import InputError, RunError
 from ..folder.manifest import ROLES_VERSION, Manifest
+from ..independence.prove import Prover
 from ..inputs.initial import initial_values
 from ..inputs.made_up import MadeUpText
 from ..inputs.plain import without_unwritten_rows
 from ..inputs.proofs import (
     CHUNKS,
-    CHUNKS_OF_ROWS,
-    JOINED_STEPS,
+    DECODE_BATCHES,
+    MICRO_BATCHES,
     REWIND,
     REWIND_WITHIN_A_STEP,
-    ROWS,
+    REWINDS,
     Proof,
+    odd_axes,
 )
-from ..inputs.roles import APPENDED_CACHE, FIXED, STATE, Roles
+from ..inputs.roles import APPENDED_CACHE, FIXED, Roles
 from ..ort.devices import CPU, Device
 from ..ort.difference import bytes_in, says_something
 from ..ort.feeds import Feeds
@@ -37,12 +39,13 @@ from ..ort.sessions import Settings
 from ..ort.values import Values, shape_of
 from ..probe.samples import shapes_of
 from ..progress import in_background, phase
-from ..runtime.divisions import Divisions, single_axes
+from ..runtime.batches import Run, try_rows
+from ..runtime.comparison import NoTrial, compared
+from ..runtime.decoder.prefill import Decoder
+from ..runtime.decoder.sequence import CachedSequence
+from ..runtime.decoder.trials import try_batch, try_chunks, try_rewind
 from ..runtime.engine import Engine
-from ..runtime.portions import judge, limits_for
-from ..runtime.sequence import CachedSequence
-from ..runtime.steps import Stepper
-from ..runtime.trials import NoTrial, Run, try_chunks, try_joining, try_rewind, try_rows
+from ..runtime.proving import Proofs, Trial, checked
 from .compare import CannotRun, Inconclusive, Mismatch, largest_error
 from .runs import Reference, Runs, fault_of
 
@@ -54,11 +57,10 @@ _UNLIKE, _COINCIDING, _ONE_BY_ONE = (5, 1, 1), (2, 1), (1, 1, 1)
 _LARGEST_ROWS_TRIAL = 1 << 26  # bytes of a sample's inputs and outputs
 _WORDS = {
     CHUNKS: "chunks",
-    CHUNKS_OF_ROWS: "chunks of several rows",
     REWIND: "rewinding",
     REWIND_WITHIN_A_STEP: "rewinding within a step",
-    JOINED_STEPS: "joined steps",
-    ROWS: "micro-batches",
+    DECODE_BATCHES: "decode batches",
+    MICRO_BATCHES: "micro-batches",
 }
 
 
@@ -71,22 +73,24 @@ class _Loop(NamedTuple):
 
 
 class StepsCheck:
-    """The comparison of a sequence with the model, and the proofs of the divisions tried."""
+    """The comparison of a sequence with the model, and the proofs of its pieces."""
 
-    def __init__(self, folder: Path, manifest: Manifest, roles: Roles, runs: Runs) -> None:
+    def __init__(
+        self, folder: Path, manifest: Manifest, roles: Roles, runs: Runs, prover: Prover
+    ) -> None:
         self._folder, self._roles = folder, roles
         self._manifest = replace(manifest, roles=roles, roles_version=ROLES_VERSION)
-        self._runs = runs
-        self.divisions: dict[str, Proof] = {}
+        self._runs, self._prover = runs, prover
+        self.proofs: dict[str, Proof] = {}
         self._loops: list[_Loop] = []
         self._refusal = self._single_pass = ""
 
     def describe_match(self, reference: Reference, settings: Settings, tolerance: float) -> str:
-        """Run the model and then the parts in steps, and say what matched and what may be divided.
+        """Run the model and then the parts in steps, and say what matched and what is proven.
 
         Raise Mismatch if a step differs, and Inconclusive if the steps cannot be run.
         """
-        runs, self.divisions = self._runs, {}
+        runs, self.proofs = self._runs, {}
         open_parts: Callable[[], Engine] = partial(Engine, partial(runs.chain, CPU, settings))
         with ExitStack() as stack:
             if not settings.exact:  # the model is small then, and a session loads on one core
@@ -99,8 +103,8 @@ class StepsCheck:
             engine = open_parts()
         with phase("run the parts in steps"), closing(engine):
             error = max(self._follow(engine, loop, tolerance) for loop in self._loops)
-            self._try_divisions(Stepper(engine, self._roles))
-        return f"{self._match(error)} the model in a loop{self._single_pass}; {self._divided()}"
+            self._prove_steps(engine.decoder(self._roles))
+        return f"{self._match(error)} the model in a loop{self._single_pass}; {self._proven()}"
 
     def describe_match_on(
         self, device: Device, example: Feeds, settings: Settings, tolerance: float
@@ -129,17 +133,15 @@ class StepsCheck:
         return f"{steps} within {error:.1e} of" if error else f"{steps} bit-identical to"
 
     def false_claim(self) -> str | None:
-        """Say which division the manifest records as proven but the trials refute, if any."""
-        for division, proof in self.divisions.items():
-            recorded = self._manifest.divisions.get(division, Proof(False))
-            moved = (n for n, axis in recorded.joins.items() if proof.joins.get(n, axis) != axis)
-            other_axis = next((f"{name!r} joins on another axis" for name in moved), None)
-            other_side = recorded.side != proof.side and f"rows are padded on the {proof.side}"
-            single = set(proof.need_two_rows) & recorded.joins.keys() - {*recorded.need_two_rows}
-            squeezed = single and f"{min(single)!r} has another shape in a single row"
-            fault = proof.fault_for(recorded.joins) or other_axis or other_side or squeezed
-            if recorded.held and fault:
-                return f"the manifest allows {_WORDS[division]}, but {fault}"
+        """Say which of the manifest's proofs allows more than the graph and a trial do, if any."""
+        for way, recorded in self._manifest.proofs.items():
+            found = self.proofs.get(way) or (self._prover.prove(way) if way in _WORDS else None)
+            if not found or recorded.fault:
+                continue
+            fault = found.why_not(recorded.axes, recorded.longest or 2**63, recorded.needs_plain)
+            is_alike = recorded.axes.items() <= found.axes.items() and recorded.side == found.side
+            if fault or not (is_alike and recorded.cleared == found.cleared):
+                return f"the manifest allows {_WORDS[way]}, but {fault or 'not as it says'}"
         return None
 
     def _run_loops(self, run: Run, example: Feeds) -> None:
@@ -147,11 +149,13 @@ class StepsCheck:
         self._loops = []
         has_rows = any(role.batch is not None for role in self._roles.fed)
         text = MadeUpText(self._roles, example, 1 if has_rows else None)
-        plans = [(text.fixed_length,) * 3] if text.fixed_length else [_UNLIKE, _ONE_BY_ONE]
+        plans = (
+            [(text.roles.fixed_tokens,) * 3] if text.roles.fixed_tokens else [_UNLIKE, _ONE_BY_ONE]
+        )
         if loop := next(filter(None, (self._loop(run, text, plan) for plan in plans)), None):
             self._loops.append(loop)
             self._single_pass = self._compare_with_single_pass(run, loop)
-            plan = (text.fixed_length,) * 2 if text.fixed_length else _COINCIDING
+            plan = (text.roles.fixed_tokens,) * 2 if text.roles.fixed_tokens else _COINCIDING
             pair = has_rows and self._loop(run, MadeUpText(self._roles, example, 2), plan)
             self._loops += [pair] if pair else []
 
@@ -198,7 +202,7 @@ class StepsCheck:
         """
         roles, text = self._roles, loop.text
         total = sum(roles.tokens_in(feeds) or 0 for feeds in loop.feeds)
-        if text.fixed_length or not total:
+        if text.roles.fixed_tokens or not total:
             return ""
         feeds = text.step(0, total) | text.empty_caches()
         try:
@@ -207,16 +211,15 @@ class StepsCheck:
             return ""
         presents = {role.output for role in roles.carried}
         whole = {name: value for name, value in made.items() if name not in presents}
-        portions = {name: [outputs[name] for outputs in loop.outputs] for name in whole}
-        limits = limits_for(roles, roles.tolerance)
-        if faults := judge(whole, portions, limits, "that of its single pass").faults:
-            return f", though the model's own {next(iter(faults))!r} is another in a single pass"
+        pieces = {name: [outputs[name] for outputs in loop.outputs] for name in whole}
+        if faults := compared(None, whole, pieces, roles, roles.tolerance).faults:
+            return f", though the model's own {next(iter(faults))!r} differs in a single pass"
         return ", and equal to its single pass" if whole else ""
 
     def _follow(self, engine: Engine, loop: _Loop, tolerance: float) -> float:
         """Repeat a loop's steps in a sequence of the parts, and return the largest error."""
-        divisions = Divisions(self._folder, self._manifest, {}, on_cpu=True)
-        sequence, error = CachedSequence(engine, divisions), 0.0
+        proofs = Proofs(self._folder, self._manifest, {}, on_cpu=True)
+        sequence, error = CachedSequence(engine, proofs), 0.0
         for number, (feeds, expected) in enumerate(zip(loop.feeds, loop.outputs, strict=True)):
             try:
                 results = sequence.run(
@@ -234,33 +237,24 @@ class StepsCheck:
                 raise Mismatch(f"in step {number + 1} of a sequence, {fault}") from fault
         return error
 
-    def _try_divisions(self, stepper: Stepper) -> None:
-        """Try chunks, rewinds and joined steps on the parts, and record each proof.
-
-        Chunks of several rows are rare and slow to try. So they are left to their first use, unless
-        the manifest already lists them or the first loop has several rows.
-        """
-        tolerance, text = self._roles.tolerance, self._loops[0].text
-        if not self._roles.has_tokens or single_axes(self._roles, text.step(0, 2)):
-            return
-        trials = {CHUNKS if text.rows == 1 else CHUNKS_OF_ROWS: partial(try_chunks, stepper, text)}
-        if len(self._loops) > 1 and CHUNKS_OF_ROWS in self._manifest.divisions:
-            trials[CHUNKS_OF_ROWS] = partial(try_chunks, stepper, self._loops[1].text)
-        if states := self._roles.of_kind(STATE):
-            fault = f"the state {states[0].name!r} keeps no row for each token"
-            self.divisions |= dict.fromkeys([REWIND, REWIND_WITHIN_A_STEP], Proof(False, fault))
+    def _prove_steps(self, decoder: Decoder) -> None:
+        """Prove chunks, rewinds and decode batches, with a trial of each on the parts."""
+        text = self._loops[0].text
+        self._prove(CHUNKS, partial(try_chunks, decoder, text))
+        self._prove(REWIND_WITHIN_A_STEP, partial(try_rewind, decoder, text, within=True))
+        harder = self.proofs.get(REWIND_WITHIN_A_STEP)
+        if harder and not (harder.fault or harder.otherwise):
+            self.proofs[REWIND] = harder
         else:
-            trials[REWIND_WITHIN_A_STEP] = partial(try_rewind, stepper, text, within=True)
-            trials[REWIND] = partial(try_rewind, stepper, text, within=False)
-        if text.rows == 1 and any(role.batch is not None for role in self._roles.fed):
-            trials[JOINED_STEPS] = partial(try_joining, stepper, text)
-        for division, trial in trials.items():
-            harder = self.divisions.get(REWIND_WITHIN_A_STEP) if division == REWIND else None
-            with suppress(NoTrial):
-                self.divisions[division] = harder if harder and harder.held else trial(tolerance)
+            self._prove(REWIND, partial(try_rewind, decoder, text, within=False))
+        self._prove(DECODE_BATCHES, partial(try_batch, decoder, text))
+
+    def _prove(self, way: str, trial: Trial) -> None:
+        with suppress(NoTrial):
+            self.proofs[way] = checked(self._prover.prove(way), trial, self._roles.tolerance)
 
     def try_rows(self, run: Run, reference: Reference) -> None:
-        """Try micro-batches on the smallest sample that allows a trial, and record the proof.
+        """Prove micro-batches, with a trial on the smallest sample that allows one.
 
         The trial runs the whole model, which the parts are shown to equal.
         """
@@ -281,22 +275,27 @@ class StepsCheck:
             loop = self._loops[0]
             first = loop.feeds[0] | loop.text.empty_caches()
             examples.append(first | initial_values(roles, self._manifest.inputs, first))
-        for feeds in (each for each in examples if not single_axes(roles, each)):
-            with suppress(NoTrial):
-                self.divisions[ROWS] = try_rows(run, roles, dict(feeds), roles.tolerance)
-                return
+        for feeds in (each for each in examples if not odd_axes(roles, each)):
+            if MICRO_BATCHES not in self.proofs:
+                self._prove(MICRO_BATCHES, partial(try_rows, run, roles, dict(feeds)))
 
-    def _divided(self) -> str:
-        """Name the divisions that hold for every output, and give the cause for each other one."""
+    def _proven(self) -> str:
+        """Name the ways that are proven for every output, and give the cause for each other one."""
         outputs = [role.name for role in self._roles.outputs]
-        tried = [division for division in _WORDS if division in self.divisions]
-        faults = {d: self.divisions[d].fault_for(outputs) for d in tried}
-        held = [_WORDS[division] for division, fault in faults.items() if not fault]
+        made = {way: self.proofs[way] for way in _WORDS if way in self.proofs}
+        faults = {
+            way: proof.why_not(() if way in REWINDS else outputs) for way, proof in made.items()
+        }
+        held = [_with_limit(_WORDS[way], made[way]) for way, fault in faults.items() if not fault]
         phrases = [f"proven: {', '.join(held)}"] if held else []
         for fault in dict.fromkeys(filter(None, faults.values())):
-            refused = [_WORDS[division] for division in tried if faults[division] == fault]
+            refused = [_WORDS[way] for way in made if faults[way] == fault]
             phrases.append(f"no {' or '.join(refused)}, since {fault}")
-        return "; ".join(phrases) or "no division was tried"
+        return "; ".join(phrases) or "no trial of pieces could be made"
+
+
+def _with_limit(words: str, proof: Proof) -> str:
+    return f"{words} up to {proof.longest} tokens" if proof.longest else words
 
 
 def _next_caches(roles: Roles, fed: Values, made: Values) -> Values:

@@ -15,7 +15,7 @@ from onnxsplit import InputError, Pipeline, split_to_folder
 
 from ..models.decoder import step_feeds
 from ..models.families import FAMILIES, WINDOW, WORDS
-from ..runtime.crowd import joint_steps
+from ..runtime.crowd import decode_batches
 from ..support import ROOT, assert_same, held_up, session
 
 if "ONNXSPLIT_FAMILIES" not in os.environ:
@@ -81,9 +81,9 @@ def test_a_rewind_is_right_unless_a_state_or_a_full_window_forbids_it(family, le
 
 
 @pytest.mark.filterwarnings("error")
-def test_joined_steps_equal_the_single_pass(family, monkeypatch):
+def test_decode_batches_equal_the_single_pass(family, monkeypatch):
     path, folder, _ = family
-    lengths, seen = [1, 7, WINDOW - 2, 40, 62, 100], joint_steps(monkeypatch)
+    lengths, seen = [1, 7, WINDOW - 2, 40, 62, 100], decode_batches(monkeypatch)
     texts = [np.roll(TEXT, k) for k in range(len(lengths))]
     expected = [single_pass(path, text) for text in texts]
     with Pipeline(folder, max_batch=3) as pipe:
@@ -100,7 +100,7 @@ def test_joined_steps_equal_the_single_pass(family, monkeypatch):
             for k, step in steps.items():
                 assert_same(expected[k][:, [lengths[k]]], step.result()[0], 1e-3)
                 lengths[k] += 1
-    assert seen[:3] == [(2, 2)] * 3
+    assert max(seen) == 3
 
 
 def test_the_command_needs_no_cache(family, cli, tmp_path):

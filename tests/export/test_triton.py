@@ -144,10 +144,14 @@ NUMBERS = "last = Constant<value_ints=[-1]>()  first = Constant<value_ints=[-99]
 @pytest.mark.parametrize(
     ("middle", "cut", "cause"),
     [
-        ("m = ReduceMean(a, zero)  b = Sub(a, m)", ["a"], "'y' differs"),
+        ("m = ReduceMean(a, zero)  b = Sub(a, m)", ["a"], "ReduceMean 'm' reduces over the rows"),
         ("t = Transpose<perm=[1,0,2]>(a)  b = Transpose<perm=[1,0,2]>(t)", ["t"], "'t', which"),
         ("t = Flatten<axis=2>(a)  size = Shape(x)  b = Reshape(t, size)", ["t"], "'t', which"),
-        (f"{NUMBERS}  t = {FLIP.format('a')}  b = {FLIP.format('t')}", ["t"], "'t' differs"),
+        (
+            f"{NUMBERS}  t = {FLIP.format('a')}  b = {FLIP.format('t')}",
+            ["t"],
+            "Slice 't' picks some of the rows",
+        ),
         ("q, r, z = DynamicQuantizeLinear(a)  b = DequantizeLinear(q, r, z)", ["a"], "'y'"),
     ],
 )
@@ -162,7 +166,11 @@ def test_batching_is_refused_with_the_cause(refused, tmp_path, middle, cut, caus
     [
         ("float[1,4] x", "y = MatMul(a, w)", "'x' does not have the batch"),
         ("float[b,4] x, float[4] k", "b = Add(a, k)  y = MatMul(b, w)", "'k' does not have the"),
-        ("float[n,4] x", "t = Pad(a, later)  u = Slice(t, zero, back)  y = Add(a, u)", "differs"),
+        (
+            "float[n,4] x",
+            "t = Pad(a, later)  u = Slice(t, zero, back)  y = Add(a, u)",
+            "pads the rows",
+        ),
     ],
 )
 def test_a_first_axis_that_is_no_batch_is_refused(refused, tmp_path, inputs, body, cause):

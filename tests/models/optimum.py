@@ -46,7 +46,7 @@ FAMILIES = {
     "mpt": {"max_seq_len": 256},
     "olmo2": _LLAMA,
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32},
-    "phi": _LLAMA,
+    "phi": {"intermediate_size": 48},
     "phi3": _LLAMA | {"original_max_position_embeddings": 256},
     "qwen3": _LLAMA | {"head_dim": 8},
 }

@@ -7,14 +7,13 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from onnxsplit import DeviceError, InputError, Pipeline, split_to_folder, verify_folder
+from onnxsplit import DeviceError, Pipeline, split_to_folder, verify_folder
 from onnxsplit.ort import devices, sessions
 from onnxsplit.ort.stage import Stage
 from onnxsplit.runtime.placement import open_chain
-from onnxsplit.runtime.portions import judge
 
 from ..models.decoder import causal_decoder, fused_decoder, greedy_steps, tiny_decoder
-from ..runtime.crowd import joint_steps, mill_about
+from ..runtime.crowd import decode_batches, mill_about
 from ..support import assert_same, feeds_of, normal, parse, run_model, session
 
 
@@ -90,10 +89,10 @@ def test_a_crowd_on_the_device_gets_what_each_gets_alone(
     tmp_path, device, make, first, monkeypatch
 ):
     split_to_folder(make(2), tmp_path / "out", 2, verify=False)
-    seen = joint_steps(monkeypatch)
+    seen = decode_batches(monkeypatch)
     with Pipeline(tmp_path / "out", [first or device, device], max_batch=4) as pipe:
         mill_about(pipe, make(2), seed=0, threads=4, moves=20, tolerance=2e-2)
-    assert max(users for users, _ in seen) > 1
+    assert max(seen) > 1
 
 
 def test_a_provider_that_ran_no_node_does_not_count(tmp_path, device):
@@ -153,38 +152,22 @@ def test_an_options_value_may_hold_colons(text, options):
     assert devices.parse_device(text).options == options
 
 
-def with_coarse_rounding(share_of_the_mean):
-    """A stand-in for TF32, whose rounding moves an output by 1e-2 with the size of the batch."""
-    return parse(
+@pytest.mark.filterwarnings("error")
+def test_a_trial_allows_for_a_devices_rounding(tmp_path, device):
+    """The drift stands for TF32, whose rounding moves an output by 1e-2 with the batch's size."""
+    model = parse(
         """g (float[batch,8] x) => (float[batch,8] y) {
             a = MatMul(x, w)  rows = Shape<end=1>(x)  count = Cast<to=1>(rows)
-            drift = Pow(rate, count)  b = Mul(a, drift)  mean = ReduceMean(a, first)
-            leak = Mul(mean, share)  y = Add(b, leak) }""",
+            drift = Pow(rate, count)  y = Mul(a, drift) }""",
         w=(8, 8),
         rate=np.float32(1.005),
-        first=np.int64([0]),
-        share=np.float32(share_of_the_mean),
     )
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_devices_rounding_is_not_taken_for_rows_that_affect_each_other(tmp_path, device):
-    feeds = {"x": normal(3, 8)}
-    for name, share in [("apart", 0), ("leaking", 0.01)]:
-        split_to_folder(with_coarse_rounding(share), tmp_path / name, 2, verify=False)
-    with Pipeline(tmp_path / "apart", device, micro_batch=1) as pipe:
-        assert_same(session(with_coarse_rounding(0)).run(None, feeds), pipe.run(None, feeds), 2e-2)
-    for name, place in [("apart", "cpu"), ("leaking", device)]:
-        refusal = pytest.raises(InputError, match="differs from the whole batch's")
-        with Pipeline(tmp_path / name, place, micro_batch=1) as pipe, refusal:
-            pipe.run(None, feeds)
-
-
-def test_a_label_that_coarse_rounding_flips_proves_nothing_either_way():
-    whole, pieces = {"top": np.int64([1, 2, 3])}, {"top": [np.int64([1, 2]), np.int64([4])]}
-    assert "differs" in judge(whole, pieces, {"top": 1e-4}, "the whole").fault_for(["top"])
-    coarse = judge(whole, pieces, {"top": 5e-2}, "the whole")
-    assert not coarse.fault_for(["top"]) and "flipped" in coarse.unproven(["top"])
+    split_to_folder(model, tmp_path / "out", 2, verify=False)
+    feeds, options = {"x": normal(3, 8)}, {"micro_batch": 1, "assume_independent": True}
+    with Pipeline(tmp_path / "out", device, **options) as pipe:
+        assert_same(session(model).run(None, feeds), pipe.run(None, feeds), 2e-2)
+    with Pipeline(tmp_path / "out", **options) as pipe, pytest.warns(match="pieces differed"):
+        pipe.run(None, feeds)
 
 
 @pytest.mark.parametrize("option", ["enable_cuda_graph", "trt_cuda_graph_enable"])

@@ -41,7 +41,7 @@ from ..models.decoder import (
     tiny_decoder,
 )
 from ..models.large import Builder, fused_transformer
-from ..runtime.crowd import joint_steps
+from ..runtime.crowd import decode_batches
 from ..runtime.soak import WIDTH, copying_parts, feeds_for, soak
 from ..runtime.test_under_load import FORK, PAST
 from ..support import ROOT, held_up, normal, parse, python, saved, wait_until_idle
@@ -139,7 +139,7 @@ def test_no_cache_visits_the_host_as_sequences_join_grow_rewind_and_leave(
     cuda, tmp_path, make, monkeypatch
 ):
     split_to_folder(make(), tmp_path / "out", 2)
-    seen = joint_steps(monkeypatch)
+    seen = decode_batches(monkeypatch)
     with Pipeline(tmp_path / "out", GPUS[:2], max_batch=4) as pipe:
         lengths = prompted(pipe, [126, 100, 90, 80, 70, 110, 120, 95])
         everyone = list(lengths)
@@ -149,7 +149,7 @@ def test_no_cache_visits_the_host_as_sequences_join_grow_rewind_and_leave(
             everyone[3].rewind(75)
             lengths[everyone[3]] = 75
         to_the_host = sum(count for (_, to), count in moved(cuda).items() if to == HOST)
-    rows, smallest_cache = sum(rows for _, rows in seen), 70 * HEADS * HEAD_SIZE * 2
+    rows, smallest_cache = sum(seen), 70 * HEADS * HEAD_SIZE * 2
     assert rows > 30 and to_the_host - rows * 20 * 4 < smallest_cache  # beside the logits
 
 

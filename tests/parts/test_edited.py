@@ -23,7 +23,7 @@ from onnxsplit import (
     verify_folder,
 )
 from onnxsplit.folder.manifest import open_folder
-from onnxsplit.runtime.divisions import roles_of
+from onnxsplit.runtime.proving import roles_of
 
 from ..export.test_gpus import runner
 from ..models.awkward import CASES
@@ -265,7 +265,7 @@ def test_what_was_proven_is_not_believed_of_an_edited_part(chain, edited):
     with Pipeline(edited, micro_batch=1) as pipe:
         pipe.run(None, feeds_of(chain))
     quantization.quantize_dynamic(path, path)
-    with Pipeline(edited, micro_batch=1) as pipe, pytest.raises(InputError, match="affect each"):
+    with Pipeline(edited, micro_batch=1) as pipe, pytest.warns(match="one scale over the rows"):
         pipe.run(None, feeds_of(chain))
     with pytest.raises(InputError, match="cannot batch"):
         export_folder(edited, edited.with_name("t"), to="triton", max_batch=4, allow_edited=True)

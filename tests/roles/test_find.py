@@ -1,6 +1,5 @@
 """Roles come from the graph, names only break ties, and the caller has the last word."""
 
-import numpy as np
 import pytest
 
 from onnxsplit import InputError, demo_model, inspect_model
@@ -84,12 +83,6 @@ def test_joining_or_handing_on_inputs_makes_no_cache(text):
     assert not inspect_model(parse(text)).roles.carried
 
 
-def test_a_length_that_the_model_compares_with_a_constant_is_a_threshold():
-    mix = "all = Add(seen, new)  long = Greater(all, most)  x = Where(long, e, e)"
-    assert inspect_model(stateful.summing(mix, most=np.int64(40))).roles.thresholds == [40]
-    assert inspect_model(decoder.causal_decoder()).roles.thresholds == []
-
-
 def test_the_caller_corrects_a_role_and_inspect_shows_it(cli, tmp_path):
     model = stateful.summing("x = Add(e, h)", ", float[b,1,8] h", "y = Identity(z)  hn = Abs(h)",
                              ", float[b,1,8] hn")  # fmt: skip
@@ -116,14 +109,3 @@ def test_the_caller_corrects_a_role_and_inspect_shows_it(cli, tmp_path):
 def test_a_correction_that_cannot_be_right_is_refused(roles, message):
     with pytest.raises(InputError, match=message):
         inspect_model(stateful.summing(), roles=roles)
-
-
-@pytest.mark.parametrize(
-    ("constant", "special"), [(7.0, [7]), (0.5, []), (-np.inf, []), (np.nan, [])]
-)
-def test_only_a_whole_number_is_a_value_that_the_model_looks_for(constant, special):
-    model = parse(
-        "g (int64[b,4] x) => (bool[b,4] y) <float c = {0}> { f = Cast<to=1>(x) y = Equal(f, c) }"
-    )
-    model.graph.initializer[0].float_data[0] = constant
-    assert inspect_model(model).roles.inputs[0].special == special

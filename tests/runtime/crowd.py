@@ -1,13 +1,14 @@
 """Many users of one pipeline, each held to the whole model's single pass over its own text."""
 
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from onnxsplit import RunError
-from onnxsplit.runtime.joint_step import JointStep
+from onnxsplit.runtime.chain import Chain
 
 from ..models.decoder import step_feeds
 from ..support import assert_same, held_up, session
@@ -68,15 +69,23 @@ def together(users, names=("logits",)):
         user.check(ids, answer.result())
 
 
-def joint_steps(monkeypatch):
-    """Return a list that gains, for each joint step, its number of users and its number of rows."""
-    seen, enter = [], JointStep.enter
+def decode_batches(monkeypatch):
+    """Return a list that gains the rows of each one-token batch that a pipeline's workers start."""
+    seen, advance = [], Chain.advance
 
-    def spy(step, *arguments):
-        seen.append((sum(bool(row.wanted) for row in step._rows), len(step._rows)))
-        enter(step, *arguments)
+    def spy(chain, stage, request):
+        tokens = (request.values.get(name) for name in ("input_ids", "ids", "x0", "x"))
+        rows, *others = next((each.shape for each in tokens if each is not None), (1,))
+        if (
+            threading.current_thread().name == "onnxsplit"
+            and not stage
+            and rows > 1
+            and 1 in others
+        ):
+            seen.append(rows)
+        advance(chain, stage, request)
 
-    monkeypatch.setattr(JointStep, "enter", spy)
+    monkeypatch.setattr(Chain, "advance", spy)
     return seen
 
 

@@ -9,7 +9,7 @@ from onnxsplit import Pipeline, RunError, split_to_folder
 
 from ..models.decoder import fused_decoder, step_feeds
 from ..support import assert_same, held_up, normal, parse, session
-from .crowd import joint_steps
+from .crowd import decode_batches
 
 pytestmark = pytest.mark.filterwarnings("error")
 ONE_LAYER = "base# = MatMul(x#, w#)  low# = MatMul(x#, down#)  more# = MatMul(low#, up#)"
@@ -76,8 +76,8 @@ def test_an_adapter_for_another_model_is_refused(tmp_path):
         pipe.run(None, {"x0": normal(1, 8)}, options)
 
 
-def test_chunks_and_joined_steps_take_each_sequences_own_adapter(tmp_path, monkeypatch):
-    model, seen = fused_decoder(), joint_steps(monkeypatch)
+def test_chunks_and_batches_take_each_sequences_own_adapter(tmp_path, monkeypatch):
+    model, seen = fused_decoder(), decode_batches(monkeypatch)
     model.graph.input.append(onnx.helper.make_tensor_value_info("w2", 1, [32, 96]))
     options, _adapter = activating(tmp_path / "a.onnx_adapter", w2=normal(32, 96) / 4)
     whole, chosen = session(model), [options, None] * 4
@@ -97,4 +97,4 @@ def test_chunks_and_joined_steps_take_each_sequences_own_adapter(tmp_path, monke
             empty = dict.fromkeys(pasts, np.zeros((1, 2, 0, 16), np.float32))
             (logits,) = whole.run(["logits"], step_feeds(whole, text, 0) | empty, given)
             assert_same(logits[:, -1:], answer.result()[0], 1e-4)
-    assert sum(users for users, _ in seen) == 8
+    assert sum(seen) == 8

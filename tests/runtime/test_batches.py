@@ -16,21 +16,6 @@ def folder_of(model, tmp_path):
     return tmp_path / "out"
 
 
-def test_a_label_that_one_micro_batch_flips_is_no_rounding(tmp_path):
-    model = parse(
-        """g (float16[batch,8] x) => (int32[8] alarm) {
-            a = Neg(x)  high = Greater(a, limit)  flags = Cast<to=6>(high)
-            alarm = ReduceMax<keepdims=0>(flags, rows) }""",
-        limit=np.float16(50),
-        rows=np.int64([0]),
-    )
-    x = normal(6, 8).astype(np.float16)
-    x[2, 3] = -100
-    refusal = pytest.raises(InputError, match="'alarm' differs")
-    with Pipeline(folder_of(model, tmp_path), micro_batch=2) as pipe, refusal:
-        pipe.run(None, {"x": x})
-
-
 def rows_seen(pipe, monkeypatch):
     seen, stage = [], pipe._engine.chain.stages[0]
     run = stage.run
@@ -60,8 +45,7 @@ def test_inputs_and_outputs_carry_the_batch_on_any_axis_or_on_none(batch, tmp_pa
                 "bias": normal(8),
             }
             assert_same(session(model).run(None, feeds), pipe.run(None, feeds), 1e-5)
-    trial, once_whole = [3, 2, 1], [5, 7]  # only its place marks the axis as the batch
-    assert seen[:3] == trial and sorted(seen[3:]) == [1, 1, 2, 2, 2, 2, 2, 2, *once_whole]
+    assert seen[:3] == [3, 2, 1] and sorted(seen[3:]) == [1, 1, 2, 2, 2, 2, 2, 2]  # after a trial
 
 
 @pytest.mark.parametrize(
@@ -72,14 +56,17 @@ def test_inputs_and_outputs_carry_the_batch_on_any_axis_or_on_none(batch, tmp_pa
         "y = ReduceMax(a, zero)",
     ],
 )
-def test_rows_that_affect_each_other_are_refused_even_in_a_warm_up(mixing, tmp_path):
+def test_rows_that_affect_each_other_run_whole_and_other_outputs_do_not(
+    mixing, tmp_path, monkeypatch
+):
     text = f"g (float[N,8] x) => (float[?,8] a, float[?,8] y) {{ a = MatMul(x, w)  {mixing} }}"
     model = parse(text, w=(8, 8), zero=np.int64([0]))
     with Pipeline(folder_of(model, tmp_path), micro_batch=1) as pipe:
-        for x in (np.ones((4, 8), np.float32), normal(4, 8)):
-            with pytest.raises(InputError, match=r"'y' differs from the whole batch's by \d"):
-                pipe.run(None, {"x": x})
-        assert pipe.run(["a"], {"x": normal(4, 8)})[0].shape == (4, 8)
+        feeds = {"x": normal(4, 8)}
+        with pytest.warns(RuntimeWarning, match=r"'y' is not proven: \w+ '\w' .* the rows"):
+            assert_same(session(model).run(None, feeds), pipe.run(None, feeds), 1e-5)
+        seen = rows_seen(pipe, monkeypatch)
+        assert pipe.run(["a"], feeds)[0].shape == (4, 8) and seen == [1] * 4
 
 
 def test_a_batch_of_equal_rows_is_run_whole_only_the_first_time(tmp_path, monkeypatch):
@@ -90,19 +77,25 @@ def test_a_batch_of_equal_rows_is_run_whole_only_the_first_time(tmp_path, monkey
         assert not pipe.run(None, feeds)[0].any() and seen == [1, 1, 1]
 
 
-def test_what_one_batch_did_not_show_is_still_refused(tmp_path):
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("documents", [2, 3])
+def test_an_input_without_rows_is_given_whole_whatever_its_size(tmp_path, documents):
     model = parse(
-        """g (float[n,2] x, float[m,2] docs) => (float[n,2] y, float top) {
-            t = Transpose(docs)  s = MatMul(x, t)  y = MatMul(s, docs)
-            c = Min(x, three)  top = ReduceMax<keepdims=0>(c) }""",
-        three=np.float32(3),
+        """g (float[n,2] x, float[m,2] docs) => (float[n,2] y) {
+            t = Transpose(docs)  s = MatMul(x, t)  y = MatMul(s, docs) }"""
     )
     with Pipeline(folder_of(model, tmp_path), micro_batch=1) as pipe:
-        pipe.run(None, {"x": np.float32([[5, 1], [0, 4]]), "docs": normal(3, 2)})
-        with pytest.raises(InputError, match="'top' differs"):
-            pipe.run(["top"], {"x": np.float32([[1, 1], [0, 2]]), "docs": normal(3, 2)})
-        feeds = {"x": normal(2, 2), "docs": normal(2, 2, seed=1)}  # as many documents as rows
+        feeds = {"x": normal(2, 2), "docs": normal(documents, 2, seed=1)}
         assert_same(session(model).run(["y"], feeds), pipe.run(["y"], feeds), 1e-5)
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_row_is_broadcast_to_each_micro_batch(tmp_path, monkeypatch):
+    model = parse("g (float[b,2] x, float[b,2] z) => (float[b,2] y) { a = Neg(x)  y = Add(a, z) }")
+    with Pipeline(folder_of(model, tmp_path), micro_batch=2) as pipe:
+        feeds, seen = {"x": normal(4, 2), "z": normal(1, 2)}, rows_seen(pipe, monkeypatch)
+        assert_same(session(model).run(None, feeds), pipe.run(None, feeds))
+    assert seen[-2:] == [2, 2]
 
 
 def test_a_static_batch_cannot_be_divided(tmp_path):

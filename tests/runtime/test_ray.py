@@ -13,7 +13,7 @@ from onnxsplit import DeviceError, Pipeline, RunError, split_to_folder
 
 from ..models.decoder import causal_decoder, fused_decoder, greedy_steps, step_feeds, tiny_decoder
 from ..support import assert_same, feeds_of, normal, python, session
-from .crowd import joint_steps, mill_about, together, users_of
+from .crowd import decode_batches, mill_about, together, users_of
 from .test_adapters import adaptable, tuned
 
 if not os.environ.get("RAY_USAGE_STATS_REPORT_URL") or len(socket.if_nameindex()) > 1:
@@ -90,32 +90,38 @@ def test_a_part_is_sent_to_a_node_that_does_not_share_its_path(
         assert_same(session(path).run(None, feeds_of(path)), pipe.run(None, feeds_of(path)), 1e-4)
 
 
-def test_caches_stay_in_their_actors(address, tmp_path):
+@pytest.fixture
+def fetched(monkeypatch):
+    """A list that grows with each value that the driver fetches."""
+
+    def spy(stage, value, fetch=RemoteStage.fetch):
+        values.append(fetch(stage, value))
+        return values[-1]
+
+    values = []
+    monkeypatch.setattr(RemoteStage, "fetch", spy)
+    return values
+
+
+def test_caches_stay_in_their_actors(address, tmp_path, fetched):
     split_to_folder(tiny_decoder(), tmp_path / "out", 4, verify=False)
     with Pipeline(tmp_path / "out", BOTH_NODES, ray=address) as pipe, pipe.sequence() as sequence:
         for ids, logits in greedy_steps(tiny_decoder(), [1, 2, 3], 5):
             assert_same([logits], sequence.run(["logits"], {"input_ids": ids}), 1e-4)
-        assert {type(cache.handle).__name__ for cache in sequence._held.values.values()} == {
-            "Token"
-        }
+    assert [value.ndim for value in fetched] == [3] * 5  # the logits
 
 
 @pytest.mark.parametrize("make", [causal_decoder, fused_decoder])
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_joined_steps_leave_the_caches_in_their_actors(address, tmp_path, make, monkeypatch):
-    def spy(stage, value, fetch=RemoteStage.fetch):
-        fetched.append(fetch(stage, value))
-        return fetched[-1]
-
+def test_batches_leave_the_caches_in_their_actors(address, tmp_path, make, monkeypatch, fetched):
     split_to_folder(make(), tmp_path / "out", 2)
-    seen, fetched = joint_steps(monkeypatch), []
+    seen = decode_batches(monkeypatch)
     with Pipeline(tmp_path / "out", BOTH_NODES, ray=address, max_batch=4) as pipe:
-        monkeypatch.setattr(RemoteStage, "fetch", spy)
         users = users_of(pipe, make(), [3, 62, 9, 1, 20, 7])
         for some in (users, users, users[1:], users):
             together(some)
             users[2].rewind(5)
-        assert seen[:2] == [(3, 3)] * 2 and {value.ndim for value in fetched} == {3}  # logits
+        assert max(seen) > 1 and {value.ndim for value in fetched} == {3}  # logits
         mill_about(pipe, make(), seed=0, threads=4, moves=25)
 
 

@@ -3,12 +3,13 @@
 import asyncio
 import json
 import threading
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
 from onnxsplit import InputError, Pipeline, RunError, bench_folder, split_to_folder
-from onnxsplit.ort.buffers import Buffer
+from onnxsplit.ort.stage import Stage
 
 from ..models.decoder import causal_decoder, fused_decoder, greedy_steps, step_feeds
 from ..support import ROOT, assert_same, normal, parse, python, session
@@ -85,17 +86,28 @@ def test_rewinding(decoder):
         follows(sequence, pipe, [first])
 
 
-def test_a_fused_attentions_cache_stays_in_one_buffer_that_doubles(tmp_path):
-    split_to_folder(fused_decoder(), tmp_path / "out", 2, verify=False)
-    places = set()
+def test_a_fused_attentions_cache_is_copied_only_to_grow_by_about_an_eighth(tmp_path, monkeypatch):
+    split_to_folder(fused_decoder(1), tmp_path / "out", 1, verify=False)
+    widths, stack = [], Stage._stack
+    monkeypatch.setattr(
+        Stage, "_stack", lambda *given: widths.append(given[1].width) or stack(*given)
+    )
     with Pipeline(tmp_path / "out") as pipe, pipe.sequence() as sequence:
-        for past in range(200):
+        sequence.run(["logits"], step_feeds(pipe, [1] * 800, 0))
+        for past in range(800, 1100):
             sequence.run(["logits"], step_feeds(pipe, [1], past))
-            held = sequence._held.values["past_0_key"]
-            assert isinstance(held, Buffer)
-            places.add((held.capacity, held.tensor.data_ptr()))
-        (cache,) = sequence.run(["present_0_key"], step_feeds(pipe, [1], 200))
-    assert sorted(size for size, _ in places) == [64, 128, 256] and cache.shape == (1, 2, 201, 16)
+        sizes = sorted(set(widths))
+        (cache,) = sequence.run(["present_0_key"], step_feeds(pipe, [1], 1100))
+    assert len(sizes) == 3 and cache.shape == (1, 2, 1101, 16)
+    assert all(1.12 < after / before < 1.17 for before, after in pairwise([800, *sizes]))
+
+
+def test_an_output_is_not_overwritten_by_the_next_step(decoder):
+    model, pipe = decoder
+    steps = list(greedy_steps(model, [3], 5))
+    with pipe.sequence() as sequence:
+        outputs = [sequence.run(["logits"], {"input_ids": ids})[0] for ids, _ in steps]
+    assert_same([logits for _, logits in steps], outputs, 1e-4)
 
 
 def test_steps_of_many_sequences_are_submitted_ahead_and_keep_their_order(decoder):

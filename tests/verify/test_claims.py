@@ -78,11 +78,6 @@ def roles(**claims):
         (causal_decoder, first_cache(in_place=True), "can be extended in place"),
         (fused_decoder, lambda manifest: manifest["caches"].pop(), "other caches than its roles"),
         (fused_decoder, roles(tolerance=0.5), "may move by 0.5"),
-        (
-            lambda: causal_decoder(sees="near = Less(key, span)"),
-            roles(numbers_its_tokens=False),
-            "place in the cache",
-        ),
         (fused_decoder, role("inputs", 0, limit=5), "the limit of 'input_ids' is 5"),
         (fused_decoder, role("inputs", 1, kind="data"), "the kind of 'attention_mask'"),
         (fused_decoder, role("outputs", 0, batch=1, tokens=0), "the batch of 'logits' is 1"),
@@ -94,23 +89,13 @@ def test_a_false_claim(tmp_path, make, falsify, words):
     assert words in verdict(tmp_path, make(), falsify)
 
 
-def test_rows_that_share_a_scale_may_not_be_hidden(tmp_path):
-    model = parse(
-        """g (float[b,8] x) => (float[b,8] y) {
-            q, scale, zero = DynamicQuantizeLinear(x)  a = DequantizeLinear(q, scale, zero)
-            y = MatMul(a, w) }""",
-        w=(8, 8),
-    )
-    assert "dynamically quantised" in verdict(tmp_path, model, roles(dynamically_quantised=[]), 2)
-
-
 @pytest.mark.parametrize(
     ("shape", "passes"), [([None, 2, 0, None], True), ([None, 2, 0, 8], False)]
 )
 def test_a_folder_with_no_roles_may_leave_an_empty_caches_axes_open(tmp_path, shape, passes):
     split_to_folder(fused_decoder(), tmp_path, 2, verify=False)
     manifest = json.loads((tmp_path / "manifest.json").read_text())
-    del manifest["roles"], manifest["divisions"]
+    del manifest["roles"], manifest["proofs"]
     manifest["caches"][0]["empty_shape"] = shape
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     assert verify_folder(tmp_path, fused_decoder()).passed == passes

@@ -10,7 +10,7 @@ import pytest
 
 from onnxsplit import InputError, bench_folder, split_to_folder, verify_folder
 from onnxsplit.ort.stage import Stage
-from onnxsplit.runtime import carriers
+from onnxsplit.runtime.decoder.forward import Forward
 
 from ..models import stateful
 from ..models.decoder import fused_decoder
@@ -36,44 +36,57 @@ def split(tmp_path):
     return run
 
 
-def test_it_says_what_matched_and_what_may_be_divided(split):
+def test_it_says_what_matched_and_what_is_proven(split):
     detail = check_named(split(stateful.grouped()), "steps").detail
     assert "5+1+1 tokens bit-identical to the model in a loop, and equal to its single" in detail
     assert (
-        "proven: chunks, rewinding, rewinding within a step, joined steps, micro-batches" in detail
+        "proven: chunks, rewinding, rewinding within a step, decode batches, micro-batches"
+        in detail
     )
 
 
 def test_a_model_with_no_cache_has_no_such_check_but_its_rows_are_tried(split, tmp_path):
     model = parse("g (float[b,8] x) => (float[b,8] y) { h = MatMul(x, w)  y = Abs(h) }", w=(8, 8))
     assert check_named(split(model), "steps") is None
-    divisions = json.loads((tmp_path / "out/manifest.json").read_text())["divisions"]
-    assert list(divisions) == ["rows"] and divisions["rows"]["joins"] == {"y": 0}
+    proofs = json.loads((tmp_path / "out/manifest.json").read_text())["proofs"]
+    assert list(proofs) == ["micro_batches"] and proofs["micro_batches"]["axes"] == {"y": 0}
 
 
 def test_a_sequence_that_forgets_its_cache_fails(split, tmp_path, monkeypatch):
     split(stateful.summing())
-    monkeypatch.setattr(carriers._Growing, "keep", lambda self, held, *_: held)
+    monkeypatch.setattr(Forward, "made", lambda self: {})
     check = check_named(verify_folder(tmp_path / "out"), "steps")
-    assert check.status == "failed" and "in step 2 of a sequence" in check.detail
+    assert check.status == "failed" and "in step 1 of a sequence" in check.detail
 
 
-@pytest.mark.parametrize("division", ["chunks", "rewind_within_a_step", "rows"])
-def test_a_division_that_the_manifest_falsely_allows_fails(split, tmp_path, division):
+@pytest.mark.parametrize(
+    ("way", "false"),
+    [
+        ("chunks", {"axes": {"y": 1}}),
+        ("rewind_within_a_step", {}),
+        ("micro_batches", {"axes": {"y": 0}}),
+    ],
+)
+def test_a_way_of_running_that_the_manifest_falsely_allows_fails(split, tmp_path, way, false):
     split(stateful.summing("m = ReduceMean(e, both)  x = Sub(e, m)", both=np.int64([0, 1])))
-    false = {"held": True, "joins": {"y": int(division != "rows")}}
-    edit_manifest(
-        tmp_path / "out", lambda manifest: manifest["divisions"].update({division: false})
-    )
+    edit_manifest(tmp_path / "out", lambda manifest: manifest["proofs"].update({way: false}))
     check = check_named(verify_folder(tmp_path / "out"), "steps")
     assert check.status == "failed" and "the manifest allows" in check.detail
 
 
-def test_verifying_later_records_the_divisions(split, tmp_path):
+def test_a_limit_that_the_manifest_leaves_out_fails(split, tmp_path):
+    mix = "all = Add(seen, new)  long = Greater(all, most)  far = Neg(e)  x = Where(long, far, e)"
+    detail = check_named(split(stateful.summing(mix, most=np.int64(40))), "steps").detail
+    assert "proven: chunks up to 39 tokens" in detail
+    edit_manifest(tmp_path / "out", lambda manifest: manifest["proofs"]["chunks"].pop("longest"))
+    assert "the manifest allows chunks" in str(verify_folder(tmp_path / "out"))
+
+
+def test_verifying_later_records_the_proofs(split, tmp_path):
     split(stateful.summing(), verify=False)
-    assert not json.loads((path := tmp_path / "out/manifest.json").read_text())["divisions"]
+    assert not json.loads((path := tmp_path / "out/manifest.json").read_text())["proofs"]
     assert verify_folder(tmp_path / "out").passed
-    assert json.loads(path.read_text())["divisions"]["chunks"]["held"]
+    assert json.loads(path.read_text())["proofs"]["chunks"]["axes"]
 
 
 def test_roles_that_do_not_fit_the_ports_are_damage(split, tmp_path):

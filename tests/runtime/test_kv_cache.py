@@ -20,7 +20,7 @@ def pipeline(request, tmp_path):
         assert {c.name: c.status for c in result.verification.checks}["steps"] == "passed"
         if request.param != "verified":
             manifest = json.loads((path := tmp_path / "out/manifest.json").read_text())
-            del manifest["roles"], manifest["divisions"]
+            del manifest["roles"], manifest["proofs"]
             path.write_text(json.dumps(manifest))
         return Pipeline(tmp_path / "out", threads=1)
 

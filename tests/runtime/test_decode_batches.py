@@ -3,8 +3,11 @@
 import asyncio
 import gc
 import json
+import os
 import threading
-from contextlib import nullcontext, suppress
+import weakref
+from concurrent.futures import CancelledError
+from contextlib import nullcontext
 
 import numpy as np
 import onnxruntime
@@ -22,13 +25,13 @@ from onnxsplit import (
 from onnxsplit.cli.results import bench_tables
 from onnxsplit.ort import stacks
 from onnxsplit.ort.stage import Stage
-from onnxsplit.runtime import lobby
-from onnxsplit.runtime.blocks import Block
+from onnxsplit.runtime.decoder import sequence as sequence_module
+from onnxsplit.runtime.decoder.batching import DecodeScheduler
 
 from ..models import stateful
 from ..models.decoder import causal_decoder, fused_decoder, step_feeds, tiny_decoder
 from ..support import assert_same, count_runs, held_up, normal, parse, python, wait_until_idle
-from .crowd import NO_WORD, joint_steps, mill_about, together, users_of
+from .crowd import NO_WORD, decode_batches, mill_about, together, users_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 both_kinds = pytest.mark.parametrize("make", [causal_decoder, fused_decoder])
@@ -37,7 +40,7 @@ UNEQUAL = [1, 9, 4, 30, 2, 61, 17, 5]
 
 @pytest.fixture
 def pipeline(tmp_path):
-    def opened(model, max_batch=8, parts=2, verify=False, **options):
+    def opened(model, max_batch=8, parts=2, verify=True, **options):
         split_to_folder(model, tmp_path / "out", parts, verify=verify, force=True, **options)
         return Pipeline(tmp_path / "out", threads=1, max_batch=max_batch)
 
@@ -46,7 +49,7 @@ def pipeline(tmp_path):
 
 @pytest.fixture
 def seen(monkeypatch):
-    return joint_steps(monkeypatch)
+    return decode_batches(monkeypatch)
 
 
 @pytest.fixture
@@ -57,30 +60,75 @@ def copies(monkeypatch):
     return made
 
 
-def room_in_blocks(pipe):
-    """Return the tokens that all blocks have room for, once the workers have nothing to do."""
-    wait_until_idle(pipe)
-    return sum(each.rows * each.width for each in gc.get_objects() if type(each) is Block)
+@pytest.fixture
+def bytes_in_copies(monkeypatch):
+    """A function that gives the bytes of all copies of caches that are alive, once work has ended."""
+    sizes, stack = weakref.WeakKeyDictionary(), Stage._stack
+
+    def spy(*arguments):
+        made = stack(*arguments)
+        if not isinstance(made, np.ndarray):
+            sizes[made] = made.numpy().nbytes
+        return made
+
+    def measure(pipe):
+        wait_until_idle(pipe)
+        gc.collect()
+        return sum(sizes.values())
+
+    monkeypatch.setattr(Stage, "_stack", spy)
+    monkeypatch.setattr(onnxruntime.OrtValue, "__hash__", object.__hash__)
+    return measure
+
+
+def single(tmp_path):
+    return Pipeline(tmp_path / "out", threads=1)
 
 
 @both_kinds
 @pytest.mark.parametrize("relay", [False, True])
-def test_unequal_sequences_are_joined_and_each_gets_its_own_row(pipeline, seen, make, relay):
+def test_unequal_sequences_run_in_batches_and_each_gets_its_own_row(pipeline, seen, make, relay):
     with pipeline(make(), max_batch=4, relay=relay) as pipe:
         users = users_of(pipe, make(), UNEQUAL)
-        for names in [["logits"]] * 4 + [None] * 2:  # past a buffer's 64 places
+        for names in [["logits"]] * 4 + [None] * 2:
             together(users, names)
-    assert seen == [(4, 4)] * 12
+    assert sum(seen) == 6 * 8 and max(seen) == 4
 
 
-@pytest.mark.parametrize(
-    ("parts", "max_batch", "count", "sizes"),
-    [(2, 8, 8, [4, 4]), (3, 8, 8, [3, 3, 2]), (2, 3, 8, [3, 3, 2]), (1, 8, 8, [8]), (2, 8, 2, [])],
-)
-def test_there_is_a_group_for_each_stage(pipeline, seen, parts, max_batch, count, sizes):
-    with pipeline(fused_decoder(), max_batch, parts) as pipe:
-        together(users_of(pipe, fused_decoder(), UNEQUAL[:count]))
-    assert [rows for _, rows in seen] == sizes
+@pytest.mark.parametrize(("threads", "batches"), [(2, 2), (4, 1), (None, 1)])
+def test_stages_that_share_their_cores_form_one_batch(
+    tmp_path, seen, monkeypatch, threads, batches
+):
+    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    split_to_folder(fused_decoder(), tmp_path / "out", 2)
+    with Pipeline(tmp_path / "out", threads=threads, max_batch=8) as pipe:
+        together(users_of(pipe, fused_decoder(), UNEQUAL))
+    assert len(seen) == batches and sum(seen) == len(UNEQUAL)
+
+
+def test_sequences_that_come_one_by_one_end_up_in_one_batch(pipeline, seen):
+    with pipeline(fused_decoder(), parts=1) as pipe:
+        users = users_of(pipe, fused_decoder(), UNEQUAL)
+        for count in range(1, 9):
+            together(users[:count])
+        together(users)
+    assert seen[-1] == 8
+
+
+def test_padded_caches_are_batched_by_similar_length(pipeline, seen):
+    def steps(past):
+        return step_feeds(pipe, [1], past) | {"position_ids": np.int64([[past % 200]])}
+
+    with pipeline(causal_decoder(1), parts=1) as pipe:
+        lengths, sequences = [2000, 5, 2100, 9, 7], [pipe.sequence() for _ in range(5)]
+        for sequence, past in zip(sequences, lengths, strict=True):
+            sequence.run(["logits"], steps(past) | {"past_0": normal(1, 2, past, 16)})
+        with held_up(pipe):
+            answers = [
+                s.submit(["logits"], steps(n + 1)) for s, n in zip(sequences, lengths, strict=True)
+            ]
+        assert all(answer.result() for answer in answers)
+    assert sorted(seen) == [2, 3]
 
 
 def test_it_is_off_by_default(pipeline, seen):
@@ -111,10 +159,10 @@ def test_an_absent_sequence_keeps_its_row_and_nobody_waits_for_it(pipeline, seen
         copies.clear()
         for some in ([0, 2, 3], [1, 2], [0, 1, 2, 3], [2]):
             together([users[k] for k in some])
-        assert seen[1:] == [(3, 4), (2, 2), (4, 4), (1, 1)] and not copies
+        assert not copies
         for _ in range(5):
             together([users[0], users[3]])
-        assert seen[-1] == (2, 2)
+        assert seen[-1] == 2
         together(users)
 
 
@@ -148,18 +196,20 @@ def test_a_bad_step_fails_alone_and_changes_nothing(pipeline, make):
 
 
 def test_a_step_that_does_not_fit_fails_alone(pipeline, monkeypatch):
-    def pages_for_64_tokens(shape, dtype, own_pages=stacks._own_pages):
-        if shape[2] > 64:
-            raise MemoryError("no room")
+    def pages_for_100_tokens(shape, dtype, own_pages=stacks._own_pages):
+        if shape[2] > 100:
+            raise MemoryError("Unable to allocate that")
         return own_pages(shape, dtype)
 
     with pipeline(fused_decoder(), parts=1) as pipe:
-        together(users := users_of(pipe, fused_decoder(), [5, 63, 9]))
+        users = users_of(pipe, fused_decoder(), [5, 130, 9])
+        users[1].sequence.run(["logits"], users[1].feeds([1] * 94))  # its buffers are now full
+        users[1].text += [1] * 94
         with monkeypatch.context() as scarce:
-            scarce.setattr(stacks, "_own_pages", pages_for_64_tokens)
+            scarce.setattr(stacks, "_own_pages", pages_for_100_tokens)
             with held_up(pipe):
                 first, longest, last = [user.submit([3]) for user in users]
-            with pytest.raises(RunError, match="no room"):
+            with pytest.raises(RunError, match="not enough memory"):
                 longest.result()
             users[0].check([3], first.result())
             users[2].check([3], last.result())
@@ -168,73 +218,93 @@ def test_a_step_that_does_not_fit_fails_alone(pipeline, monkeypatch):
 
 
 @both_kinds
-def test_a_failure_in_a_later_stage_loses_no_row(pipeline, make, monkeypatch):
+@pytest.mark.parametrize("method", ["stack", "run"])
+def test_a_failure_in_a_later_stage_loses_no_row(pipeline, make, monkeypatch, method):
     def refuse(*arguments, **options):
+        refusals.append(None)
         raise RunError("not now")
 
-    with pipeline(make(), parts=3) as pipe:
-        users = users_of(pipe, make(), [*UNEQUAL, 3, 8, 63, 12])
+    with pipeline(make(), parts=3, max_batch=12) as pipe:
+        users, refusals, failed = users_of(pipe, make(), [*UNEQUAL, 3, 8, 63, 12]), [], 0
         together(users[:6])
-        for method in ("stack", "run"):
-            with monkeypatch.context() as broken:
-                broken.setattr(pipe._engine.chain.stages[1], method, refuse)
-                with held_up(pipe):
-                    answers = [user.submit([3]) for user in reversed(users)]
-                for user, answer in zip(reversed(users), answers, strict=True):
-                    with suppress(RunError):
-                        user.check([3], answer.result())
+        with monkeypatch.context() as broken:
+            broken.setattr(pipe._engine.chain.stages[1], method, refuse)
+            with held_up(pipe):
+                answers = [user.submit([3]) for user in reversed(users)]
+            for user, answer in zip(reversed(users), answers, strict=True):
+                if isinstance(answer.exception(), RunError):
+                    failed += 1
+                else:
+                    user.check([3], answer.result())
+        assert refusals and (failed == len(users) or method == "stack")
+        assert [user.sequence.length for user in users] == [len(user.text) for user in users]
+        for _ in range(2):
             together(users)
 
 
-@both_kinds
-def test_memory_follows_the_open_sequences(pipeline, make):
-    gc.collect()
-    with pipeline(make(), parts=1) as pipe:
-        together(users := users_of(pipe, make(), [150, 3, 4, 5, 6, 7, 8, 9]))
-        assert room_in_blocks(pipe) >= 8 * 151
-        for user in users[:6]:
+def test_memory_follows_the_open_sequences(pipeline, bytes_in_copies):
+    slot = 6 * 2 * 16 * 4  # the bytes of one token in all caches
+    with pipeline(fused_decoder(), parts=1) as pipe:
+        together(users := users_of(pipe, fused_decoder(), [800, 3, 4, 5, 6, 7]))
+        assert 6 * 801 * slot <= bytes_in_copies(pipe) <= 1.17 * 6 * 801 * slot
+        for user in users[:4]:
             user.close()
-        assert room_in_blocks(pipe) <= 2 * 64
-        together(users[6:])
-        users[6].sequence.reset()
+        assert bytes_in_copies(pipe) <= 2 * 100 * slot
+        together(users[4:])
+        users[4].sequence.reset()
         del users, user
-        assert room_in_blocks(pipe) == 0
+        assert bytes_in_copies(pipe) == 0
 
 
 @both_kinds
-def test_the_collector_may_close_a_sequence_while_rows_are_dealt(pipeline, make, monkeypatch):
-    def seat_and_collect(*arguments, seat=lobby._seat):
-        seat(*arguments)
+def test_the_collector_may_close_a_sequence_while_rows_are_moved(pipeline, make, monkeypatch):
+    def stack_and_collect(*arguments, stack=Stage._stack):
         while garbage:
             garbage.pop().close()
+        return stack(*arguments)
 
     with pipeline(make(), parts=1) as pipe:
-        together(users := users_of(pipe, make(), [3, 20, 7, 11]))
+        together((users := users_of(pipe, make(), [3, 20, 7, 11, 5]))[:4])
         garbage = [users.pop(1)]
-        monkeypatch.setattr(lobby, "_seat", seat_and_collect)
+        monkeypatch.setattr(Stage, "_stack", stack_and_collect)
         together(users)
         assert not garbage
         together(users)
 
 
 @both_kinds
-def test_ctrl_c_at_the_lobbys_door_takes_no_stage_out_of_use(pipeline, make, monkeypatch):
-    def enter_and_interrupt(*arguments, enter=lobby.Lobby.enter):
-        with held_up(pipe):
-            enter(*arguments)
-            raise KeyboardInterrupt
+def test_ctrl_c_in_a_waiting_step_leaves_all_sequences_sound(pipeline, make, monkeypatch):
+    def arrive_and_interrupt(*arguments, arrive=DecodeScheduler.arrive):
+        arguments[1].stop()
+        arrive(*arguments)
 
     with pipeline(make(), parts=1) as pipe:
         together(users := users_of(pipe, make(), [3, 20, 7]))
-        wait_until_idle(pipe)
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(lobby.Lobby, "enter", enter_and_interrupt)
+        with monkeypatch.context() as patch, pytest.raises(CancelledError):
+            patch.setattr(DecodeScheduler, "arrive", arrive_and_interrupt)
             users[0].run([1])
         together(users[1:])
         together(users)
 
 
-def test_a_long_prompt_delays_joined_steps_by_one_chunk(pipeline, seen):
+def test_a_first_use_trial_holds_up_no_other_step(pipeline, monkeypatch):
+    def slow_trial(*arguments, trial=sequence_module.try_batch):
+        begun.set()
+        assert may_end.wait(60)
+        return trial(*arguments)
+
+    begun, may_end = threading.Event(), threading.Event()
+    monkeypatch.setattr(sequence_module, "try_batch", slow_trial)
+    with pipeline(fused_decoder(), verify=False) as pipe:
+        waiting, other = users_of(pipe, fused_decoder(), [3, 4])
+        answer = waiting.submit([1])
+        assert begun.wait(60)
+        other.check([1, 2], other.submit([1, 2]).result(60))
+        may_end.set()
+        waiting.check([1], answer.result())
+
+
+def test_a_long_prompt_delays_a_batch_by_one_chunk(pipeline, seen):
     with pipeline(fused_decoder(), parts=1) as pipe:
         together(users := users_of(pipe, fused_decoder(), [3, 4, 5]))
         (late,) = users_of(pipe, fused_decoder(), [9], chunk=4)
@@ -266,7 +336,7 @@ def test_an_event_loop_and_run_options(pipeline, seen):
         answers = asyncio.run(step(users))
     users[0].check([1], answers[0])
     users[1].check([1], answers[1])
-    assert [type(each) for each in answers[2:]] == [RunError] * 2 and seen == [(2, 2)] * 2
+    assert [type(each) for each in answers[2:]] == [RunError] * 2 and seen == [2, 2]
 
 
 @both_kinds
@@ -274,23 +344,23 @@ def test_an_event_loop_and_run_options(pipeline, seen):
 def test_a_crowd_gets_what_each_gets_alone(pipeline, seen, make, seed):
     with pipeline(make(), max_batch=3 + 2 * seed, parts=1 + seed) as pipe:
         mill_about(pipe, make(), seed)
-    assert max(users for users, _ in seen) > 1
+    assert max(seen) > 1
 
 
 @pytest.mark.parametrize(
     "make",
     [stateful.grouped, lambda: stateful.grouped(counted=False), lambda: stateful.windowed(4)],
 )
-def test_lengths_from_counts_and_windowed_caches(pipeline, seen, make):
+def test_lengths_from_counts_and_windowed_caches(pipeline, tmp_path, seen, make):
     def feeds(user, past, new):
         counts = {"last": np.int32([past + new - 1]), "total": np.array(past + new, np.int32)}
         lengths = counts if "last" in names else {"valid": np.ones((1, past + new), np.int64)}
         return lengths | {"x0": normal(1, new, 32, seed=100 * user + past)}
 
     lengths = [1, 3, 6, 11]
-    with pipeline(make(), parts=1) as pipe, Pipeline(pipe._divisions._folder) as single:
+    with pipeline(make(), parts=1) as pipe, single(tmp_path) as alone:
         names = [port.name for port in pipe.get_inputs()]
-        pairs = [(pipe.sequence(), single.sequence()) for _ in lengths]
+        pairs = [(pipe.sequence(), alone.sequence()) for _ in lengths]
         for user, pair in enumerate(pairs):
             for sequence in pair:
                 sequence.run(["y"], feeds(user, 0, lengths[user]))
@@ -300,12 +370,12 @@ def test_lengths_from_counts_and_windowed_caches(pipeline, seen, make):
             for k, answer in answers.items():
                 assert_same(pairs[k][1].run(["y"], feeds(k, lengths[k], 1)), answer.result(), 1e-4)
                 lengths[k] += 1
-    assert [users for users, _ in seen] == [4, 4, 4, 3, 4, 4, 4]
+    assert len(seen) == 7 and min(seen) >= 3
 
 
-def in_pairs(pipe, single, steps):
-    """Each step has feeds for each sequence. They are joined in `pipe`, and not in `single`."""
-    pairs = [(pipe.sequence(), single.sequence()) for _ in steps[0]]
+def in_pairs(pipe, alone, steps):
+    """Each step has feeds for each sequence. They run in batches in `pipe`, and not in `alone`."""
+    pairs = [(pipe.sequence(), alone.sequence()) for _ in steps[0]]
     for feeds in steps:
         with held_up(pipe):
             answers = [pair[0].submit(["y"], each) for pair, each in zip(pairs, feeds, strict=True)]
@@ -314,7 +384,7 @@ def in_pairs(pipe, single, steps):
 
 
 @pytest.mark.parametrize("past", [0, 2])
-def test_a_joined_sequence_may_be_fed_other_caches(pipeline, past):
+def test_a_batched_sequence_may_be_fed_other_caches(pipeline, tmp_path, past):
     def feeds(user, past):
         return {"x0": normal(1, 1, 32, seed=9 * user + past), "valid": np.ones((1, past + 1), int)}
 
@@ -323,18 +393,18 @@ def test_a_joined_sequence_may_be_fed_other_caches(pipeline, past):
     for k in range(3):
         steps[4 + k][1] = feeds(1, past + k) | ({} if k else caches)
     model = stateful.grouped()
-    with pipeline(model, parts=1) as pipe, Pipeline(pipe._divisions._folder) as single:
-        in_pairs(pipe, single, steps)
+    with pipeline(model, parts=1) as pipe, single(tmp_path) as alone:
+        in_pairs(pipe, alone, steps)
 
 
-def test_a_fed_state_shows_no_length_and_a_warning_says_so(pipeline, seen):
+def test_a_fed_state_shows_no_length_and_a_warning_says_so(pipeline, tmp_path, seen):
     steps = [[{"x": normal(1, 4, 1, seed=9 * user + k)} for user in range(3)] for k in range(5)]
     steps[3][1]["before"] = normal(1, 4, 2)
     model = stateful.convolving()
     warned = pytest.warns(RuntimeWarning, match="do not show their number of tokens")
-    with pipeline(model, parts=1) as pipe, Pipeline(pipe._divisions._folder) as single, warned:
-        in_pairs(pipe, single, steps)
-    assert [users for users, _ in seen] == [3, 3, 2, 2]
+    with pipeline(model, parts=1) as pipe, single(tmp_path) as alone, warned:
+        in_pairs(pipe, alone, steps)
+    assert seen == [3, 3, 2, 2]
 
 
 def test_caches_of_several_rows_are_not_taken_for_one(pipeline):
@@ -347,7 +417,7 @@ def test_caches_of_several_rows_are_not_taken_for_one(pipeline):
         assert isinstance(mistaken.exception(), RunError)
 
 
-def test_encoder_outputs_are_joined_once_for_a_group(pipeline, seen, monkeypatch):
+def test_encoder_outputs_are_put_together_once_for_a_batch(pipeline, tmp_path, seen, monkeypatch):
     model = parse(
         """g (float[b,s,4] x, float[b,frames,4] encoder_hidden_states, float[b,1,4] h)
             => (float[b,s,4] y, float[b,1,4] after) {
@@ -360,16 +430,16 @@ def test_encoder_outputs_are_joined_once_for_a_group(pipeline, seen, monkeypatch
     for seed, feeds in enumerate([*steps[0], steps[4][2]]):
         feeds["encoder_hidden_states"] = normal(1, 50, 4, seed=seed)
     fed, run = [], Stage.run
-    monkeypatch.setattr(Stage, "run", lambda *a, **named: fed.append(a[1]) or run(*a, **named))
     roles = {"x": "data:tokens=1", "encoder_hidden_states": "fixed", "h": "state:output=after"}
-    with pipeline(model, parts=1, roles=roles) as pipe, Pipeline(pipe._divisions._folder) as single:
-        in_pairs(pipe, single, steps)
+    with pipeline(model, parts=1, roles=roles) as pipe, single(tmp_path) as alone:
+        monkeypatch.setattr(Stage, "run", lambda *a, **named: fed.append(a[1]) or run(*a, **named))
+        in_pairs(pipe, alone, steps)
     batches = {id(each["encoder_hidden_states"]) for each in fed if len(each["x"]) == 3}
-    assert seen == [(3, 3)] * 6 and len(batches) == 2
+    assert seen == [3] * 6 and len(batches) == 2
 
 
 @pytest.mark.parametrize(
-    ("sees", "is_joined"),
+    ("sees", "is_batched"),
     [
         ("first = Sub(query, span)  near = Greater(key, first)", True),
         ("gap = Sub(query, key)  near = Less(gap, span)", True),
@@ -378,16 +448,22 @@ def test_encoder_outputs_are_joined_once_for_a_group(pipeline, seen, monkeypatch
     ],
     ids=["window", "distance", "chunked", "sinks"],
 )
-def test_a_mask_that_numbers_the_tokens_is_not_padded_on_the_left(pipeline, seen, sees, is_joined):
+def test_a_mask_that_numbers_the_tokens_is_not_padded_on_the_left(pipeline, seen, sees, is_batched):
     model = causal_decoder(sees=sees)
-    warned = nullcontext() if is_joined else pytest.warns(RuntimeWarning, match="by its place")
+    warned = (
+        nullcontext()
+        if is_batched
+        else pytest.warns(RuntimeWarning, match="computes with a length or a position")
+    )
     with pipeline(model, parts=1, verify=True) as pipe, warned:
         together(users_of(pipe, model, [13, 30, 20]))
-    assert bool(seen) == is_joined
+    assert bool(seen) == is_batched
 
 
-@pytest.mark.parametrize(("drift", "is_joined"), [(1.08, True), (2, False)])
-def test_coarse_rounding_may_move_a_cache_further_than_the_logits(pipeline, seen, drift, is_joined):
+@pytest.mark.parametrize(("drift", "is_batched"), [(1.08, True), (2, False)])
+def test_coarse_rounding_may_move_a_cache_further_than_the_logits(
+    pipeline, tmp_path, seen, drift, is_batched
+):
     """The state stands for a deep layer's cache in int4, whose rounding depends on the batch."""
     model = parse(
         """g (int64[b,s] ids, float[b,1,8] h) => (float[b,s,8] y, float[b,1,8] after) {
@@ -400,12 +476,15 @@ def test_coarse_rounding_may_move_a_cache_further_than_the_logits(pipeline, seen
         drift=np.float32(drift),
         time=np.int64([1]),
     )
-    steps = [[{"ids": np.int64([[user + k]])} for user in range(3)] for k in range(2)]
-    warned = nullcontext() if is_joined else pytest.warns(RuntimeWarning, match="'after' differs")
-    pipe = pipeline(model, parts=1, roles={"h": "state:output=after"})
-    with pipe, Pipeline(pipe._divisions._folder) as single, warned:
-        in_pairs(pipe, single, steps)
-    assert bool(seen) == is_joined
+    steps = [[{"ids": np.int64([[user + k]])} for user in range(3)] for k in range(3)]
+    warned = (
+        nullcontext() if is_batched else pytest.warns(RuntimeWarning, match="'after'.* differed")
+    )
+    pipeline(model, parts=1, roles={"h": "state:output=after"}).close()
+    pipe = Pipeline(tmp_path / "out", max_batch=8, assume_independent=True)
+    with pipe, single(tmp_path) as alone, warned:
+        in_pairs(pipe, alone, steps)
+    assert bool(seen) == is_batched
 
 
 def masks_of_padding(pipe, ids, past):
@@ -422,12 +501,14 @@ def in_two_rows(pipe, ids, past):
 @pytest.mark.parametrize(
     ("make", "feeds", "cause"),
     [
-        (tiny_decoder, step_feeds, "'logits' differs from its own"),
+        (tiny_decoder, step_feeds, "Softmax 'odds0' is not shown to hide padding"),
         (causal_decoder, masks_of_padding, "'attention_mask' has padding"),
         (fused_decoder, in_two_rows, "several rows"),
     ],
 )
-def test_what_is_not_proven_runs_singly_with_one_warning(pipeline, make, feeds, cause, verify):
+def test_what_is_not_proven_runs_singly_with_one_warning(
+    pipeline, tmp_path, make, feeds, cause, verify
+):
     def answers(pipe):
         sequences, lengths = [pipe.sequence() for _ in range(4)], [2, 5, 3, 8]
         for sequence, length in zip(sequences, lengths, strict=True):
@@ -442,8 +523,8 @@ def test_what_is_not_proven_runs_singly_with_one_warning(pipeline, make, feeds, 
 
     with pipeline(make(), verify=verify) as pipe, pytest.warns(RuntimeWarning) as caught:
         found = list(answers(pipe))
-    with Pipeline(pipe._divisions._folder, threads=1) as single:
-        assert_same(list(answers(single)), found)
+    with single(tmp_path) as alone:
+        assert_same(list(answers(alone)), found)
     assert len(caught) == 1 and "steps run singly" in str(caught[0].message)
     assert cause in str(caught[0].message)
 
@@ -456,25 +537,26 @@ def test_verification_records_the_side_and_catches_a_false_one(pipeline, tmp_pat
     assert len(runs) == 1  # and so no trial
     path = tmp_path / "out/manifest.json"
     manifest = json.loads(path.read_text())
-    assert manifest["divisions"]["joined_steps"]["side"] == side
-    manifest["divisions"]["joined_steps"]["side"] = "right" if side == "left" else "left"
+    assert manifest["proofs"]["decode_batches"]["side"] == side
+    manifest["proofs"]["decode_batches"]["side"] = "right" if side == "left" else "left"
     path.write_text(json.dumps(manifest))
-    assert f"padded on the {side}" in str(verify_folder(tmp_path / "out", make()))
+    assert "the manifest allows decode batches" in str(verify_folder(tmp_path / "out", make()))
 
 
 def test_bad_feeds_do_not_spoil_the_trial(pipeline, seen):
-    with pipeline(fused_decoder(), parts=1) as pipe:
+    with pipeline(fused_decoder(), parts=1, verify=False) as pipe:
         users = users_of(pipe, fused_decoder(), [2, 5])
         feeds = users[0].feeds([1])
         with pytest.raises(RunError):
             users[0].sequence.run(["logits"], feeds | {"input_ids": np.float32([[1]])})
         with pytest.raises(InputError, match="no output 'logit'"):
             users[0].sequence.run(["logit"], feeds)
+        users[0].run([1])
         together(users)
-    assert seen == [(2, 2)]
+    assert seen == [2]
 
 
-def test_a_forked_child_goes_on_with_joined_sequences(pipeline, tmp_path):
+def test_a_forked_child_goes_on_with_batched_sequences(pipeline, tmp_path):
     pipeline(fused_decoder()).close()
     program = """if True:
         import os, sys, onnxsplit
@@ -495,7 +577,7 @@ def test_bench_times_users_who_generate_at_once(seen, tmp_path):
     found = bench_folder(tmp_path / "out", model, sequences=8, max_batch=4, seconds=0)
     assert 0 < found.median_between_tokens <= found.p99_between_tokens
     assert found.tokens_per_second > 0 < found.time_to_first_token
-    assert 1 < max(users for users, _ in seen) <= 4
+    assert 1 < max(seen) <= 4
     assert "between tokens, 99th percentile" in bench_tables(found)
 
 

@@ -1,4 +1,4 @@
-"""A step or a batch is divided only where that is proven, by verification or by a trial."""
+"""A step or a batch runs in pieces only where the graph shows it, and a trial agrees."""
 
 import json
 import warnings
@@ -23,10 +23,12 @@ GROWING_SCALE = "all = Add(seen, new)  top = Max(all, most)  f = Cast<to=1>(top)
 COUNTS_AN_ID = """found = Equal(ids, special)  ones = Cast<to=1>(found)  so_far = CumSum(ones, one)
     tall = Unsqueeze(so_far, at2)  x = Add(e, tall)"""
 
-DIVIDED = {
+IN_CHUNKS = {
     "a source as long as the prompt": (stateful.summing(*MEMORY), {"memory": normal(1, 22, 8)}),
     "a scalar offset": (stateful.with_an_offset(), {"n": np.array(0)}),
     "lengths": (stateful.summing(LENGTHS, ", int64[b] n"), {"n": np.array([22])}),
+    "a threshold that it stays below": (stateful.summing(LONG_ROPE, most=np.int64(30)), {}),
+    "a scale that has yet to grow": (stateful.summing(GROWING_SCALE, most=np.int64(30)), {}),
     "the last token's logits": (
         stateful.summing(head="y = Gather<axis=1>(z, i)", i=np.int64(-1)),
         {},
@@ -42,15 +44,19 @@ WHOLE = {
     "logits to keep": (
         stateful.summing(inputs=", int64[1] n", head=KEEP),
         {"n": np.array([3])},
-        "what 'n' should be in a chunk",
+        "Slice 'y' picks some of the tokens",
     ),
-    "the last two logits": (stateful.summing(head=KEEP, n=np.int64([2])), {}, "do not join"),
-    "the last 16 logits": (stateful.summing(head=KEEP, n=np.int64([16])), {}, "up to some length"),
-    "a pooled output": (stateful.summing(head="y = ReduceMean(z, at1)"), {}, "'y' differs"),
+    "the last two logits": (stateful.summing(head=KEEP, n=np.int64([2])), {}, "Slice 'y' picks"),
+    "the last 16 logits": (stateful.summing(head=KEEP, n=np.int64([16])), {}, "beyond 16 tokens"),
+    "a pooled output": (
+        stateful.summing(head="y = ReduceMean(z, at1)"),
+        {},
+        "ReduceMean 'y' reduces",
+    ),
     "tokens that look ahead": (
         stateful.summing("m = ReduceMean(e, at1)  x = Sub(e, m)"),
         {},
-        "'y' differs",
+        "ReduceMean 'm' reduces over the tokens",
     ),
     "dynamic quantisation of one range": (
         stateful.summing(
@@ -62,17 +68,17 @@ WHOLE = {
     "a special id that later tokens count": (
         stateful.summing(COUNTS_AN_ID, special=IDS[0, 2]),
         {},
-        "'y' differs",
+        "CumSum 'so_far' counts along the tokens",
     ),
     "a scale that grows with long prompts": (
         stateful.summing(GROWING_SCALE, most=np.int64(20)),
         {},
-        "reaches 20 tokens",
+        "beyond 20 tokens",
     ),
     "long prompts computed otherwise": (
         stateful.summing(LONG_ROPE, most=np.int64(20)),
         {},
-        "reaches 20 tokens",
+        "beyond 19 tokens",
     ),
 }
 
@@ -87,9 +93,9 @@ def pipeline(request, tmp_path):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("case", DIVIDED)
+@pytest.mark.parametrize("case", IN_CHUNKS)
 def test_a_step_in_chunks(pipeline, case):
-    model, side = DIVIDED[case]
+    model, side = IN_CHUNKS[case]
     feeds = {"ids": IDS} | side
     with pipeline(model) as pipe:
         pipe.sequence(chunk=4).run(["y"], feeds)
@@ -111,8 +117,8 @@ def test_a_step_that_runs_whole_with_one_warning(pipeline, case):
 
 def test_a_recorded_proof_needs_no_trial_and_a_corrected_role_does(tmp_path):
     split_to_folder(stateful.summing(), tmp_path / "out", 2)
-    divisions = json.loads((tmp_path / "out/manifest.json").read_text())["divisions"]
-    assert divisions["chunks"]["joins"] == {"y": 1, "grown": None}
+    proofs = json.loads((tmp_path / "out/manifest.json").read_text())["proofs"]
+    assert proofs["chunks"]["axes"] == {"y": 1, "grown": None}
     for roles, is_tried in (None, False), ({"ids": "tokens"}, True):
         with Pipeline(tmp_path / "out", roles=roles) as pipe:
             runs = count_runs(pipe)
@@ -122,15 +128,19 @@ def test_a_recorded_proof_needs_no_trial_and_a_corrected_role_does(tmp_path):
 
 def test_a_wrong_correction_costs_speed_and_no_answer(pipeline):
     model, feeds = stateful.with_an_offset(), {"ids": IDS, "n": np.array(0)}
-    with pipeline(model, roles={"n": "fixed"}) as pipe, pytest.warns(match="'y' differs"):
+    with (
+        pipeline(model, roles={"n": "fixed"}) as pipe,
+        pytest.warns(match="a length or a position"),
+    ):
         outputs = pipe.sequence(chunk=4).run(None, feeds)
     assert_same(session(model).run(None, feeds | EMPTY), outputs, 1e-4)
 
 
-def test_a_trial_on_nan_proves_nothing(tmp_path):
+def test_a_trial_on_nan_does_not_bear_out_the_callers_word(tmp_path):
     head = "size = Abs(z)  low = Neg(size)  y = Log(low)"
     split_to_folder(stateful.summing(head=head), tmp_path / "out", 2, verify=False)
-    with Pipeline(tmp_path / "out") as pipe, pytest.warns(match="proves nothing"):
+    assuming = Pipeline(tmp_path / "out", assume_independent=True)
+    with assuming as pipe, pytest.warns(match="shows nothing"):
         pipe.sequence(chunk=4).run(["y"], {"ids": IDS})
 
 
@@ -160,29 +170,46 @@ def test_padding_that_counts_give_is_not_chunked(pipeline):
             assert len(said) == (last == 5)
 
 
-def test_a_join_that_one_token_hides_is_not_used_for_more(pipeline):
-    model = parse(
-        """g (float[b,s,8] x) => (float[?,8] y) {
-            h = MatMul(x, w)  t = Transpose<perm=[1,0,2]>(h)  y = Reshape(t, flat) }""",
-        w=(8, 8),
-        flat=np.int64([-1, 8]),
-    )
-    with pipeline(model, micro_batch=1) as pipe, pytest.raises(InputError, match="'y' differs"):
-        feeds = {"x": normal(4, 1, 8)}
-        assert_same(session(model).run(None, feeds), pipe.run(None, feeds), 1e-5)
-        pipe.run(None, {"x": normal(4, 3, 8)})
+def test_the_callers_word_stands_for_the_graphs_and_not_for_the_trial(pipeline):
+    """Det has no rule, and a mean over the tokens is wrong in chunks."""
+    unknown = "m = Reshape(e, squares)  d = Det(m)  u = Unsqueeze(d, at2)  t = Tile(u, times)  r = Reshape(t, back)  x = Add(e, r)"
+    shapes = {"squares": [0, 0, 2, 2, 2], "times": [1, 1, 4, 1], "back": [0, 0, 8]}
+    model = stateful.summing(unknown, **{name: np.int64(each) for name, each in shapes.items()})
+    expected = session(model).run(["y"], {"ids": IDS} | EMPTY)
+    with pipeline(model) as pipe, pytest.warns(match="Det 'd' has no rule"):
+        pipe.sequence(chunk=4).run(["y"], {"ids": IDS})
+    with pipeline(model, assume_independent=True) as pipe:
+        pipe.sequence(chunk=4).run(["y"], {"ids": IDS})
+        runs = count_runs(pipe)
+        assert_same(expected, pipe.sequence(chunk=4).run(["y"], {"ids": IDS}), 1e-4)
+        assert len(runs) == 6
+    wrong = pipeline(WHOLE["tokens that look ahead"][0], assume_independent=True)
+    with wrong as pipe, pytest.warns(match="in a trial, its pieces differed"):
+        pipe.sequence(chunk=4).run(["y"], {"ids": IDS})
 
 
-def test_a_last_micro_batch_that_loses_its_axis_is_refused(pipeline):
-    model = parse("g (float[b,8] x) => (float[] y) { h = MatMul(x, w)  y = Squeeze(h) }", w=(8, 8))
-    with pipeline(model, micro_batch=2) as pipe:
-        feeds = {"x": normal(4, 8)}
-        assert_same(session(model).run(None, feeds), pipe.run(None, feeds), 1e-5)
-        with pytest.raises(InputError, match="one row cannot give 'y'"):
-            pipe.run(None, {"x": normal(5, 8)})
+def test_what_an_earlier_release_recorded_as_held_is_not_trusted(tmp_path):
+    model = stateful.summing(LONG_ROPE, most=np.int64(20))
+    split_to_folder(model, tmp_path / "out", 2)
+    manifest = json.loads((path := tmp_path / "out/manifest.json").read_text())
+    del manifest["proofs"]
+    manifest["divisions"] = {"chunks": {"held": True, "joins": {"y": 1, "grown": None}}}
+    path.write_text(json.dumps(manifest))
+    with Pipeline(tmp_path / "out") as pipe, pytest.warns(match="beyond 19 tokens"):
+        outputs = pipe.sequence(chunk=4).run(["y"], {"ids": IDS})
+    assert_same(session(model).run(["y"], {"ids": IDS} | EMPTY), outputs, 1e-4)
 
 
 ROWS_THAT_MEET = {
+    "an axis that one row would lose": (
+        "g (float[b,8] x) => (float[] y) { h = MatMul(x, w)  y = Squeeze(h) }",
+        {},
+    ),
+    "rows that are not outermost": (
+        """g (float[b,8] x) => (float[?,1] y) {
+            h = MatMul(x, w)  t = Transpose(h)  y = Flatten<axis=2>(t) }""",
+        {},
+    ),
     "the first five rows": (
         "g (float[batch,8] x) => (float[?,8] y) { h = MatMul(x, w)  y = Slice(h, at0, five, at0) }",
         {},
@@ -202,9 +229,11 @@ ROWS_THAT_MEET = {
 
 
 @pytest.mark.parametrize("case", ROWS_THAT_MEET)
-def test_rows_that_meet_only_in_the_callers_batch_are_refused(pipeline, case):
+def test_rows_that_meet_run_whole_with_one_warning(pipeline, case):
     text, side = ROWS_THAT_MEET[case]
     numbers = {"at0": np.int64([0]), "at1": np.int64([1]), "five": np.int64([5])}
-    model = parse(text, w=(8, 8), kernel=(8, 8, 2), **numbers)
-    with pipeline(model, micro_batch=2) as pipe, pytest.raises(InputError, match="'y' differs"):
-        pipe.run(None, {"x": normal(9, 8)} | side)
+    model, feeds = parse(text, w=(8, 8), kernel=(8, 8, 2), **numbers), {"x": normal(9, 8)} | side
+    with pipeline(model, micro_batch=2) as pipe, pytest.warns(match="a batch runs whole") as said:
+        outputs = [pipe.run(None, feeds) for _ in range(2)]
+    assert_same([session(model).run(None, feeds)] * 2, outputs, 1e-5)
+    assert len(said) == 1

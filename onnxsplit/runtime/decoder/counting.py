@@ -10,12 +10,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import InputError
-from ..inputs.initial import named_sizes
-from ..inputs.plain import contradiction, mask_width, plain_shape, plain_value
-from ..inputs.roles import CACHE, COUNTS, MASK, POSITIONS, Role, Roles, StepSize
-from ..ort.ports import Port, element_of, numpy_type
-from ..ort.values import Values, as_array
+from ...errors import InputError
+from ...inputs.initial import named_sizes
+from ...inputs.plain import contradiction, mask_width, plain_shape, plain_value
+from ...inputs.roles import (
+    CACHE,
+    COUNTS,
+    FIXED_LENGTH_CACHE,
+    MASK,
+    POSITIONS,
+    STATE,
+    Role,
+    Roles,
+    StepSize,
+)
+from ...ort.ports import Port, element_of, numpy_type
+from ...ort.values import Values, as_array
 
 
 class History(NamedTuple):
@@ -41,6 +51,7 @@ class Counting:
             if (element := required.get(role.name))
         }
         self._positions = [role for role in counted if role.kind == POSITIONS]
+        self._is_fixed = bool(roles.of_kind(FIXED_LENGTH_CACHE, STATE))
         # Other kinds of cache leave open how long a mask is.
         is_growing = bool(roles.of_kind(CACHE))
         self._masks = [r for r in counted if is_growing and r.past is not None and not r.capacity]
@@ -57,7 +68,7 @@ class Counting:
                 f"{lacking[0].name!r} cannot be filled in, since {history.unlike!r} has had "
                 "padding or values of your own in this sequence. Feed it at each step."
             )
-        named, values = named_sizes(self._roles, {**held, **feeds}), {}
+        named, values = named_sizes(self._roles, {**held, **feeds} if self._is_fixed else feeds), {}
         for role in lacking:
             if (shape := plain_shape(role, self._roles, size, named)) is not None:
                 value = plain_value(role, self._roles, shape, size)

@@ -1,0 +1,1 @@
+"""Showing from a model's graph that its rows or tokens may run in pieces."""

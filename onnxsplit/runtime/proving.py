@@ -1,0 +1,130 @@
+"""What a pipeline knows of its model: the roles, and in which pieces it may run.
+
+Verification records the proofs in the manifest. One that is missing is made at its first use, from
+the parts' graph and a trial, on a thread of its own.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from functools import cached_property
+from pathlib import Path
+
+from ..folder.manifest import Manifest
+from ..inputs.corrections import Corrections, given_in
+from ..inputs.proofs import OddAxis, Proof, ruled_out
+from ..inputs.roles import Roles
+from ..progress import note
+from .comparison import NoTrial
+from .passage import Finished, Job
+
+Trial = Callable[[float, Proof | None], Proof]
+"""A function of the tolerance and of what the graph shows, or None for the caller's word."""
+
+_ON_ANOTHER_DEVICE = 5e-2
+"""The least tolerance off the CPU. TF32, CUDA's default, moves outputs by about 1e-2."""
+
+
+class Proofs:
+    """A model's roles and proofs, each of which is worked out once."""
+
+    def __init__(
+        self,
+        folder: Path,
+        manifest: Manifest,
+        corrections: Corrections,
+        on_cpu: bool,
+        is_assumed: bool = False,
+    ) -> None:
+        """With `is_assumed`, the caller's word stands for the graph's."""
+        self._folder, self._manifest, self._corrections = folder, manifest, corrections
+        self._on_cpu, self._is_assumed = on_cpu, is_assumed
+        self._made: dict[Hashable, Proof] = {}
+        self._making: dict[Hashable, Future[Proof]] = {}
+        self._untried: set[Hashable] = set()
+        self._corrected: dict[str, Proofs] = {}
+        self._warned: dict[Hashable, object] = {}
+
+    @cached_property
+    def roles(self) -> Roles:
+        return roles_of(self._folder, self._manifest, self._corrections)
+
+    def corrected(self, corrections: Corrections) -> "Proofs":
+        """Return the `Proofs` of the same model, with further corrections of its roles."""
+        if not corrections:
+            return self
+        if (key := repr(corrections)) not in self._corrected:
+            both, rest = {**self._corrections, **corrections}, (self._on_cpu, self._is_assumed)
+            self._corrected[key] = Proofs(self._folder, self._manifest, both, *rest)
+        return self._corrected[key]
+
+    def known(self, way: str, odd: tuple[OddAxis, ...]) -> Proof | None:
+        """Return the proof for feeds with some `odd` axes, if it is recorded or has been made."""
+        if self.roles is self._manifest.roles and not (odd or self._is_assumed):
+            return self._manifest.proofs.get(way) or self._made.get((way, odd))
+        return self._made.get((way, odd))
+
+    def make(self, way: str, odd: tuple[OddAxis, ...], trial: Trial) -> Job[Proof]:
+        """Return a proof that is not yet `known`. The stages go on with other work meanwhile."""
+        own: Future[Proof] = Future()
+        making = self._making.setdefault(key := (way, odd), own)
+
+        def work() -> None:
+            try:
+                own.set_result(self._made.setdefault(key, self._prove(way, odd, trial)))
+            except BaseException as error:
+                own.set_exception(error)
+            del self._making[key]
+
+        if making is own:
+            threading.Thread(target=work, name="onnxsplit proof", daemon=False).start()
+        yield Finished(making)
+        return making.result()
+
+    def forget_untried(self) -> None:
+        """Drop the proofs whose trials could not be made, since their feeds have now failed too."""
+        while self._untried:
+            self._made.pop(self._untried.pop(), None)
+
+    def warn_once(self, what: str, cause: str) -> None:
+        if self._warned.setdefault((what, cause), mark := object()) is mark:  # threads may race
+            warnings.warn(f"{what}, since {cause}.", RuntimeWarning, stacklevel=2)
+
+    def _prove(self, way: str, odd: tuple[OddAxis, ...], trial: Trial) -> Proof:
+        note(f"the manifest has no proof of {way} for such feeds, so it is made now")
+        if fault := ruled_out(way, self.roles):
+            return Proof(fault)
+        shown = None
+        if not self._is_assumed:
+            from ..parts.roles import (
+                prover_of_parts,  # only this needs onnx, which is slow to import
+            )
+
+            shown = prover_of_parts(self._folder, self._manifest, self.roles).prove(way, odd)
+        tolerance = max(self.roles.tolerance, 0 if self._on_cpu else _ON_ANOTHER_DEVICE)
+        try:
+            return checked(shown, trial, tolerance)
+        except NoTrial as cause:
+            self._untried.add((way, odd))
+            return Proof(str(cause))
+
+
+def checked(shown: Proof | None, trial: Trial, tolerance: float) -> Proof:
+    """Return what a trial leaves of a graph's proof. One that allows nothing needs no trial."""
+    is_empty = shown and (shown.fault or (shown.faults and not shown.axes))
+    return shown if shown and is_empty else trial(tolerance, shown)
+
+
+def roles_of(folder: Path, manifest: Manifest, corrections: Corrections) -> Roles:
+    """Return the roles of a folder's model.
+
+    They are the manifest's, unless it has no current ones, the caller corrects them or a part has
+    changed.
+    """
+    if manifest.current_roles and not corrections and not manifest.is_edited:
+        return manifest.current_roles
+    note("the roles are worked out anew, from the parts")
+    from ..parts.roles import roles_from_parts  # only this needs onnx, which is slow to import
+
+    return roles_from_parts(folder, manifest, {**given_in(manifest.roles), **corrections})
