@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""How much faster 16 users are served with `max_batch=8`, on two stages of one thread each.
+"""How much faster 16 users are served with `max_batch=16`, on two stages that share two threads.
 
 DIR holds what `python -m tests.models.real DIR NAME` wrote. It needs onnxruntime-genai.
 """
@@ -19,7 +19,6 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import onnxruntime_genai as genai
-from benchmark_run import step
 from generate_text import generate
 from spread import with_spread
 
@@ -28,7 +27,7 @@ import onnxsplit
 Figures = dict[str, float]
 Texts = list[list[int]]
 
-USERS, MAX_BATCH, NEW_TOKENS, REQUESTS, CHUNK = 16, 8, 48, 48, 128
+USERS, MAX_BATCH, NEW_TOKENS, REQUESTS, CHUNK = 16, 16, 48, 48, 128
 _RANDOM = np.random.default_rng(0)
 PROMPTS = [_RANDOM.integers(1000, 20000, 16 + 7 * k).tolist() for k in range(USERS)]
 ARRIVING = [
@@ -92,8 +91,8 @@ def decode_in_genai(folder: Path) -> float:
 def compare(way: Callable[..., tuple[float, Texts]], model: Path, parts: Path) -> Figures:
     seconds, texts = {}, {}
     for max_batch in (None, MAX_BATCH):
-        with onnxsplit.Pipeline(parts, threads=1, max_batch=max_batch) as pipe:
-            list(generate(pipe, PROMPTS[0], 2))  # any trial is over
+        with onnxsplit.Pipeline(parts, threads=2, max_batch=max_batch) as pipe:
+            list(generate(pipe, PROMPTS[0], 2))  # a warm-up
             seconds[max_batch], texts[max_batch] = way(pipe)
     same = sum(one == other for one, other in zip(*texts.values(), strict=True))
     figures = {"over single steps": seconds[None] / seconds[MAX_BATCH]}
@@ -115,11 +114,7 @@ def main() -> None:
         for way, name in CASES:
             if {way.__name__, name}.issuperset(options.only):
                 model, parts = options.folder / name / "model.onnx", Path(scratch, "out")
-                one_token = step(model, 96, 1)
-                batch = {key: value.repeat(MAX_BATCH, 0) for key, value in one_token.items()}
-                onnxsplit.split_to_folder(
-                    model, parts, 2, balance="time", inputs=batch, verify=False, force=True
-                )
+                onnxsplit.split_to_folder(model, parts, 2, force=True)
                 repeats = [compare(way, model, parts) for _ in range(options.repeats)]
                 found = (f"{key} {with_spread(r[key] for r in repeats)}" for key in repeats[0])
                 print(f"{way.__name__} {name}: {', '.join(found)}", flush=True)

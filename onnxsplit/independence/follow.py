@@ -279,9 +279,10 @@ def _either(node: Node, output: int, first: Tensor, second: Tensor, is_unread: b
     A merged decoder gives an output with no rows for "unchanged", which joins as any rows do.
     """
     for empty, other in (first, second), (second, first):
-        if is_unread and empty.constant and empty.sizes[:1] == [0] and other.shape:
-            if other.shape[0] == (node.pieces.rows,) and not any(map(is_followed, other.shape[1:])):
-                return other
+        rows, *rest = other.shape or [()]
+        has_rows = rows == (node.pieces.rows,) and not any(map(is_followed, rest))
+        if is_unread and has_rows and empty.constant and empty.sizes[:1] == [0]:
+            return other
     fault, is_last = first.fault or second.fault, first.is_last or second.is_last
     result = Tensor(None, fault, is_last=is_last, is_bool=first.is_bool)
     result.bounds = lambda slots: hull([first.bounds(slots), second.bounds(slots)])

@@ -127,9 +127,22 @@ def first_not_plain(roles: Roles, feeds: Mapping[str, Any], step: StepSize) -> R
         if follows_from_size(role) and feeds.get(role.name) is not None:
             value = as_array(feeds[role.name])
             fits = role.shape is None or value.ndim == len(role.shape)
-            if not (fits and np.array_equal(value, plain_like(role, roles, value, step))):
+            if not (fits and _is_plain(role, roles, value, step)):
                 return role
     return None
+
+
+def _is_plain(role: Role, roles: Roles, value: NDArray[Any], step: StepSize) -> bool:
+    """Each token of each user comes through here, so the usual mask of ones is seen at a glance."""
+    if _shows_all(role, roles, value.shape, step) and mask_width(role, roles, step) == step.total:
+        return not np.count_nonzero(value != (not role.additive))
+    return np.array_equal(value, plain_like(role, roles, value, step))
+
+
+def _shows_all(role: Role, roles: Roles, shape: Sequence[int], step: StepSize) -> bool:
+    """Tell whether a mask has one place for each token so far, and so hides none."""
+    is_flat = role.kind == MASK and role.tokens is None and roles.shifted_capacity is None
+    return is_flat and role.past is not None and shape[role.past] == step.total
 
 
 def why_not_plain(role: Role) -> str:
@@ -184,8 +197,7 @@ def _fewest_tokens(roles: Roles, feeds: Mapping[str, Any]) -> int:
 
 def _shown(mask: Role, roles: Roles, shape: Sequence[int], step: StepSize) -> NDArray[np.bool_]:
     """Return a boolean mask that is true for the tokens which a plain step may see."""
-    is_full = mask.past is not None and mask.tokens is None and shape[mask.past] == step.total
-    if mask.past is None or (is_full and roles.shifted_capacity is None):
+    if mask.past is None or _shows_all(mask, roles, shape, step):
         return np.ones(shape, bool)
     unused = (roles.shifted_capacity or step.past) - step.past
     columns = _places(shape, mask.past) - unused

@@ -1,6 +1,6 @@
 """The role of each input and output: what it is, and what its axes carry. See docs/roles.rst."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -143,19 +143,24 @@ class Roles:
     def rows_in(self, feeds: Mapping[str, Any]) -> int:
         """Return the number of rows in some feeds: the largest, as one row may be broadcast."""
         for among in (self.fed, self.carried):
-            sizes = ((role.size_in(feeds, role.batch), role.per_row) for role in among)
-            if rows := [size // per_row for size, per_row in sizes if size is not None]:
+            rows = [
+                size // role.per_row
+                for role in among
+                if (size := role.size_in(feeds, role.batch)) is not None
+            ]
+            if rows:
                 return max(rows)
         return 1
 
     def tokens_in(self, feeds: Mapping[str, Any]) -> int | None:
         """Return the number of new tokens in some feeds: the largest, as one may be broadcast."""
-        return _largest(role.size_in(feeds, role.tokens) for role in self.fed)
+        sizes = [n for role in self.fed if (n := role.size_in(feeds, role.tokens)) is not None]
+        return max(sizes) if sizes else None
 
     def is_of_one_length(self, mask: Role) -> bool:
         """Tell whether a mask is always as long as a cache of a fixed length."""
-        width = mask.shape[mask.past] if mask.shape and mask.past is not None else None
         caches = self.of_kind(FIXED_LENGTH_CACHE)
+        width = mask.shape[mask.past] if caches and mask.shape and mask.past is not None else None
         return width is not None and any(width in (cache.shape or ()) for cache in caches)
 
     def check(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
@@ -166,10 +171,6 @@ class Roles:
         for role in self.inputs:
             if fault := _fault(role, {port.name for port in outputs}):
                 raise ValueError(f"{role.name!r} {fault}")
-
-
-def _largest(sizes: Iterable[int | None]) -> int | None:
-    return max((size for size in sizes if size is not None), default=None)
 
 
 def _fault(role: Role, outputs: set[str]) -> str | None:

@@ -189,7 +189,8 @@ class DeviceStacker:
             self._tiny_feeds[graph] = _tiny_feeds(stack, feeds)
         values = {name: as_ort_value(feeds[name], stack.element) for name in _DATA & feeds.keys()}
         made = self._run(graph, feeds | values, into)
-        weakref.finalize(made, self._gone.add, graph).atexit = False
+        if into is None:
+            weakref.finalize(made, self._gone.add, graph).atexit = False
         return made
 
     def _open(self, graph: str) -> Session:
@@ -202,11 +203,10 @@ class DeviceStacker:
     def _run(self, graph: str, feeds: dict[str, Any], into: Any = None, options: Any = None) -> Any:
         binding = self._sessions[graph].io_binding()
         for name, value in feeds.items():
-            binding.bind_ortvalue_input(name, as_ort_value(value, "int64"))
+            (binding.bind_ortvalue_input if name in _DATA else binding.bind_cpu_input)(name, value)
         binding.bind_output("y", *(into or (self._device.memory, self._device.index)))
         self._sessions[graph].run_with_iobinding(binding, options)
-        binding.clear_binding_inputs()  # the output keeps the binding alive
-        return binding.get_outputs()[0]
+        return import_ort().OrtValue(binding.get_outputs_as_ortvaluevector()[0])
 
 
 def _tiny_feeds(stack: Stack, names: Iterable[str]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ Values = dict[str, Any]
 def with_arrays(feeds: Mapping[str, Any], ports: Sequence[Port]) -> Values:
     """Return the feeds with lists and OrtValues converted as by `owned`. Arrays are not copied."""
     others = {name: each for name, each in feeds.items() if not isinstance(each, np.ndarray)}
-    return dict(feeds) | owned(others, ports)
+    return {**feeds, **owned(others, ports)} if others else dict(feeds)
 
 
 def owned(feeds: Mapping[str, Any], ports: Sequence[Port]) -> Values:
@@ -25,12 +25,13 @@ def owned(feeds: Mapping[str, Any], ports: Sequence[Port]) -> Values:
 
     An OrtValue that is not a tensor is kept as it is.
     """
-    elements = {port.name: element_of(port.type) for port in ports if port.name in feeds}
     copies = {}
     for name, value in feeds.items():
-        if isinstance(value, import_ort().OrtValue):
+        if isinstance(value, np.ndarray):
+            copies[name] = value.copy()
+        elif isinstance(value, import_ort().OrtValue):
             copies[name] = to_host(value).copy() if value.is_tensor() else value
-        elif (element := elements.get(name)) and not isinstance(value, np.ndarray | None):
+        elif value is not None and (element := _element(name, ports)):
             try:
                 copies[name] = np.array(value, numpy_type(element))
             except (ValueError, TypeError, OverflowError) as error:
@@ -42,6 +43,10 @@ def owned(feeds: Mapping[str, Any], ports: Sequence[Port]) -> Values:
     return copies
 
 
+def _element(name: str, ports: Sequence[Port]) -> str | None:
+    return next((element_of(port.type) for port in ports if port.name == name), None)
+
+
 def to_host(value: Any) -> Any:
     """Return a tensor OrtValue as an array, which may share its memory if that is on the host."""
     return value.numpy() if is_native(element_of(value.data_type()) or "") else _to_ml_dtypes(value)
@@ -49,6 +54,8 @@ def to_host(value: Any) -> Any:
 
 def as_array(value: Any) -> Any:
     """Return a feed as an array, without copying one that already is an array."""
+    if isinstance(value, np.ndarray):
+        return value
     return to_host(value) if isinstance(value, import_ort().OrtValue) else np.asarray(value)
 
 
@@ -64,6 +71,8 @@ def as_ort_value(value: Any, element: str) -> Any:
 
 def shape_of(value: Any) -> tuple[int, ...]:
     """Return the shape of an array, an OrtValue, a nested list, or anything else with a `shape`."""
+    if isinstance(value, np.ndarray):
+        return value.shape
     shape = value.shape if hasattr(value, "shape") else np.shape(value)
     return tuple(shape() if callable(shape) else shape)
 

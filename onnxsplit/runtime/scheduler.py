@@ -102,16 +102,23 @@ class Scheduler:
         With `wait`, block while the line is full. Without it, the job is accepted all the same.
         """
         entry = _Entry(job, line, answer or Answer())
-        with self.call(), self._lock, self._withdrawn_on_failure(entry):
-            self._changed.wait_for(lambda: not wait or len(line.entries) < line.room)
-            self._accept(entry)
+        try:
+            with self._lock:
+                self._check_open()
+                if wait and len(line.entries) >= line.room:
+                    with self.call():
+                        self._changed.wait_for(lambda: len(line.entries) < line.room)
+                self._accept(entry)
+        except BaseException:
+            self._withdraw(entry)
+            raise
         return entry.answer
 
     def run(self, job: Job[T], line: Line, even_if_closed: bool = False) -> T:
         """Run a job and return its result. If no other is under way, it starts in this thread."""
         answer: Answer[T] = Answer()
         entry = _Entry(job, line, answer)
-        with self._withdrawn_on_failure(entry):
+        try:
             with self._lock:
                 if not even_if_closed:
                     self._check_open()
@@ -120,6 +127,9 @@ class Scheduler:
             if is_alone:
                 self._begin(entry, here=True)
             entry.ended.get()
+        except BaseException:
+            self._withdraw(entry)
+            raise
         return answer.result()
 
     def abandon(self, answers: Collection[Future[Any]]) -> None:
@@ -156,21 +166,13 @@ class Scheduler:
         if self.closed:
             raise RunError("the pipeline is closed. Open a new one.")
 
-    @contextmanager
-    def _withdrawn_on_failure(self, entry: _Entry) -> Iterator[None]:
-        """Withdraw a job if the `with` block raises, as on Ctrl-C.
-
-        A job that has begun fails at its next wait, and so changes nothing.
-        """
-        try:
-            yield
-        except BaseException:
-            entry.stopped = True
-            if entry.awaited:
-                entry.awaited.stop()
-            elif entry.answer.cancel():
-                self._finish(entry, None, None)
-            raise
+    def _withdraw(self, entry: _Entry) -> None:
+        """Withdraw a job whose caller has had Ctrl-C. One that has begun fails at its next wait."""
+        entry.stopped = True
+        if entry.awaited:
+            entry.awaited.stop()
+        elif entry.answer.cancel():
+            self._finish(entry, None, None)
 
     def _accept(self, entry: _Entry) -> None:
         self._entries.add(entry)

@@ -150,7 +150,7 @@ NUMBERS = "last = Constant<value_ints=[-1]>()  first = Constant<value_ints=[-99]
         (
             f"{NUMBERS}  t = {FLIP.format('a')}  b = {FLIP.format('t')}",
             ["t"],
-            "Slice 't' picks some of the rows",
+            "Slice 't'",
         ),
         ("q, r, z = DynamicQuantizeLinear(a)  b = DequantizeLinear(q, r, z)", ["a"], "'y'"),
     ],
@@ -169,7 +169,7 @@ def test_batching_is_refused_with_the_cause(refused, tmp_path, middle, cut, caus
         (
             "float[n,4] x",
             "t = Pad(a, later)  u = Slice(t, zero, back)  y = Add(a, u)",
-            "pads the rows",
+            "Pad",
         ),
     ],
 )

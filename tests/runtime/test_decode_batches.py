@@ -62,7 +62,7 @@ def copies(monkeypatch):
 
 @pytest.fixture
 def bytes_in_copies(monkeypatch):
-    """A function that gives the bytes of all copies of caches that are alive, once work has ended."""
+    """A function that gives the bytes of all copies of caches that are alive."""
     sizes, stack = weakref.WeakKeyDictionary(), Stage._stack
 
     def spy(*arguments):

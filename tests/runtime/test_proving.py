@@ -172,7 +172,8 @@ def test_padding_that_counts_give_is_not_chunked(pipeline):
 
 def test_the_callers_word_stands_for_the_graphs_and_not_for_the_trial(pipeline):
     """Det has no rule, and a mean over the tokens is wrong in chunks."""
-    unknown = "m = Reshape(e, squares)  d = Det(m)  u = Unsqueeze(d, at2)  t = Tile(u, times)  r = Reshape(t, back)  x = Add(e, r)"
+    unknown = """m = Reshape(e, squares)  d = Det(m)  u = Unsqueeze(d, at2)  t = Tile(u, times)
+        r = Reshape(t, back)  x = Add(e, r)"""
     shapes = {"squares": [0, 0, 2, 2, 2], "times": [1, 1, 4, 1], "back": [0, 0, 8]}
     model = stateful.summing(unknown, **{name: np.int64(each) for name, each in shapes.items()})
     expected = session(model).run(["y"], {"ids": IDS} | EMPTY)

@@ -12,8 +12,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -159,10 +160,12 @@ class DecodeScheduler:
     def __init__(self, workers: Workers, max_batch: int, devices: int) -> None:
         self._workers, self._max_batch, self._devices = workers, max_batch, devices
         self._events: deque[Callable[[], None]] = deque()
+        self._is_due = False
+        """Whether the worker has been told of the events."""
         self._waiting: OrderedDict[KVCache, list[Decode]] = OrderedDict()
         self._running: set[KVCache] = set()
-        self._expected: OrderedDict[int, int] = OrderedDict()
-        """The ids of the rows that were answered lately, each with the batches started by then."""
+        self._expected: WeakKeyDictionary[Row, int] = WeakKeyDictionary()
+        """The rows that were answered lately, each with the batches started by then."""
         self._steps = self._batches = 0
         """The steps that wait or run, and the batches that have been started."""
         self._last_arrival = self._last_answer = self._patience = 0.0
@@ -174,7 +177,7 @@ class DecodeScheduler:
     def release(self, row: Row) -> None:
         """Give a row that has no step waiting a cache of its own."""
         cache = row.cache
-        self._expected.pop(id(row), None)
+        self._expected.pop(row, None)
         cache.release(row)
         self.tidy(cache)
 
@@ -185,12 +188,14 @@ class DecodeScheduler:
 
     def _post(self, event: Callable[[], None]) -> None:
         self._events.append(event)
-        self._workers.post(0, self._schedule)
+        if not self._is_due:
+            self._is_due = True
+            self._workers.post(0, self._schedule)
 
     def _arrived(self, decode: Decode) -> None:
         self._steps += 1
         self._last_arrival = decode.since
-        self._expected.pop(id(decode.step.row), None)
+        self._expected.pop(decode.step.row, None)
         self._enqueue(decode)
 
     def _enqueue(self, decode: Decode) -> None:
@@ -198,6 +203,7 @@ class DecodeScheduler:
 
     def _schedule(self) -> None:
         """Start the next batch if a device is free, or set an alarm if more rows are expected."""
+        self._is_due = False
         while self._events:
             self._events.popleft()()
         ready = (cache for cache in self._waiting if cache not in self._running)
@@ -217,21 +223,21 @@ class DecodeScheduler:
         """Return the rows that each batch would have, if the active sequences were dealt evenly."""
         active = self._steps + len(self._expected)
         batches = max(self._devices, math.ceil(active / self._max_batch))
-        while self._expected:
-            if self._batches - next(iter(self._expected.values())) <= _ROUNDS_MISSED * batches:
-                break
-            self._expected.popitem(last=False)
+        oldest = self._batches - _ROUNDS_MISSED * batches
+        for row, _ in list(takewhile(lambda each: each[1] < oldest, self._expected.items())):
+            del self._expected[row]
         return min(self._max_batch, math.ceil((self._steps + len(self._expected)) / batches))
 
     def _choose(self, oldest: KVCache, size: int) -> tuple[KVCache, list[Decode]]:
         """Return the steps of the next batch, and the cache that is to hold their rows.
 
-        A move copies a row. So a batch is left as it is unless it is too small or much too large.
+        A move copies a row, so a batch stays as it is unless it is too small, or clearly too large.
         """
         first = self._waiting[oldest][0]
         alike = {oldest: [each for each in self._waiting[oldest] if each.kind == first.kind]}
         if len(oldest.rows) >= size or (form := oldest.form()) is None:
-            return oldest, alike[oldest][: min(size + size // 2, self._max_batch)]
+            is_too_large = len(alike[oldest]) > size + max(size // 4, 1)
+            return oldest, alike[oldest][: size if is_too_large else None]
         lengths = [each.step.size.past for each in alike[oldest]]
         is_padded = any(role.kind == CACHE for role in oldest.layout.exact)
         for cache, waiting in islice(self._waiting.items(), 4 * self._max_batch):
@@ -278,7 +284,7 @@ class DecodeScheduler:
         """
         first, present, idle = decodes[0], {each.step.row for each in decodes}, list[Row]()
         for row in [row for row in cache.rows.values() if row not in present]:
-            is_expected = id(row) in self._expected and row.kind == first.kind
+            is_expected = row in self._expected and row.kind == first.kind
             is_harmless = not cache.layout.exact and not first.proof.why_not(
                 (), (row.length or 0) + 1
             )
@@ -315,12 +321,12 @@ class DecodeScheduler:
                 each.outputs = batch.outputs_of(each.step, outputs, each.proof.axes)
             except Exception as failure:
                 errors[each] = failure
-        rows = [id(each.step.row) for each in decodes]
+        rows = [each.step.row for each in decodes]
         self._post(partial(self._ended, cache, rows, time.perf_counter(), began))
         for each in decodes:
             each.resume(errors.get(each))
 
-    def _ended(self, cache: KVCache, rows: Sequence[int], now: float, began: float) -> None:
+    def _ended(self, cache: KVCache, rows: Sequence[Row], now: float, began: float) -> None:
         self._running.remove(cache)
         self._steps -= len(rows)
         self._expected.update(dict.fromkeys(rows, self._batches))

@@ -168,9 +168,8 @@ class KVCache:
         """Tell whether a lone sequence's step can run in buffers. A caller may feed any shape."""
         unbuffered = () if self._room else self.layout.in_place
         lengths = {role.size_in(self.tensors, role.past) for role in unbuffered}
-        return lengths <= {size.past} and (
-            size.rows == self._span or not self.layout.roles.has_rows
-        )
+        has_its_rows = size.rows == self._span or not self.layout.roles.has_rows
+        return has_its_rows and lengths <= {size.past}
 
     def reserve(self, slots: int, rows: int = 0) -> None:
         """Make sure that the buffers have room, with about an eighth to spare.
