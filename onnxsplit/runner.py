@@ -3,12 +3,14 @@
 Beside the gpu-N or board-N folders, this runs the whole model. Inside one, it runs that folder's
 parts, and its output holds what the later folders need. One part is loaded at a time. For many
 samples, give two folders instead of two files. Caches and states that are left out start empty.
+A bfloat16 or float8 tensor is an array of raw bytes, of dtype V2 or V1.
 """
 
 # Exports hold a copy of this file, so it imports nothing of onnxsplit. What both need is here.
 
 import argparse
 import copy
+import ctypes
 import json
 import os
 import pickle
@@ -42,6 +44,15 @@ MARK = "written by onnxsplit"
 """What a file of ours says of itself, so that no other file is ever replaced unasked."""
 OWN = ""
 """In place of an input's name: a constant or a node of the part itself."""
+RAW_TYPES = {
+    "tensor(bfloat16)": (16, "V2"),
+    "tensor(float8e4m3fn)": (17, "V1"),
+    "tensor(float8e4m3fnuz)": (18, "V1"),
+    "tensor(float8e5m2)": (19, "V1"),
+    "tensor(float8e5m2fnuz)": (20, "V1"),
+    "tensor(float8e8m0)": (24, "V1"),
+}
+"""The types that numpy lacks, with ONNX's number for each, and the raw bytes that stand for it."""
 _MAGNITUDE, _INFINITY = 0x7FFF, 0x7C00  # the bits of a float16
 _WIRING_KEYS = {
     *("parts", "model_inputs", "model_outputs", "caches", "batch_axes", "checksums", "stages"),
@@ -176,15 +187,51 @@ class Chain:
 
     def _advance(self, stage: Json, session: Any, values: Values) -> Values:
         """Run one part, and return the values that are model outputs or that later parts read."""
-        names = [port["name"] for port in stage["outputs"]]
-        # An output would keep the session's arena, or only borrow an input's memory.
         inputs = _inputs(stage, values)
-        outputs = dict(zip(names, copy.deepcopy(session.run(names, inputs)), strict=True))
+        outputs = _run(session, inputs)
         if self._cpu or stage["provider"] == CPU:
             Halves(**stage["halves"]).check(inputs, outputs, fetch=lambda value: value)
         values = values | outputs
         kept = [*self.model["model_outputs"], *stage["read_later"]]
         return {name: values[name] for name in kept if name in values}
+
+
+def _run(session: Any, inputs: Values) -> Values:
+    """Run a part, and return copies of its outputs, which would keep the session's arena alive."""
+    types = {
+        port.name: port.type.lower() for port in (*session.get_inputs(), *session.get_outputs())
+    }
+    names = [port.name for port in session.get_outputs()]
+    feeds = {name: _typed(name, value, types.get(name, "")) for name, value in inputs.items()}
+    if RAW_TYPES.keys().isdisjoint(types[name] for name in names):
+        return dict(zip(names, copy.deepcopy(session.run(names, feeds)), strict=True))
+    wrap = import_module("onnxruntime").OrtValue.ortvalue_from_numpy
+    given = {
+        name: wrap(np.require(x, None, "C")) if isinstance(x, np.ndarray) else x
+        for name, x in feeds.items()
+    }
+    made = zip(names, session.run_with_ort_values(names, given), strict=True)
+    return {name: _as_array(value, types[name]) for name, value in made}
+
+
+def _typed(name: str, value: Any, type_text: str) -> Any:
+    """Return a feed as it is, or as an OrtValue if its input has a type that numpy lacks."""
+    if type_text not in RAW_TYPES:
+        return value
+    number, raw = RAW_TYPES[type_text]
+    if value.dtype.itemsize != np.dtype(raw).itemsize or value.dtype.type in (np.float16, np.bool_):
+        raise ValueError(f"{name!r} is a {type_text}. Save its raw bytes, as dtype {raw!r}.")
+    make = import_module("onnxruntime").OrtValue.ortvalue_from_shape_and_type
+    ctypes.memmove((tensor := make(value.shape, number)).data_ptr(), value.tobytes(), value.nbytes)
+    return tensor
+
+
+def _as_array(tensor: Any, type_text: str) -> Any:
+    if type_text not in RAW_TYPES:
+        return tensor.numpy().copy()
+    dtype = np.dtype(RAW_TYPES[type_text][1])
+    data = ctypes.string_at(tensor.data_ptr(), int(np.prod(tensor.shape())) * dtype.itemsize)
+    return np.frombuffer(data, dtype).reshape(tensor.shape())
 
 
 def _read_wiring(path: Path) -> Json:
@@ -388,6 +435,8 @@ def save(file: BinaryIO, values: Values, mark: str = MARK) -> None:
         for name, value in values.items():
             if not isinstance(value, np.ndarray):
                 value = np.array(json.dumps(value, default=np.ndarray.tolist))
+            if value.dtype.isbuiltin == 2:  # ml_dtypes' own, which only its raw bytes can stand for
+                value = value.view(f"V{value.dtype.itemsize}")
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, value.astype(str) if value.dtype == object else value)
 

@@ -295,7 +295,10 @@ def split_onnx(
     options, log = options_among(locals()), _logger(verbose, fLOG)
     with showing_progress(progress):
         source = read_model(onnx_model)
-        goal, workload = make_goal(n_parts, cut_points, options), workload_of(source, options)
+        goal, workload = (
+            make_goal(source, n_parts, cut_points, options),
+            workload_of(source, options),
+        )
         original = workload.analyse(source)
         chosen = choose_plan(original, goal, workload)
         if verbose:

@@ -120,6 +120,8 @@ def fewest_parts(limits: Sequence[Limit]) -> int | None:
 
     The parts take the caps in order, so there are never more parts than caps.
     """
+    if not limits:
+        return 1
     for parts, reachable in enumerate(_reach(limits)):
         if reachable[-1]:
             return parts

@@ -46,7 +46,15 @@ def parse(arguments: Sequence[str]) -> tuple[str, Namespace]:
     word = next(iter(arguments[len(leading) :]), "")
     if word in _COMMANDS:
         return word, parser_of(word).parse_args([*leading, *arguments[len(leading) + 1 :]])
-    if word.isalpha() and not Path(word).exists() and (near := suggest(word, _COMMANDS)):
+    rest = arguments[len(leading) + 1 :]
+    is_a_model = Path(word).exists() and (not rest or rest[0].startswith("-"))
+    if word == "split" and not is_a_model:
+        return word, parser_of(word).parse_args([*leading, *rest])
+    if (
+        word.isalpha()
+        and not Path(word).exists()
+        and (near := suggest(word, [*_COMMANDS, "split"]))
+    ):
         raise InputError(f"{word!r} is neither a file that exists nor a command.{near}")
     return "split", parser_of("split").parse_args(arguments)
 
@@ -69,9 +77,7 @@ def parser_of(command: str) -> ArgumentParser:
 
 
 def _split(parser: ArgumentParser) -> None:
-    parser.usage = (
-        "%(prog)s MODEL|FOLDER (-n N | --cut NAME | --max-size SIZE | --max-memory SIZE) ..."
-    )
+    parser.usage = "%(prog)s [split] MODEL|FOLDER (-n N | --cut NAME | --max-size SIZE | --max-memory SIZE) ..."
     meaning = "the parts folder (default: ./MODEL.parts)"
     _splitting(parser, lambda add: _output(add, "DIR", meaning, required=False))
 

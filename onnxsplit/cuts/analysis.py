@@ -3,12 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
+from ..arguments import option
 from ..graph.flops import estimate_flops
 from ..graph.flow import Flow
 from ..graph.inference import AskOnnxruntime, Inference
+from ..graph.operators import is_standard
 from ..graph.shapes import estimate_shapes
 from ..graph.task_constants import TaskConstants
-from ..graph.types import infer_types
+from ..graph.types import Inferred, infer_types
 from ..graph.value_type import Shape, ValueType
 from ..inputs.corrections import Corrections
 from ..inputs.roles import Roles
@@ -68,10 +70,23 @@ class Analysis:
         return Inference(self.model, self._ort_types)
 
     @cached_property
-    def types(self) -> dict[str, ValueType]:
-        """The types of the values, as far as they hold for every feed and so may be declared."""
+    def inferred(self) -> Inferred:
         with phase("infer types"):
             return infer_types(self.flow, self.inference)
+
+    @property
+    def types(self) -> dict[str, ValueType]:
+        """The types of the values, as far as they hold for every feed and so may be declared."""
+        return self.inferred.types
+
+    def advice_on_type(self, name: str) -> str:
+        """Say how the caller can make a value's type known. Only a custom operator has a library."""
+        nodes = (self.flow.nodes[k] for k in self.flow.ancestors([name]))
+        if all(is_standard(node.domain, node.op_type) for node in nodes):
+            return "declare it in value_info"
+        return (
+            f"pass its operator's library with {option('custom_ops')}, or declare it in value_info"
+        )
 
     @cached_property
     def input_shapes(self) -> Mapping[str, Shape]:

@@ -1,13 +1,14 @@
-"""Cuts that the caller names: at a tensor, or after a node or a scope."""
+"""Cuts that the caller names: at a tensor, or after a node or a scope; and a file's own."""
 
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
-from ..arguments import worded
+from ..arguments import option, worded
 from ..errors import InputError, suggest
 from ..graph.flow import Flow
 from ..graph.operators import SHAPE_READERS
+from ..model.model import Model
 from ..model.walk import all_nodes
 from .analysis import Analysis
 
@@ -39,6 +40,49 @@ def cut_at(
     for part, cut in enumerate(cuts):
         _check(flow, cut, part, part_of, groups)
     return groups, [cut.leading or cut.names for cut in cuts]
+
+
+def marked_cuts(model: Model) -> list[list[str]] | None:
+    """Return the tensors that leave each of a file's own pipeline stages but the last, or None.
+
+    The stages are those of the first device configuration that has several. A node with no stage
+    goes with the first that needs it.
+    """
+    flow = Flow(model) if model.header.configuration else None
+    for configuration in model.header.configuration:
+        assert flow
+        stage_of = {
+            task: placed.pipeline_stage
+            for task in flow.tasks
+            for placed in flow.nodes[task].device_configurations
+            if placed.configuration_id == configuration.name and placed.HasField("pipeline_stage")
+            if task in flow.live
+        }
+        if len(stages := sorted(set(stage_of.values()))) > 1:
+            return [_leaving(flow, stage_of, stage) for stage in stages[:-1]]
+    return None
+
+
+def _leaving(flow: Flow, stage_of: dict[int, int], stage: int) -> list[str]:
+    """Return the tensors of a stage that later ones read. Raise InputError if it needs a later."""
+
+    def up_to(last: int) -> set[int]:
+        return flow.ancestors(n for k, s in stage_of.items() if s <= last for n in flow.writes[k])
+
+    before = up_to(stage)
+    if late := [task for task in before if stage_of.get(task, stage) > stage]:
+        raise InputError(
+            f"the model's pipeline stage {stage} needs {flow.label(min(late))}, of a later stage. "
+            f"Give {option('n_parts')} or {option('cut_points')} to cut elsewhere."
+        )
+    made = (name for task in sorted(before - up_to(stage - 1)) for name in flow.writes[task])
+    return [
+        name
+        for name in made
+        if name not in flow.constants
+        if name in flow.declared_outputs
+        or flow.live.intersection(flow.readers.get(name, ())) - before
+    ]
 
 
 def separated(flow: Flow, names: Names) -> Names:

@@ -17,7 +17,8 @@ from ..folder.manifest import Manifest, PartEntry, part_halves, part_names
 from ..inputs.initial import empty_shape
 from ..inputs.roles import Roles
 from ..ort.devices import CPU_PROVIDER, CUDA_PROVIDER, count_gpus
-from ..ort.ports import element_of, numpy_type
+from ..ort.ports import element_of, is_host_only, numpy_lacks, numpy_type
+from ..runner import RAW_TYPES
 from ..runtime.placement import shared_out
 from ..runtime.proving import roles_of
 from .copy import Export
@@ -76,6 +77,7 @@ def _write_folders(
 ) -> list[Path]:
     """Copy each part to its folder in `homes`, with wiring and runner, and return the folders."""
     manifest, parts = export.manifest, []
+    _check_types(manifest)
     checksums: list[dict[str, str]] = []
     for part, name, home, gpu in zip(
         manifest.parts, part_names(len(homes)), homes, gpus, strict=True
@@ -101,6 +103,21 @@ def _write_folders(
         extra_files |= {f"{home}/{RUNNER}": runner, f"{home}/{WIRING}": wiring.encode()}
     export.write(parts, extra_files, [n for n in extra_files if editable and n.endswith(WIRING)])
     return [export.output / home for home in dict.fromkeys(homes)]
+
+
+def _check_types(manifest: Manifest) -> None:
+    """Raise InputError if a part takes or gives a type that the runner cannot carry, such as int4."""
+    for part in manifest.parts:
+        types = {
+            port.name: port.type for port in (*part.inputs, *part.outputs) if not port.optional
+        }
+        has_raw = any(port.type in RAW_TYPES for port in part.outputs)
+        for name, text in types.items():
+            if (numpy_lacks(text) and text not in RAW_TYPES) or (has_raw and is_host_only(text)):
+                raise InputError(
+                    f"run.py cannot carry {name!r}, a {text}, to or from {part.files[0]!r}. Split "
+                    "the model again with another cut, or run the parts in a Pipeline."
+                )
 
 
 def _hosts(devices: Sequence[int | None]) -> list[int]:
@@ -134,11 +151,19 @@ def _stage(parts: Sequence[PartEntry], index: int, gpu: int | None) -> dict[str,
     }
 
 
+def _dtype(element: str) -> str:
+    return (
+        RAW_TYPES[text][1]
+        if (text := f"tensor({element})") in RAW_TYPES
+        else numpy_type(element).name
+    )
+
+
 def _caches(manifest: Manifest, roles: Roles) -> list[dict[str, Any]]:
     """Return the wiring's entries for the caches and states that the runner can start empty."""
     elements = {port.name: element_of(port.type) for port in manifest.inputs if not port.optional}
     return [
-        {"input": role.name, "empty_shape": shape, "dtype": numpy_type(element).name}
+        {"input": role.name, "empty_shape": shape, "dtype": _dtype(element)}
         for role in roles.carried
         if (shape := empty_shape(role, roles)) is not None and (element := elements.get(role.name))
     ]

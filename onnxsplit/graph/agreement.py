@@ -3,8 +3,9 @@
 An operator in `ALWAYS_AGREED` keeps its inferred shape. One in `PARTLY_AGREED` has a function that
 replaces each doubtful size with None, or returns None if even the rank is in doubt.
 
-`tests/graph/test_agreement.py` compares onnx with onnxruntime, over each operator's attributes. An
-operator that it does not cover keeps its inferred rank, and no size.
+`tests/graph/test_agreement.py` compares onnx with onnxruntime, over each operator's attributes. It
+also checks that it covers every operator which onnxruntime loads. Any other, as of a newer opset,
+keeps its inferred rank and no size.
 """
 
 import re
@@ -22,23 +23,28 @@ ALWAYS_AGREED = frozenset(
     re.findall(
         r"\w+",
         """
-        Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh Attention BatchNormalization
-        Binarizer BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow Cast CastLike
-        Ceil Celu CenterCropPad Clip Col2Im Compress Constant ConstantOfShape Conv ConvInteger Cos
-        Cosh CumSum DepthToSpace DequantizeLinear Det Div Dropout DynamicQuantizeLinear Elu Equal
-        Erf Exp Expand EyeLike Flatten Floor GRU Gather GatherElements GatherND Gelu Gemm
-        GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual GridSample
-        GroupNormalization HammingWindow HannWindow HardSigmoid HardSwish Hardmax Identity
-        InstanceNormalization IsInf IsNaN LRN LSTM LabelEncoder LayerNormalization LeakyRelu Less
-        LessOrEqual LinearClassifier Log LogSoftmax LpNormalization MatMul MatMulInteger Max
-        MaxUnpool Mean MeanVarianceNormalization Min Mish Mod Mul Neg Not OneHot Or Pad Pow
-        QLinearConv QLinearMatMul QuantizeLinear RMSNormalization RNN Reciprocal ReduceL1 ReduceL2
-        ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
-        ReduceSumSquare Relu Reshape ReverseSequence RoiAlign RotaryEmbedding Round ScatterElements
-        ScatterND Selu Shape Shrink Sigmoid Sign Sin Sinh Size Softmax Softplus Softsign
-        SpaceToDepth Split Sqrt Sub Sum Tan Tanh ThresholdedRelu Tile TopK Transpose Trilu
-        Unsqueeze Where Xor Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform
-        RandomUniformLike
+        Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh BatchNormalization
+        Bernoulli Binarizer BitCast BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor
+        BlackmanWindow Cast CastLike CategoryMapper CausalConvWithState Ceil Celu CenterCropPad Clip
+        Col2Im Compress ConcatFromSequence Constant ConstantOfShape Conv ConvInteger Cos Cosh
+        CumProd CumSum DFT DeformConv DepthToSpace DequantizeLinear Det Div Dropout
+        DynamicQuantizeLinear Elu Equal Erf Exp Expand EyeLike Flatten Floor GRU Gather
+        GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool Greater
+        GreaterOrEqual GridSample GroupNormalization HammingWindow HannWindow HardSigmoid HardSwish
+        Hardmax Identity InstanceNormalization IsInf IsNaN LRN LSTM LabelEncoder LayerNormalization
+        LeakyRelu Less LessOrEqual LinearAttention LinearClassifier Log LogSoftmax LpNormalization
+        MatMul MatMulInteger Max MaxRoiPool MaxUnpool Mean MeanVarianceNormalization MelWeightMatrix
+        Min Mish Mod Mul Multinomial Neg NegativeLogLikelihoodLoss NonMaxSuppression Not OneHot
+        OneHotEncoder Optional OptionalGetElement OptionalHasElement Or Pad Pow QLinearConv
+        QLinearMatMul QuantizeLinear RMSNormalization RNN RandomNormal RandomNormalLike
+        RandomUniform RandomUniformLike Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp
+        ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare RegexFullMatch Relu
+        Reshape ReverseSequence RoiAlign RotaryEmbedding Round Scatter ScatterElements ScatterND
+        Selu SequenceAt SequenceConstruct SequenceErase SequenceInsert SequenceLength Shape Shrink
+        Sigmoid Sign Sin Sinh Size Softmax SoftmaxCrossEntropyLoss Softplus Softsign SpaceToDepth
+        Split SplitToSequence Sqrt StringConcat StringNormalizer StringSplit Sub Sum SwiGLU Swish
+        Tan Tanh TensorScatter TfIdfVectorizer ThresholdedRelu Tile TopK Transpose TreeEnsemble
+        Trilu Unique Unsqueeze Where Xor
         """,
     )
 )
@@ -50,11 +56,16 @@ def agreed(operation: Operation, inferred: ValueType) -> ValueType:
     op = operation.node.op_type
     if op == "SplitToSequence" and operation.operand(1):  # the two then differ on `keepdims`
         return inferred if attribute(operation.node, "keepdims", 1) else inferred.element_only()
-    if inferred.dims is None or op in ALWAYS_AGREED:
+    if op in ALWAYS_AGREED:
         return inferred
-    if op not in PARTLY_AGREED:
+    if op not in PARTLY_AGREED or inferred.dims is None:
         return inferred.rank_only()
     return inferred._replace(dims=PARTLY_AGREED[op](operation, inferred.dims))
+
+
+def _attention(operation: Operation, dims: KnownDims) -> KnownDims:
+    """Drop each size of 0, which onnx computes from a width or a length that it does not know."""
+    return tuple(dim or None for dim in dims)
 
 
 def _concat(operation: Operation, dims: KnownDims) -> KnownDims:
@@ -210,6 +221,7 @@ def _squeeze(operation: Operation, dims: KnownDims) -> KnownDims | None:
 
 
 PARTLY_AGREED: Mapping[str, Callable[[Operation, KnownDims], KnownDims | None]] = {
+    "Attention": _attention,
     "AveragePool": _pool,
     "Concat": _concat,
     "ConvTranspose": _conv_transpose,

@@ -171,7 +171,7 @@ def _header(model: Model, opsets: Mapping[str, int]) -> ModelProto:
 def _read(proto: TypeProto) -> ValueType | None:
     """Read an inferred type, keeping only the model's own axis names."""
     ours = [dim.dim_param for dim in proto.tensor_type.shape.dim if dim.dim_param.startswith(_OURS)]
-    typed = value_type(proto, ours)
+    typed = value_type(proto, ours, is_inferred=True)
     if typed and typed.dims:
         dims = (dim.removeprefix(_OURS) if isinstance(dim, str) else dim for dim in typed.dims)
         return typed._replace(dims=tuple(dims))

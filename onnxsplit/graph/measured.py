@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from ..model.model import standard
 from ..model.tensors import byte_size
 from .operation import Operation
-from .operators import MICROSOFT
+from .operators import MICROSOFT, ML
 from .value_type import ValueType
 
 _LARGEST_OPERANDS = 1 << 28  # bytes
 _BY_SHAPES_ALONE = {
     *(("", op) for op in ("AveragePool", "Concat", "ConvTranspose", "Einsum", "LpPool", "MaxPool")),
-    *(("", op) for op in ("DeformConv", "PRelu")),
+    ("", "PRelu"),
+    *((ML, op) for op in ("FeatureVectorizer", "LinearRegressor", "SVMClassifier", "SVMRegressor")),
     *(
         (MICROSOFT, op)
         for op in (
@@ -24,7 +25,14 @@ _BY_SHAPES_ALONE = {
         )
     ),
 }
-_FIRST_OPERAND_THAT_MATTERS = {"Range": 0, "Resize": 1, "Slice": 1, "Squeeze": 1, "Upsample": 1}
+_FIRST_OPERAND_THAT_MATTERS = {
+    "MaxUnpool": 2,
+    "Range": 0,
+    "Resize": 1,
+    "Slice": 1,
+    "Squeeze": 1,
+    "Upsample": 1,
+}
 """For each operator, the operand from which on the elements also decide the output's shape."""
 
 

@@ -39,7 +39,16 @@ Found = tuple[ValueType | None, Array | None]
 _NOTHING: Found = None, None
 _SHAPED_BY_ELEMENTS = {
     *("AffineGrid", "BlackmanWindow", "CenterCropPad", "Col2Im", "ConstantOfShape", "DFT"),
-    *("Expand", "HammingWindow", "HannWindow", "MelWeightMatrix", "OneHot", "Pad", "Range"),
+    *(
+        "Expand",
+        "HammingWindow",
+        "MaxUnpool",
+        "HannWindow",
+        "MelWeightMatrix",
+        "OneHot",
+        "Pad",
+        "Range",
+    ),
     *("Reshape", "Resize", "Slice", "Split", "SplitToSequence", "Squeeze", "STFT", "Tile"),
     *("TopK", "Unsqueeze", "Upsample", "GroupQueryAttention", "If", "Loop"),
 }
@@ -120,6 +129,8 @@ class Propagation(ABC):
                 found = self._if(known, node)
             elif op == "Loop" and isinstance(body := attribute(node, "body"), GraphProto):
                 found = self._loop(known, node, body)
+            elif op == "Scan" and known.opsets.get("", 0) > 8 and (body := attribute(node, "body")):
+                found = self._scan(known, node, body)
             else:
                 types = {name: known.types.get(name) for name in reads}
                 operation = Operation(node, known.opsets, types, values)
@@ -129,7 +140,7 @@ class Propagation(ABC):
         return self._seen[key]
 
     def infer(self, operation: Operation) -> Types:
-        """Return the output types of an operator that is neither a call, an If nor a Loop."""
+        """Return the output types of an operator that is neither a call nor control flow."""
         node, opsets, types, _ = operation
         if is_standard(node.domain, node.op_type):
             found = self._inference.by_onnx(node, opsets, types, operation.whole_values)
@@ -209,6 +220,24 @@ class Propagation(ABC):
         scanned = zip(made[len(state) :], body.output[1 + len(state) :], strict=True)
         stacked = [_stacked(each, declared, iterations) for each, declared in scanned]
         return [(typed, None) for typed in (*state, *stacked)]
+
+    def _scan(self, known: Known, node: NodeProto, body: GraphProto) -> list[Found]:
+        """Pass over a Scan's body once. Its state keeps one shape, and each input gives a slice."""
+        types = [known.types.get(name) for name in node.input]
+        states, length = len(types) - attribute(node, "num_scan_inputs", 0), None
+        axes = [*attribute(node, "scan_input_axes", ()), *[0] * len(types)]
+        for k, typed in enumerate(types[states:], states):
+            if typed and typed.dims:
+                dims = list(typed.dims)
+                length = dims.pop(axes[k - states] % len(dims))
+                types[k] = typed._replace(dims=tuple(dims))
+        made = [typed for typed, _ in self._subgraph(known, node, body, [(t, None) for t in types])]
+        axes = [*attribute(node, "scan_output_axes", ()), *[0] * len(made)]
+        for k, typed in enumerate(made[states:], states):
+            if typed and typed.dims is not None:
+                place = axes[k - states] % (len(typed.dims) + 1)
+                made[k] = typed._replace(dims=(*typed.dims[:place], length, *typed.dims[place:]))
+        return [(typed, None) for typed in (*types[:states], *made[states:])]
 
     def _iterations_of(self, known: Known, loop: NodeProto, goes_on: Array | None) -> int | None:
         """Return how often a Loop runs, if that is known.

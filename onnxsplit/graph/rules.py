@@ -32,7 +32,7 @@ def by_our_rules(operation: Operation, inferred: Types) -> Types:
     domain, op = standard(node.domain), node.op_type
     if domain == ML:
         return _by_ml_rules(operation, found)
-    if op == "STFT" and not any(found):
+    if op in ("MeanVarianceNormalization", "STFT") and not any(found):
         found = [operation.types.get(operation.operand(0))]
     if domain in ("", MICROSOFT) and op in _RULES and found and found[0]:
         found[0] = found[0]._replace(dims=_RULES[op](operation))
@@ -121,6 +121,7 @@ def _stft(operation: Operation) -> Dims:
 _RULES: Mapping[str, Callable[[Operation], Dims]] = {
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,
+    "MeanVarianceNormalization": lambda operation: operation.dims(0),
     "Reshape": _reshape,
     "STFT": _stft,
 }
@@ -132,7 +133,9 @@ def _by_ml_rules(operation: Operation, found: list[ValueType | None]) -> Types:
     if first and op in ("Imputer", "Normalizer", "Scaler"):
         return [first if op == "Imputer" else first._replace(element=TensorProto.FLOAT)]
     if first and op == "ArrayFeatureExtractor":  # a vector gives one row
-        return [first._replace(dims=(*(first.dims[:-1] or [1]), None) if first.dims else None)]
+        picked = operation.types.get(operation.operand(1))
+        count = math.prod(picked.sizes) if picked and picked.is_static else None
+        return [first._replace(dims=(*(first.dims[:-1] or [1]), count) if first.dims else None)]
     for place, rank in enumerate(_ML_RANKS.get(op, ())[: len(found)]):
         typed = found[place]
         if typed and not typed.ranked:

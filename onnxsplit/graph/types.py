@@ -1,13 +1,17 @@
 """The types of a model's values, with only the ranks, sizes and names that hold for every feed.
 
 All follow from the model's inputs, which onnxruntime checks at each run. What the file declares of
-other values may date from one traced run, so it gives an element type at most.
+other values may date from one traced run, so it gives an element type at most. The exception is an
+operator that nothing can infer or run, such as a TensorRT plugin. After it, the file's word is taken
+for ranks, and for sizes too if the model's inputs are static.
 """
 
 from collections.abc import Container, Mapping
+from typing import NamedTuple
 
 from onnx import NodeProto
 
+from ..model.model import called_id
 from .agreement import agreed
 from .axis_names import NamedAxes, axis_names
 from .flow import Flow
@@ -15,20 +19,30 @@ from .inference import Inference, Types
 from .known import Known
 from .measured import can_be_measured
 from .operation import Operation
+from .operators import is_standard
 from .propagation import Propagation
-from .value_type import ValueType, value_type
+from .value_type import ValueType, combined_dims, value_type
 
 
-def infer_types(flow: Flow, inference: Inference) -> dict[str, ValueType]:
-    """Return the type of every value that has a known one."""
+class Inferred(NamedTuple):
+    """The type of every value that has a known one."""
+
+    types: dict[str, ValueType]
+    taken_on_trust: list[str]
+    """The operators that nothing could infer, after which the file's own shapes were taken."""
+
+
+def infer_types(flow: Flow, inference: Inference) -> Inferred:
     names = axis_names(flow)
     declared = {name: value_type(value.type, names) for name, value in flow.declared_inputs.items()}
     inputs = {name: typed for name, typed in declared.items() if typed}
     axes = NamedAxes()
     aliased = {name: axes.aliased(typed) for name, typed in inputs.items()}
-    types = axes.restored(_Certain(flow, inference, axes).run(aliased))
+    certain = _Certain(flow, inference, axes, is_static=all(x.is_static for x in inputs.values()))
+    types = axes.restored(certain.run(aliased))
     # A name that is not UTF-8 cannot be declared, so it cannot cross a cut.
-    return {name: typed for name, typed in types.items() if isinstance(name, str)}
+    named = {name: typed for name, typed in types.items() if isinstance(name, str)}
+    return Inferred(named, sorted(certain.taken_on_trust))
 
 
 def loosened(
@@ -56,9 +70,12 @@ def loosened(
 class _Certain(Propagation):
     """A pass that leaves out whatever is in doubt."""
 
-    def __init__(self, flow: Flow, inference: Inference, axes: NamedAxes) -> None:
+    def __init__(self, flow: Flow, inference: Inference, axes: NamedAxes, is_static: bool) -> None:
         super().__init__(flow, inference)
-        self._axes = axes
+        self._axes, self._is_static = axes, is_static
+        self._left_open: dict[str, str] = {}
+        """The values that are not static for lack of a vendor's operator, each with that operator."""
+        self.taken_on_trust: set[str] = set()
 
     def infer(self, operation: Operation) -> Types:
         inferred = super().infer(self._axes.lined_up(operation))
@@ -72,9 +89,29 @@ class _Certain(Propagation):
     def complete(
         self, known: Known, node: NodeProto, name: str, typed: ValueType | None
     ) -> ValueType | None:
-        if typed is None and name in known.hints and (hint := value_type(known.hints[name])):
-            return hint.element_only()
-        return typed
+        if typed and (typed.is_static or typed.container):
+            return typed
+        hint = value_type(known.hints[name]) if name in known.hints else None
+        if (vendors := self._vendors_operator(node, typed)) is None:
+            return typed or (hint and hint.element_only())
+        if hint and hint.dims is not None:
+            stated = hint.dims if self._is_static else (None,) * len(hint.dims)
+            dims = combined_dims([typed.dims, stated] if typed and typed.dims else [stated])
+            if typed is None or dims != typed.dims:
+                self.taken_on_trust.add(vendors)
+            typed = (typed or hint)._replace(dims=dims)
+        if not (typed and typed.is_static):
+            self._left_open[name] = vendors
+        return typed or hint
+
+    def _vendors_operator(self, node: NodeProto, typed: ValueType | None) -> str | None:
+        """Return the operator that nothing can infer, if that is why a node's output is left open."""
+        is_known = (
+            is_standard(node.domain, node.op_type) or called_id(node) in self._flow.functions.items
+        )
+        if not is_known and not (typed and typed.ranked):
+            return node.op_type
+        return next((self._left_open[name] for name in node.input if name in self._left_open), None)
 
     def either(self, first: ValueType, second: ValueType) -> ValueType:
         return first.common(second)

@@ -1,6 +1,6 @@
 """The type of a value, reduced to what is declared at a boundary."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from onnx import TensorProto, TypeProto, ValueInfoProto, helper
@@ -39,13 +39,15 @@ class ValueType(NamedTuple):
         return [dim for dim in self.dims or () if isinstance(dim, int) and dim >= 0]
 
     def rank_only(self) -> "ValueType":
+        if self.container:
+            return self._within(forget_sizes)
         return self._replace(dims=None if self.dims is None else (None,) * len(self.dims))
 
     def element_only(self) -> "ValueType":
-        if not self.container:
-            return self._replace(dims=None)
-        proto = TypeProto.FromString(self.container)
-        forget_shape(proto)
+        return self._within(forget_shape) if self.container else self._replace(dims=None)
+
+    def _within(self, change: Callable[[TypeProto], None]) -> "ValueType":
+        change(proto := TypeProto.FromString(self.container))
         return self._replace(container=proto.SerializeToString())
 
     def common(self, other: "ValueType") -> "ValueType":
@@ -64,8 +66,13 @@ class ValueType(NamedTuple):
         return helper.make_tensor_value_info(name, self.element, self.dims)
 
 
-def value_type(proto: TypeProto, symbols: Container[str] = ()) -> ValueType | None:
-    """Read a type, keeping only the dimension names in `symbols`; None if it is incomplete."""
+def value_type(
+    proto: TypeProto, symbols: Container[str] = (), is_inferred: bool = False
+) -> ValueType | None:
+    """Read a type, keeping only the dimension names in `symbols`; None if it is incomplete.
+
+    Nothing checks the sizes that are declared within a container, so only inferred ones are kept.
+    """
     if proto.HasField("tensor_type"):
         tensor = proto.tensor_type
         if not tensor.elem_type:
@@ -81,7 +88,8 @@ def value_type(proto: TypeProto, symbols: Container[str] = ()) -> ValueType | No
     leaf = _innermost(container)
     if leaf is None or not leaf.elem_type:
         return None
-    forget_sizes(container)
+    for dim in (dim for dim in leaf.shape.dim if not (is_inferred and dim.HasField("dim_value"))):
+        dim.Clear()
     return ValueType(0, None, container.SerializeToString())
 
 

@@ -47,7 +47,7 @@ _OTHERS = {
     *("Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "BitShift", "BitwiseAnd"),
     *("BitwiseNot", "BitwiseOr", "BitwiseXor", "Celu", "Clip", "Cosh", "Elu", "Equal", "Gelu"),
     *("HardSwish", "LeakyRelu", "Mean", "Mish", "Mod", "PRelu", "Round", "Selu", "Shrink", "Sinh"),
-    *("Softplus", "Swish", "Tan", "ThresholdedRelu", "Where"),
+    *("Expm1", "Log1p", "Softplus", "Swish", "Tan", "ThresholdedRelu", "Where"),
     *("com.microsoft." + op for op in ("BiasAdd", "BiasGelu", "FastGelu", "Gelu", "QuickGelu")),
     *("com.microsoft.QLinear" + op for op in ("Add", "LeakyRelu", "Mul", "Sigmoid")),
     *("ai.onnx.ml." + op for op in ("Binarizer", "CategoryMapper", "LabelEncoder")),
@@ -163,6 +163,8 @@ def _bounds(node: Node, operands: Sequence[Tensor], slots: Slots) -> Interval:
 
 
 def _at_corners(op: str, given: Sequence[Interval]) -> Interval:
+    if len(given) > 2:
+        return reduce(lambda first, second: _at_corners(op, [first, second]), given)
     with np.errstate(all="ignore"):
         ends = [float(_MONOTONIC[op](*map(np.float64, corner))) for corner in product(*given)]
     if op == "Mul" and any(x.low <= 0 <= x.high for x in given):
@@ -198,8 +200,8 @@ def _identity(node: Node) -> list[Tensor]:
 
 def _cast(node: Node) -> Tensor:
     x, element = node.data(0), node.attribute("to")
-    if node.op == "CastLike":
-        node.apart(1)
+    if node.op == "CastLike" and node.apart(1).is_bool:
+        element = TensorProto.BOOL
 
     def bounds(slots: Slots) -> Interval:
         given = x.bounds(slots)
@@ -207,6 +209,8 @@ def _cast(node: Node) -> Tensor:
             return _as_bool(given)
         if element in _FLOATS or given in (ZERO, ONE, EITHER):
             return given
+        if element is None:  # CastLike's, which is taken to hold the value, but for any fraction
+            return hull([given, _truncated(given)])
         fits = element in _HOLD_LENGTHS and max(map(abs, given)) < 2**31
         return _truncated(given) if fits else UNBOUNDED
 

@@ -100,13 +100,12 @@ class Follower:
             if rule is None or is_random(proto):
                 raise NotShown("draws random numbers" if is_random(proto) else "has no rule")
             made = rule(node)
-            results = (
-                [made, *(replace(made) for _ in range(count - 1))]
-                if isinstance(made, Tensor)
-                else made
-            )
+            results = [replace(made) for _ in range(count)] if isinstance(made, Tensor) else [*made]
+            results += [
+                Tensor(None, f"{node.label} has outputs with no rule") for _ in range(count)
+            ]
             inherited = _inherited_fault(node)
-            return [self._settled(node, x, k, inherited) for k, x in enumerate(results[:count])]
+            return [self._settled(node, results[k], k, inherited) for k in range(count)]
         except NotShown as cause:
             return self._unknown(node, tensors, str(cause))
         except _MALFORMED:
@@ -133,7 +132,12 @@ class Follower:
         )
 
     def _settled(self, node: Node, result: Tensor, output: int, inherited: str) -> Tensor:
-        """Complete what a rule gave: whether it is spoilt, a constant, or of the last token."""
+        """Complete what a rule gave: whether it is spoilt, a constant, or of the last token.
+
+        A result is spoilt with its operands, unless its value is known without them: as a constant,
+        as steady formulas, or as one number for each kind of slot. So all three must be true of
+        every run, also where the result is spoilt.
+        """
         pieces, operands = self._pieces, [node.operand(slot) for slot in node.slots]
         result.fault = inherited or result.fault or node.fault
         result.is_last |= any(node.operand(slot).is_last for slot in node.as_data)

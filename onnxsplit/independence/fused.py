@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping
 
 from ..inputs.proofs import CHUNKS, DECODE_BATCHES
-from .formulas import Size, quotient, varies
+from .formulas import Size, formula, quotient, varies
 from .layers import SCORES, hides, is_slots
 from .pieces import ZERO, Axis, Interval, Slots
 from .symbolic import Node, NotShown, Rule, Shape, Tensor, is_followed
@@ -71,6 +71,10 @@ def _group_query_attention(node: Node) -> list[Tensor]:
             node.spoil("is not shown to hide padding or later tokens")
     else:
         node.mixes([axes["q"]])
+    if node.has(9) and pieces.way != DECODE_BATCHES:  # a first step counts on from the first of all
+        _check_count(
+            node, 9, pieces.past + formula(pieces.token) if pieces.new != 1 else pieces.past
+        )
     heads = node.attribute("num_heads")
     packed = heads + (0 if node.has(1) else 2 * node.attribute("kv_num_heads"))
     width = quotient(node.operand(0).sizes[-1] * heads, packed)
@@ -96,15 +100,13 @@ def _attend(
         node.spoil("is causal without knowing the past")
     if not is_followed(keys):
         return
-    given = {
-        node.operand(slot).bounds: is_added for slot, is_added in masks.items() if node.has(slot)
-    }
+    given = [(node.operand(slot).bounds, added) for slot, added in masks.items() if node.has(slot)]
 
     def scores(slots: Slots) -> Interval:
         low, high = SCORES
         if is_causal and slots == Slots.FUTURE:
             return Interval(-math.inf, -math.inf)
-        for bounds, is_added in given.items():
+        for bounds, is_added in given:
             mask = bounds(slots)
             if not is_added:
                 mask = Interval(0 if mask.low > 0 else -1e4, -1e4 if mask == ZERO else 0)
@@ -146,8 +148,8 @@ def _attention(node: Node) -> list[Tensor]:
     presents = [_present(node, slot, axes) for slot in (past, past + 1)]
     _keys(node, axes, presents[0] if node.has(past) else None)
     lengths = (6,) if is_standard else (8, 9)
-    is_counted = not is_standard and node.has(4) and len(node.operand(4).axes) < 2
-    if any(map(node.has, lengths)) or (is_counted and is_followed(axes["k"])):
+    has_lengths = not is_standard and node.has(4) and len(node.operand(4).axes) < 2
+    if any(map(node.has, lengths)) or (has_lengths and is_followed(axes["k"])):
         raise NotShown("has no rule for its lengths")
     is_causal = node.attribute("is_causal") or node.attribute("unidirectional")
     _attend(node, axes, node.has(past), bool(is_causal), masks)
@@ -183,8 +185,8 @@ def _rotary(node: Node) -> Tensor:
 def _state(node: Node, slot: int, axes: Mapping[str, Axis]) -> Tensor:
     """Return the next value of the state in `slot`. Chunks need it to be carried."""
     carried = node.extend(slot) if node.pieces.way == CHUNKS else None
-    if is_followed(axes["q"]) and not (carried and axes["q"] == (node.pieces.new,)):
-        node.spoil("runs along the tokens, with a state that is not carried")
+    if (carried or is_followed(axes["q"])) and not (carried and axes["q"] == (node.pieces.new,)):
+        node.spoil("does not carry its state along the new tokens")
     if not node.has(slot):
         return Tensor(None, f"{node.label} gives a state that is not carried")
     return Tensor(node.operand(slot).shape, carried=carried, is_last=is_followed(axes["q"]))
@@ -216,7 +218,7 @@ def _recurrent(node: Node) -> list[Tensor]:
 
 def _embed(node: Node) -> list[Tensor]:
     axes = _axes(node, dict.fromkeys([0, 1, 7, 8], "bq"), "epsilon mask_index_type", 3)
-    if not node.has(8) and node.pieces.way in (CHUNKS, DECODE_BATCHES):
+    if not node.has(8):
         node.mixes([axes["q"]], "numbers")
     shape = axes["b"], axes["q"], node.operand(2).axes[-1]
     counts = f"{node.label} counts the step's tokens" if is_followed(axes["q"]) else ""

@@ -5,7 +5,6 @@ as in the whole. So its index, added to the origin of the axis, must be steady.
 """
 
 import math
-from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -39,7 +38,7 @@ def _slice(node: Node) -> Tensor:
     steps = node.numbers(4) or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         result = _slice_axis(node, result, axis % len(x.axes), start, end, step)
-    if result.table:
+    if result.table:  # the table itself decides, whatever an earlier slice of it was like
         node.apart(0)
         node.fault = ""
         _read_table(node, result)
@@ -131,7 +130,7 @@ def _bounds_at(node: Node, x: Tensor, size: Size, place: Size) -> Bounds:
         is_square = free_factors(x.axes).count(size) > 1
         is_of_slots = pieces.slot in variables_in(place) and size != pieces.total
         return node.anywhere(x) if is_square or is_of_slots or size == pieces.new else x.bounds
-    if place == pieces.past + _index(pieces, pieces.new):
+    if place == pieces.past + _index(pieces, pieces.new) and pieces.new not in free_factors(x.axes):
         return lambda _: x.bounds(Slots.OWN if Slots.OWN in pieces.regions else Slots.ALL)
     return node.anywhere(x)
 
@@ -263,7 +262,8 @@ def _check_other_axes(node: Node, along: int, *tensors: Tensor) -> None:
 
 def _written(node: Node, x: Tensor, along: int, places: Array | None, new: Size) -> Tensor:
     """Return a cache of a fixed length after a scatter, which may write the new tokens' slots."""
-    pieces, result = node.pieces, Tensor(x.shape, bounds=node.anywhere(x, *_updates(node)))
+    updates = node.operand(1 if node.op == "TensorScatter" else 2)
+    pieces, result = node.pieces, Tensor(x.shape, bounds=_bounds_after(node, x, updates))
     own = {pieces.past + k for k in range(new)} if isinstance(new, int) else set()
     own = own or {pieces.past + _index(pieces, new)}
     is_own = new == pieces.new and places is not None and set(places.flat) <= own
@@ -274,9 +274,12 @@ def _written(node: Node, x: Tensor, along: int, places: Array | None, new: Size)
     return result
 
 
-def _updates(node: Node) -> Sequence[Tensor]:
-    is_sum = node.attribute("reduction", b"none") != b"none"
-    return [Tensor(None, bounds=lambda _: UNBOUNDED)] if is_sum else [node.operand(2)]
+def _is_a_reduction(node: Node) -> bool:
+    return bool(node.attribute("reduction", b"none") != b"none")
+
+
+def _bounds_after(node: Node, x: Tensor, updates: Tensor) -> Bounds:
+    return (lambda _: UNBOUNDED) if _is_a_reduction(node) else node.anywhere(x, updates)
 
 
 def _scatter_elements(node: Node) -> Tensor:
@@ -295,16 +298,14 @@ def _tensor_scatter(node: Node) -> Tensor:
     node.broadcast(x.axes[:1], first.axes)
     new, starts = updates.sizes[along], first.elements()
     offset = 0 if isinstance(new, int) else _index(node.pieces, new)
-    result = _written(node, x, along, None if starts is None else starts + offset, new)
-    result.bounds = node.anywhere(x, updates)
-    return result
+    return _written(node, x, along, None if starts is None else starts + offset, new)
 
 
 def _scatter_nd(node: Node) -> Tensor:
     """Follow a ScatterND that keeps each row and token in its place, as torch's `x[...] = y`."""
     x, index, updates, pieces = node.data(0), node.data(1), node.data(2), node.pieces
     depth, places = index.sizes[-1], index.elements()
-    result = Tensor(x.shape, bounds=node.anywhere(x, *_updates(node)))
+    result = Tensor(x.shape, bounds=_bounds_after(node, x, updates))
     if not isinstance(depth, int):
         raise NotShown("writes by the data")
     node.broadcast(updates.axes, index.axes[:-1] + x.axes[depth:])
@@ -317,7 +318,7 @@ def _scatter_nd(node: Node) -> Tensor:
     node.apart(1)
     own = [_own_indices(pieces, axis, k, index.axes[:-1]) for k, axis in enumerate(x.axes[:depth])]
     is_own = [k is not None and (places[..., n] == k).all() for n, k in enumerate(own)]
-    if all(is_own) and index.axes[:-1] == x.axes[:depth] and _updates(node)[0] is updates:
+    if all(is_own) and index.axes[:-1] == x.axes[:depth] and not _is_a_reduction(node):
         node.apart(0)
         return Tensor(x.shape, bounds=updates.bounds)
     for n, axis in enumerate(x.axes[:depth]):

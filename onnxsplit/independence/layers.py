@@ -43,10 +43,21 @@ def hides(node: Node, scores: Tensor) -> bool:
     return math.isfinite(own) and scores.bounds(node.pieces.hidden).high <= own - _GAP
 
 
+def _softmax_axes(node: Node) -> Shape:
+    """Return the axes that Softmax or its like works over. Before opset 13, that is all from one."""
+    axes, is_flattened = node.data(0).axes, node.attribute("opset", node.opset) < 13
+    first = node.attribute("axis", 1 if is_flattened else -1) % len(axes)
+    return axes[first : None if is_flattened else first + 1]
+
+
+def _like_softmax(node: Node) -> Tensor:
+    node.mixes(_softmax_axes(node))
+    return Tensor(node.operand(0).shape)
+
+
 def _softmax(node: Node) -> Tensor:
     x, hidden = node.data(0), node.pieces.hidden
-    first = node.attribute("axis", -1 if node.opset > 12 else 1) % len(x.axes)
-    over = x.axes[first : first + 1 if node.opset > 12 else None]
+    over = _softmax_axes(node)
     if len(over) > 1 or not is_slots(node, over[0]):
         node.mixes(over)
     elif x.fault or hides(node, x):
@@ -84,15 +95,23 @@ def _reduce(node: Node) -> Tensor:
         () if k in over else axis for k, axis in enumerate(x.axes) if keeps or k not in over
     )
     result = Tensor(shape)
-    if node.op in ("ReduceMax", "ReduceMean", "ReduceMin"):
+    is_empty_at_times = any(pieces.bounds(x.sizes[k]).low < 1 for k in over)
+    if node.op in ("ReduceMax", "ReduceMean", "ReduceMin") and not is_empty_at_times:
         result.bounds = node.anywhere(x)
     if x.formulas is not None and (reduced := _reduced(node, x, sorted(over))) is not None:
         result.formulas = reduced if keeps else reduced.squeeze(tuple(over))
     for k in over:
-        adds_nothing = node.op == "ReduceSum" and is_slots(node, x.axes[k])
-        if not (adds_nothing and x.bounds(pieces.hidden) == ZERO):
+        if x.fault or not is_slots(node, x.axes[k]):
+            node.mixes([x.axes[k]], "reduces over")
+        elif node.op == "ReduceMax" and len(over) == 1 and hides(node, x):
+            result.bounds = partial(_of_the_largest, node, x)
+        elif node.op != "ReduceSum" or x.bounds(pieces.hidden) != ZERO:
             node.mixes([x.axes[k]], "reduces over")
     return result
+
+
+def _of_the_largest(node: Node, scores: Tensor, slots: Slots) -> Interval:
+    return Interval(scores.bounds(Slots.OWN).low, node.anywhere(scores)(slots).high)
 
 
 def _reduced(node: Node, x: Tensor, over: Sequence[int]) -> Array | None:
@@ -119,9 +138,9 @@ def _along_a_free_axis(node: Node, size: Size, element: Size) -> Size | None:
     pieces, index = node.pieces, node.pieces.index(size)
     data = {variable for variable in variables_in(element) if variable.is_data}
     if node.op == "ReduceSum":
-        is_the_mask = [v.name for v in data] == [pieces.mask.name] and element == formula(*data)
+        is_the_mask = any(pieces.is_a_mask(v) and element == formula(v) for v in data)
         return pieces.length if is_the_mask and size != pieces.rows and size != pieces.new else None
-    if node.op != "ReduceMax" or data - {pieces.own_length}:
+    if node.op != "ReduceMax" or pieces.bounds(size).low < 1 or data - {pieces.own_length}:
         return None
     greatest = {index: size - 1}
     if size == pieces.rows and pieces.way == DECODE_BATCHES:
@@ -154,7 +173,7 @@ def _product(node: Node, shape: Shape, *operands: Tensor) -> Tensor:
 
 
 def _matmul(node: Node) -> Tensor:
-    a, b = node.data(0), node.data(3 if node.op == "QLinearMatMul" else 1)
+    a, b = node.data(0), node.data(3 if node.op in ("QGemm", "QLinearMatMul") else 1)
     if node.attribute("transBatchA") or node.attribute("transBatchB"):
         raise NotShown("has no rule for these attributes")
     left, right = a.axes, b.axes
@@ -227,7 +246,7 @@ def _each_row(node: Node, kept: int, ranks: Sequence[int] = ()) -> list[Tensor]:
     if len(x.axes) < 2 or node.attribute("channels_last"):
         raise NotShown("has no rule for this layout")
     node.mixes(x.axes[kept:])
-    if node.op.startswith("Global"):
+    if "Global" in node.op:
         return [Tensor(x.axes[:kept] + ((),) * len(x.axes[kept:]))]
     node.needs_inference = not ranks
     return [
@@ -244,12 +263,12 @@ def _each_row(node: Node, kept: int, ranks: Sequence[int] = ()) -> list[Tensor]:
 def _along(node: Node, default: int, onwards: bool = False, slots: Sequence[int] = (0,)) -> Tensor:
     """Follow a layer that keeps its shape, and works along one axis or from there `onwards`."""
     x, *others = (node.data(slot) for slot in slots if node.has(slot))
-    if node.attribute("training_mode"):
+    if node.op == "BatchNormalization" and (
+        node.attribute("training_mode") or any(node.proto.output[1:])
+    ):
         raise NotShown("is set to train")
     first = node.attribute("axis", default) % len(x.axes)
-    node.mixes(
-        x.axes[first : None if onwards or (node.opset < 13 and "max" in node.op) else first + 1]
-    )
+    node.mixes(x.axes[first : None if onwards else first + 1])
     return Tensor(node.broadcast(x.axes, *(other.axes for other in others)))
 
 
@@ -297,6 +316,12 @@ def _experts(node: Node) -> Tensor:
     return Tensor(x.shape)
 
 
+def _grid_sample(node: Node) -> Tensor:
+    x, grid = node.data(0), node.data(1)
+    node.mixes([*x.axes[1:], *grid.axes[1:]])
+    return Tensor((*node.broadcast(x.axes[:1], grid.axes[:1]), x.axes[1], *grid.axes[1:-1]))
+
+
 def _feature_extractor(node: Node) -> Tensor:
     x, index = node.data(0), node.data(1)
     node.mixes(x.axes[-1:], "picks among")
@@ -309,7 +334,7 @@ _NEW_CHANNELS = ["ConvTranspose", "DepthToSpace", "SpaceToDepth", _MS + "NhwcCon
 _NORMS = ["LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"]
 _OVER_CHANNELS = ["GroupNormalization", "InstanceNormalization", "LRN", _MS + "GroupNorm"]
 _SKIP_NORMS = [_MS + "SkipLayerNormalization", _MS + "SkipSimplifiedLayerNormalization"]
-_PRODUCTS = [_MS + op for op in ("DynamicQuantizeMatMul", "FusedGemm", "FusedMatMul")]
+_PRODUCTS = [_MS + op for op in ("DynamicQuantizeMatMul", "FusedGemm", "FusedMatMul", "QGemm")]
 _QUANTISERS = ["DequantizeLinear", "QuantizeLinear"]
 _CLASSIFIERS = [_ML + kind + "Classifier" for kind in ("Linear", "SVM", "TreeEnsemble")]
 _REGRESSORS = [_ML + kind + "Regressor" for kind in ("Linear", "SVM", "TreeEnsemble")]
@@ -317,7 +342,7 @@ _REGRESSORS = [_ML + kind + "Regressor" for kind in ("Linear", "SVM", "TreeEnsem
 RULES: dict[str, Rule] = {
     **dict.fromkeys(["ArgMax", "ArgMin", *("Reduce" + how for how in _REDUCTIONS)], _reduce),
     **dict.fromkeys(["Gemm", "MatMul", "MatMulInteger", "QLinearMatMul", *_PRODUCTS], _matmul),
-    **dict.fromkeys(["Conv", "ConvInteger", "QLinearConv"], _convolution),
+    **dict.fromkeys(["Conv", "ConvInteger", "QLinearConv", _MS + "FusedConv"], _convolution),
     **dict.fromkeys(_POOLS, partial(_each_row, kept=2)),
     **dict.fromkeys(_NEW_CHANNELS, partial(_each_row, kept=1)),
     **dict.fromkeys(_CLASSIFIERS, partial(_each_row, kept=1, ranks=(1, 2))),
@@ -325,7 +350,10 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(_NORMS, _normalise),
     **dict.fromkeys(_SKIP_NORMS, partial(_normalise, slots=(0, 1))),
     **dict.fromkeys(_OVER_CHANNELS, partial(_along, default=1, onwards=True)),
-    **dict.fromkeys(["Hardmax", "LogSoftmax", "LpNormalization"], partial(_along, default=-1)),
+    **dict.fromkeys(["Hardmax", "LogSoftmax", _MS + "QLinearSoftmax"], _like_softmax),
+    **dict.fromkeys(
+        [_MS + "QLinearAveragePool", _MS + "QLinearGlobalAveragePool"], partial(_each_row, kept=2)
+    ),
     **dict.fromkeys(
         [_ML + "Imputer", _ML + "Normalizer", _ML + "Scaler"], partial(_along, default=-1)
     ),
@@ -336,6 +364,8 @@ RULES: dict[str, Rule] = {
     "CumSum": _cumulative_sum,
     "DynamicQuantizeLinear": _quantise,
     "Einsum": _einsum,
+    "GridSample": _grid_sample,
+    "LpNormalization": partial(_along, default=-1),
     "Softmax": _softmax,
     "TopK": _top,
     _ML + "ArrayFeatureExtractor": _feature_extractor,

@@ -78,7 +78,8 @@ class Pieces:
     def __init__(self, way: str, side: str, fixed_new: int | None, longest: int) -> None:
         """`side` has a decode batch's padding, and no sequence has more tokens than `longest`."""
         self.way, self.longest = way, longest
-        self.is_left_padded = way == DECODE_BATCHES and side == LEFT
+        self.side = side if way == DECODE_BATCHES else ""
+        self.is_left_padded = self.side == LEFT
         self._rows = Variable("rows", way != CHUNKS, least=1)
         self._past = Variable("past", way != MICRO_BATCHES)
         self._new = Variable("tokens", way == CHUNKS, least=1)
@@ -89,6 +90,7 @@ class Pieces:
         self.length = formula(self.own_length) if way == DECODE_BATCHES else self.total
         """A row's tokens after the step, without any padding."""
         self.mask = Variable("the mask", is_data=True)
+        self.fixed_mask = Variable("the mask of a fixed length", is_data=True)
         self.token, self.slot = self.index(self.new), self.index(self.total)
         self.hidden = Slots.PADDING if self.is_left_padded else Slots.FUTURE
         """The slots that only the whole has, and which must therefore have no effect."""
@@ -124,6 +126,9 @@ class Pieces:
         if size == self.total or (size == self.past and self.way == DECODE_BATCHES):
             return -self.past if self.is_left_padded else 0
         return None
+
+    def is_a_mask(self, variable: Variable) -> bool:
+        return variable.name in (self.mask.name, self.fixed_mask.name)
 
     def is_steady(self, size: Size) -> bool:
         """Tell whether a formula gives an element the same value in its piece as in the whole."""
@@ -204,10 +209,10 @@ class Pieces:
         return corners
 
     def _range_of(self, variable: Variable, slots: Slots) -> Interval:
-        if variable.name == self.mask.name:
-            is_known = slots != Slots.ALL or self.way != DECODE_BATCHES
-            shown = ZERO if slots == Slots.PADDING else ONE
-            return shown if is_known and variable == self.mask else EITHER
+        if variable == self.mask and (slots != Slots.ALL or self.way != DECODE_BATCHES):
+            return ZERO if slots == Slots.PADDING else ONE
+        if self.is_a_mask(variable):
+            return EITHER
         if variable == self.own_length:
             return Interval(1, self.longest)
         return FINITE if variable.is_data else Interval(variable.least, _LARGEST_SIZE)

@@ -15,6 +15,7 @@ from onnx import TensorProto
 
 from ..graph.flow import Flow
 from ..graph.inference import Inference
+from ..graph.operators import SHAPE_READERS
 from ..graph.types import infer_types
 from ..inputs import proofs as ways
 from ..inputs import roles as kinds
@@ -37,18 +38,18 @@ class Prover:
 
     def __init__(self, flow: Flow, inference: Inference, roles: Roles) -> None:
         self._flow, self._roles = flow, roles
-        self._types = cache(lambda: infer_types(flow, inference))
+        self._types = cache(lambda: infer_types(flow, inference).types)
         self._passes: dict[tuple[object, ...], tuple[Pieces, Tensors]] = {}
-        is_counted = any(node.op_type == "GroupQueryAttention" for node in every_node(flow.model))
-        self._side = RIGHT if is_counted else LEFT
+        operators = {node.op_type for node in every_node(flow.model)}
+        self._side = RIGHT if "GroupQueryAttention" in operators else LEFT
 
     def prove(self, way: str, odd: Sequence[OddAxis] = ()) -> Proof:
         """Return what the graph shows of a way of running, for feeds that have the `odd` axes."""
         if fault := ways.ruled_out(way, self._roles):
             return Proof(fault)
         first = None
-        is_counted = self._roles.of_kind(kinds.POSITIONS) or way == ways.MICRO_BATCHES
-        for plain in (False, True) if is_counted and self._roles.has_tokens else (False,):
+        may_help = self._roles.of_kind(kinds.POSITIONS) or way == ways.MICRO_BATCHES
+        for plain in (False, True) if may_help and self._roles.has_tokens else (False,):
             longest = LONGEST
             for _ in range(1 + _MOST_LIMITS):
                 pieces, tensors = self._pass(way, tuple(odd), plain, longest)
@@ -70,11 +71,10 @@ class Prover:
         faults = {}
         for name in names:
             first, *others = tensors[name].shape or [()]
-            if (
-                fault := tensors[name].fault
-                or (first != (pieces.rows,) or any(map(is_followed, others))) * ways.NOT_FIRST
-            ):
-                faults[name] = fault
+            if tensors[name].fault:
+                faults[name] = tensors[name].fault
+            elif first != (pieces.rows,) or any(map(is_followed, others)):
+                faults[name] = ways.NOT_FIRST
         return faults
 
     def _is_useful(self, proof: Proof) -> bool:
@@ -100,8 +100,8 @@ class Prover:
         if declared.tensor_type.elem_type == TensorProto.BOOL:
             tensor.is_bool, tensor.bounds = True, lambda _: EITHER
         if tensor.shape is None:
-            is_divided = role.batch is not None or role.kind not in (kinds.DATA, kinds.FIXED)
-            tensor.fault = f"the input {role.name!r} has no declared shape" * is_divided
+            if role.batch is not None or role.kind not in (kinds.DATA, kinds.FIXED):
+                tensor.fault = f"the input {role.name!r} has no declared shape"
         elif role.kind in kinds.CARRIED:
             if pieces.way == ways.CHUNKS:
                 tensor.carried = Carried(role.name, None)
@@ -138,7 +138,7 @@ class Prover:
                 faults[name] = found
             else:
                 axes[name] = found
-        return Proof(axes=axes, faults=faults, side=self._side * (way == ways.DECODE_BATCHES))
+        return Proof(axes=axes, faults=faults, side=pieces.side)
 
 
 def _shape_of(
@@ -187,10 +187,8 @@ def _make_plain(pieces: Pieces, role: Role, tensor: Tensor) -> None:
         if not grows and pieces.way == ways.CHUNKS:
             tensor.fault = f"{role.name!r} shows fewer slots in a chunk"
         if not role.additive and role.tokens is None:
-            mask = (
-                pieces.mask if grows else pieces.mask._replace(varies=bool(tensor.fault), least=-1)
-            )
-            _set_formula(pieces, tensor, formula(mask))
+            fixed = pieces.fixed_mask._replace(varies=bool(tensor.fault))
+            _set_formula(pieces, tensor, formula(pieces.mask if grows else fixed))
         elif grows:
             shown, hidden = (ZERO, _HIDDEN) if role.additive else (Interval(1, 1), ZERO)
             hiding = {Slots.PADDING} | ({Slots.FUTURE} if role.tokens is not None else set())
@@ -211,7 +209,7 @@ def _joining_axis(pieces: Pieces, output: Tensor) -> int | str | None:
     if output.fault or not followed:
         return output.fault or None
     (k, (first, *inner)), *others = followed
-    if first == pieces.total and pieces.way == ways.CHUNKS and not others:
+    if first == pieces.total and pieces.way == ways.CHUNKS and not (others or inner):
         return None
     is_in_order = first == own and not others and not any(map(varies, inner))
     return k if is_in_order else "its pieces would not join along one axis"
@@ -220,34 +218,39 @@ def _joining_axis(pieces: Pieces, output: Tensor) -> int | str | None:
 def _why_not_carried(way: str, pieces: Pieces, role: Role, tensors: Tensors, flow: Flow) -> str:
     """Return why a piece does not leave a cache or a state as the whole would, or "" if it does."""
     past, present = tensors[role.name], tensors[role.output or ""]
-    if way == ways.DECODE_BATCHES:
-        grown = tuple(
-            (pieces.total,) if axis == (pieces.past,) else axis for axis in past.shape or ()
-        )
-        pairs = zip(grown, present.shape or (), strict=False)
-        fits = len(grown) == len(present.shape or ()) and all(
-            are_alike(a, b) or not is_followed(a + b) for a, b in pairs
-        )
-        if not present.fault and pieces.is_left_padded and role.kind == kinds.CACHE:
-            fits &= hull([present.bounds(Slots.PADDING), FINITE]) == FINITE
-        return present.fault or (not fits) * f"{role.output!r} is not laid out as {role.name!r} is"
-    if role.kind == kinds.APPENDED_CACHE:
-        if way == ways.REWIND:
-            return ""
-        joins = (flow.nodes[k] for k in flow.readers.get(role.name, ()) if flow.ops[k] == "Concat")
-        is_appended = any(node.input[:] == [role.name, role.output] for node in joins)
-    else:
-        name, places, is_extended, _ = present.carried or Carried("", None)
-        is_unmoved = places is None or (
-            places.shape == compact(past.axes) and (places.ravel() == np.arange(places.size)).all()
-        )
-        free = [[bool(free_factors((axis,))) for axis in x.shape or ()] for x in (past, present)]
-        is_appended = name == role.name and is_extended and is_unmoved
-        is_appended &= places is None or free[0] == free[1]
-    if way != ways.REWIND and present.fault:
+    if present.fault and way != ways.REWIND:  # which needs only the earlier slots to be untouched
         return present.fault
-    return (
-        ""
-        if is_appended
-        else f"{role.output!r} is not just {role.name!r} with the new tokens added"
-    )
+    if way == ways.DECODE_BATCHES:
+        if not _keeps_its_rows(pieces, role, past, present):
+            return f"{role.output!r} is not laid out as {role.name!r} is"
+    elif role.kind == kinds.APPENDED_CACHE:  # a sequence itself adds the output to the input
+        readers = (k for k in flow.readers.get(role.name, ()) if flow.ops[k] not in SHAPE_READERS)
+        uses = [(flow.ops[k], *flow.nodes[k].input) for k in readers]
+        if way != ways.REWIND and uses != [("Concat", role.name, role.output)]:
+            return f"the model adds something other than {role.output!r} to {role.name!r}"
+    elif not _is_extended(role.name, past, present):
+        return f"{role.output!r} is not just {role.name!r} with the new tokens added"
+    return ""
+
+
+def _keeps_its_rows(pieces: Pieces, role: Role, past: Tensor, present: Tensor) -> bool:
+    """Tell whether an output has its rows and slots where its input has, and no NaN as padding."""
+    if past.shape is None or present.shape is None or len(past.shape) != len(present.shape):
+        return False
+    grown = ((pieces.total,) if axis == (pieces.past,) else axis for axis in past.shape)
+    pairs = zip(grown, present.shape, strict=True)
+    is_padded = pieces.is_left_padded and role.kind == kinds.CACHE
+    is_finite = not is_padded or hull([present.bounds(Slots.PADDING), FINITE]) == FINITE
+    return is_finite and all(are_alike(a, b) or not is_followed(a + b) for a, b in pairs)
+
+
+def _is_extended(name: str, past: Tensor, present: Tensor) -> bool:
+    """Tell whether an output is the input `name` with the new tokens, and each element in place."""
+    carried = present.carried
+    if not (carried and carried.name == name and carried.is_extended):
+        return False
+    if (places := carried.places) is None:
+        return True
+    free = [[bool(free_factors((axis,))) for axis in x.shape or ()] for x in (past, present)]
+    is_in_order = bool((places.ravel() == np.arange(places.size)).all())
+    return is_in_order and places.shape == compact(past.axes) and free[0] == free[1]

@@ -51,11 +51,9 @@ def _places(x: Tensor) -> Array | None:
 
 def _shape(node: Node) -> Tensor:
     x = node.apart(0)
-    if x.shape is None:
-        raise NotShown("reads a tensor of unknown rank")
     if node.op == "Size":
         return Tensor((), formulas=np.array(math.prod(x.sizes), object))
-    for axis in x.shape:
+    for axis in x.axes:
         node.pieces.remember(axis)
     sizes = x.sizes[node.attribute("start", 0) : node.attribute("end")]
     return Tensor(static_shape([len(sizes)]), formulas=np.array(sizes, object))
@@ -77,7 +75,7 @@ def _reshaped(x: Tensor, shape: Shape) -> Tensor:
 
 
 def _reshape(node: Node) -> Tensor:
-    x, asked = node.data(0), node.sizes(1, "shape") or []
+    x, asked, pieces = node.data(0), node.sizes(1, "shape") or [], node.pieces
     if not node.attribute("allowzero"):
         asked = [x.sizes[k] if size == 0 else size for k, size in enumerate(asked)]
     if -1 in asked:
@@ -89,7 +87,11 @@ def _reshape(node: Node) -> Tensor:
         asked[asked.index(-1)] = rest
     if (shape := _regrouped(x.axes, asked)) is None:
         node.spoil("cuts across the rows or the tokens")
-        return Tensor(tuple(map(node.pieces.axis_of, asked)), bounds=node.anywhere(x))
+        sizes = (
+            n if pieces.bounds(n).low >= 0 else node.unknown_axis(k, *x.sizes, n)[0]
+            for k, n in enumerate(asked)
+        )
+        return Tensor(tuple(map(pieces.axis_of, sizes)), bounds=node.anywhere(x))
     for axis in shape:
         node.pieces.remember(axis)
     return _reshaped(x, shape)
@@ -212,7 +214,7 @@ def _concat(node: Node) -> Tensor:
     rest = node.broadcast(*(x.axes[:along] + x.axes[along + 1 :] for x in parts))
     size = sum(x.sizes[along] for x in parts)
     shape = (*rest[:along], pieces.axis_of(size), *rest[along:])
-    if not isinstance(size, int):
+    if any(free_factors(x.axes[along : along + 1]) for x in parts):
         node.mixes((x.axes[along] for x in parts), "joins something to")
         return Tensor(shape, bounds=node.anywhere(*parts))
     result = Tensor(shape, bounds=cache(lambda slots: hull(x.bounds(slots) for x in parts)))
@@ -255,7 +257,7 @@ def _extended(node: Node, slots: Sequence[int], along: int) -> Tensor | None:
         if pieces.is_left_padded:
             return (new if slots == Slots.OWN else old).bounds(slots)
         earlier = [node.anywhere(old)(slots)] if slots in (Slots.EARLIER, Slots.ALL) else []
-        is_square = new.axes.count((pieces.new,)) == 2 and new.axes[-1] == new.axes[along]
+        is_square = new.axes.count((pieces.new,)) == 2 and along == len(new.axes) - 1
         return hull([*earlier, (new.bounds if is_square else node.anywhere(new))(slots)])
 
     return Tensor(shape, bounds=cache(bounds), carried=carried)
@@ -286,7 +288,8 @@ def _pad(node: Node) -> Tensor:
         if before != 0 or after != 0:
             node.mixes([axes[k], (before, after)], "pads")
             axes[k] = node.pieces.axis_of(x.sizes[k] + before + after)
-    return moved(x, x.axes, lambda array: array) if tuple(axes) == x.axes else Tensor(tuple(axes))
+    is_idle = all(pad == 0 for pad in pads)
+    return moved(x, x.axes, lambda array: array) if is_idle else Tensor(tuple(axes))
 
 
 def _trilu(node: Node) -> Tensor:
@@ -304,7 +307,9 @@ def _trilu(node: Node) -> Tensor:
 
     def bounds(slots: Slots) -> Interval:
         low, high = pieces.bounds(gap, slots)
-        return hull([*[x.bounds(slots)] * (high >= 0), *[ZERO] * (low < 0)])
+        if high < 0:
+            return ZERO
+        return x.bounds(slots) if low >= 0 else hull([x.bounds(slots), ZERO])
 
     return Tensor(x.shape, bounds=cache(bounds))
 

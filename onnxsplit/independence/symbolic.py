@@ -8,6 +8,7 @@ since exporters compute some tensors only for that.
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby, zip_longest
 from typing import Any, NamedTuple
 
@@ -249,7 +250,8 @@ class Node:
     def anywhere(self, *tensors: Tensor) -> Bounds:
         """Return the bounds of a tensor that has elements of `tensors`, from any of their slots."""
         regions = self.pieces.regions
-        return lambda _: hull(tensor.bounds(slots) for tensor in tensors for slots in regions)
+        bounds = cache(lambda: hull(each.bounds(slots) for each in tensors for slots in regions))
+        return lambda _: bounds()
 
     def extend(self, slot: int) -> Carried | None:
         """Note that the node adds the step's tokens to a cache or a state, if `slot` has one.

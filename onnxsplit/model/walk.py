@@ -84,6 +84,8 @@ def rename(
     """
     node.input[:] = [names.get(name, name) for name in node.input]
     node.output[:] = [names.get(name, name) for name in node.output]
+    for spec in (spec for placed in node.device_configurations for spec in placed.sharding_spec):
+        spec.tensor_name = names.get(spec.tensor_name, spec.tensor_name)
     for graph in subgraphs(node):
         hiding, visible = set(names.values()), dict(names)
         for name in sorted(defined_names(graph)):

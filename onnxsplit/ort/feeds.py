@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..errors import InputError, InputTypeError, suggest
 from ..units import first_few
-from .ports import Port, element_of, numpy_type
+from .ports import Port, element_of, is_native, numpy_type
 
 Feeds = Mapping[str, Any]
 FeedSource = Feeds | str | os.PathLike[str]
@@ -159,6 +159,8 @@ def _converted(array: NDArray[Any], element: str) -> NDArray[Any] | None:
     if element == "string":
         text = np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
         return text.astype(object)
+    if not is_native(element) and array.dtype == f"V{wanted.itemsize}":  # as an .npz holds it
+        return array.view(wanted)
     if array.dtype.names or (array.dtype.kind in "cmMV" and array.dtype.kind != wanted.kind):
         return None
     with np.errstate(all="ignore"):

@@ -120,7 +120,7 @@ class Upgrade:
 
     @cached_property
     def _types(self) -> dict[str, ValueType]:
-        return infer_types(self._flow, Inference(self._part, partial(ort_types, ())))
+        return infer_types(self._flow, Inference(self._part, partial(ort_types, ()))).types
 
     def _refuse(self, node: NodeProto, cause: str) -> NoReturn:
         domain = standard(node.domain)

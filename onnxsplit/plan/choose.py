@@ -141,7 +141,7 @@ def _check_boundary(analysis: Analysis, goal: Goal, cut: str, boundary: Sequence
     if untyped := [name for name in boundary if name not in analysis.types]:
         raise InfeasibleError(
             f"cannot cut at {cut!r}: the type of {untyped[0]!r}, which crosses there, is unknown. "
-            f"Pass its operator's library with {option('custom_ops')}, or declare it in value_info."
+            f"To cut there, {analysis.advice_on_type(untyped[0])}."
         )
     if goal.strategy == "single" and len(boundary) > 1:
         raise InfeasibleError(

@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from ..arguments import check_choice, listed, option, whole_number
+from ..cuts.named import marked_cuts
 from ..cuts.unsupported import Unsupported
 from ..errors import InputError, InputTypeError
+from ..model.model import Model
 from ..model.write import ExternalData
 from ..units import parse_bandwidth, parse_size, plural
 from .options import Balance, CutPoints, Names, Options, Strategy
@@ -28,6 +30,8 @@ class Goal:
 
     n_parts: int | None = None
     named_cuts: tuple[tuple[str, ...], ...] | None = None
+    is_as_marked: bool = False
+    """Whether the named cuts are those of the file's own pipeline stages."""
     strategy: Strategy = "auto"
     balance: Balance = "size"
     speeds: tuple[float, ...] = ()
@@ -81,7 +85,9 @@ def _for_each(figures: tuple[T, ...], count: int) -> tuple[T, ...]:
     return figures * count if len(figures) == 1 else figures[:count]
 
 
-def make_goal(n_parts: int | None, cut_points: CutPoints | None, options: Options) -> Goal:
+def make_goal(
+    model: Model, n_parts: int | None, cut_points: CutPoints | None, options: Options
+) -> Goal:
     """Return the goal, or raise InputError if an option is invalid or clashes with another."""
     balance, external_data = options["balance"], options["external_data"]
     check_choice("strategy", options["strategy"], get_args(Strategy))
@@ -111,6 +117,8 @@ def make_goal(n_parts: int | None, cut_points: CutPoints | None, options: Option
         supported_names=_if_given(partial(_names, "supported"), options["supported"]),
         max_parts=_if_given(partial(whole_number, option("max_parts")), options["max_parts"]),
     )
+    if not (goal.is_for_an_accelerator or goal.fill or goal.devices):
+        goal = _or_as_marked(goal, model)
     _check_accelerator(goal)
     if goal.bandwidths and balance == "size":
         raise InputError(
@@ -132,6 +140,13 @@ def plain_goal(n_parts: int | None, cut_points: CutPoints | None) -> Goal:
         raise InputError(f"say how to split: give {option('n_parts')} or {option('cut_points')}.")
     goal = _number_or_names(n_parts, cut_points)
     return replace(goal, n_parts=_count_parts(goal))
+
+
+def _or_as_marked(goal: Goal, model: Model) -> Goal:
+    """Return the goal, with the cuts of the file's own pipeline stages if it names no others."""
+    if goal.n_parts is not None or goal.named_cuts is not None or not (cuts := marked_cuts(model)):
+        return goal
+    return replace(goal, named_cuts=_named_cuts(cuts), is_as_marked=True)
 
 
 def _number_or_names(n_parts: int | None, cut_points: CutPoints | None) -> Goal:

@@ -48,10 +48,10 @@ def _why_so_few(search: Search, most: int) -> str:
     analysis = search.orderings.analysis
     flow = analysis.flow
     for task in flow.tasks:
-        if any(name in flow.readers and name not in analysis.types for name in flow.writes[task]):
+        for name in (n for n in flow.writes[task] if n in flow.readers and n not in analysis.types):
             return (
-                f", since the type of what {flow.label(task)} gives is unknown. Ask for fewer, "
-                f"pass its library with {option('custom_ops')}, or declare the types in value_info."
+                f", since the type of what {flow.label(task)} gives is unknown. Ask for fewer, or "
+                f"{analysis.advice_on_type(name)}."
             )
     return ". Ask for fewer."
 

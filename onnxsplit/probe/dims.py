@@ -19,6 +19,7 @@ from ..inputs.plain import mask_width
 from ..inputs.roles import (
     APPENDED_CACHE,
     CACHE,
+    DATA,
     FIXED,
     FIXED_LENGTH_CACHE,
     MASK,
@@ -46,6 +47,8 @@ class Scale(NamedTuple):
     """The axes, by input and place, that get `audio_samples`. Other free axes then get `batch`."""
     pixels_per_latent: int = 1
     """How many times as long the sides of an image are, beside a latent's."""
+    patches: int = 0
+    """In a model with a grid, the size of every free axis but the grid's own; else 0."""
 
 
 PLANNING = Scale(1, 32, 32, 224, 16000)
@@ -99,10 +102,12 @@ def scales_to_try(flow: Flow, roles: Roles) -> Iterator[Scale]:
 
     Audio needs hundreds of samples or frames, on an axis that may have any name or place.
     """
+    yield from grid_scales(flow, roles)[:1]
     yield SMALL
     yield SMALL._replace(pixels_per_latent=8)  # as a ControlNet's inputs are
     for length in _built_in_lengths(flow):
         yield SMALL._replace(length=length, audio_samples=length)
+    yield from grid_scales(flow, roles)[1:]
     yield from _OTHERS
     axes, widths = [], {}
     for name in flow.inputs:
@@ -121,6 +126,27 @@ def scales_to_try(flow: Flow, roles: Roles) -> Iterator[Scale]:
                 for long_axes in (alone, with_its_mask, together):
                     yield SMALL._replace(audio_samples=length, long_axes=long_axes)
     yield _SINGLE
+
+
+def is_a_grid(role: Role, flow: Flow) -> bool:
+    """Tell whether an input may list the sides of a grid of patches, as Qwen-VL's encoders take.
+
+    That is two or three integers for each image, which index no table.
+    """
+    port = port_of(flow.declared_inputs[role.name])
+    is_short = bool(port.shape and len(port.shape) < 3 and port.shape[-1] in (2, 3))
+    return (
+        is_short
+        and port.type in ("tensor(int32)", "tensor(int64)")
+        and role.kind == DATA
+        and not role.limit
+    )
+
+
+def grid_scales(flow: Flow, roles: Roles) -> list[Scale]:
+    """Return scales with a number of patches that makes an even grid, if the model may have one."""
+    has_one = any(is_a_grid(roles.by_name[name], flow) for name in flow.inputs)
+    return [SMALL._replace(patches=count) for count in (16, 24, 64)] if has_one else []
 
 
 def _built_in_lengths(flow: Flow) -> list[int]:
@@ -295,6 +321,8 @@ class Sizer:
         """Return the scale's size for an axis that nothing dictates, by what it seems to be."""
         name, scale, rank = role.name, self._scale, len(self._declared[role.name])
         is_float = self._flow.declared_inputs[name].type.tensor_type.elem_type == TensorProto.FLOAT
+        if scale.patches:
+            return 1 if is_a_grid(role, self._flow) else scale.patches
         if scale.long_axes:
             return scale.audio_samples if (name, axis) in scale.long_axes else scale.batch
         if counts_rows(role, axis, dim):

@@ -16,7 +16,17 @@ from ..inputs.roles import Roles
 from ..ort.feeds import Feeds
 from ..progress import note
 from ..units import format_shapes
-from .dims import LATENT_SIDE, PLANNING, SMALL, UNLIKE, Scale, Sizer, input_shapes, scales_to_try
+from .dims import (
+    LATENT_SIDE,
+    PLANNING,
+    SMALL,
+    UNLIKE,
+    Scale,
+    Sizer,
+    grid_scales,
+    input_shapes,
+    scales_to_try,
+)
 from .host_memory import RunMemory, check_free, run_memory
 from .samples import FreeAxes, make_sample, shapes_of
 
@@ -116,6 +126,8 @@ class Sampler:
                 if is_new_and_fits(shapes):
                     yield axes.filled(shapes)
 
+        if grids := grid_scales(flow, roles):
+            yield generated(*grids)
         if axes.batch not in (None, 1):
             yield chain(resized((1, False)), generated(SMALL))
         # A decoder's lengths must agree with each other, which growing them would upset.

@@ -22,7 +22,7 @@ from ..ort.feeds import Feeds
 from ..roles import names
 from ..roles.uses import uses_of
 from ..units import format_size
-from .dims import IMAGE_STRIDE, Sizer, counts_rows
+from .dims import IMAGE_STRIDE, Sizer, counts_rows, is_a_grid
 
 _KEY_LISTS = ("keys_", "cats_", "pool_", "string_vocabulary", "int64_vocabulary")
 
@@ -116,9 +116,25 @@ class _Maker:
         for node, slot, _ in uses_of(self._flow, role.name):
             if node.op_type in ("Reshape", "Expand") and slot == 1 and len(shape) == 1:
                 return _with_rank(self._shapes.get(node.input[0], ()), shape[0])
+        if role.name in self._shapes and is_a_grid(role, self._flow):
+            return np.broadcast_to(self._grid(role.name), shape)
         if math.prod(shape) == 1:
             return np.ones(shape)
         return self._random.integers(0, 100 if dtype.itemsize == 1 else 2, shape)
+
+    def _grid(self, name: str) -> list[int]:
+        """Return the sides of a grid whose product is the patches that the largest input has for it.
+
+        They are as equal as they can be, and even if they can be, since patches are merged in twos.
+        """
+        *images, sides = self._shapes[name]
+        largest = max(
+            (s for other, s in self._shapes.items() if other != name), key=math.prod, default=()
+        )
+        patches = max(math.prod(largest[:-1]) // max(math.prod(images), 1), 1)
+        heights = [n for n in range(1, math.isqrt(patches) + 1) if patches % n == 0]
+        height = max(heights, key=lambda n: (n % 2 == patches // n % 2 == 0, n))
+        return [1, height, patches // height][-sides:]
 
     def _step_for(self, count: str) -> StepSize:
         """Return the step that a mask, a count or the positions should describe.

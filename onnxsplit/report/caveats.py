@@ -17,8 +17,15 @@ def caveats(candidate: Candidate) -> Iterator[str]:
             f"The rank of {unranked!r} is not known for every feed, so it is left undeclared. "
             "onnxruntime accepts that; onnx.checker does not."
         )
+    if len(parts) > 1 and (operators := candidate.analysis.inferred.taken_on_trust):
+        yield (
+            f"Nothing here can infer or run {first_few(operators, 3)}, so the shapes after it are "
+            "taken from the file: ranks always, and sizes if the model's inputs are static."
+        )
     if goal.unsupported:
         yield from goal.unsupported.notes
+    if goal.is_as_marked:
+        yield f"The cuts follow the file's own pipeline stages. {option('n_parts')} chooses others."
     if goal.fix_dims:
         yield from _left_open(candidate, crossing)
     if goal.slice and goal.named_cuts is not None:

@@ -73,7 +73,8 @@ class Editor:
 
     def replace(self, old: Item[NodeProto], new: Iterable[NodeProto]) -> None:
         """Put the nodes `new` in the place of `old`. They may themselves be replaced later."""
-        items = self._replacements[old] = [make_item(node, self.store) for node in new]
+        nodes = (_placed_as(old.proto, node) for node in new)
+        items = self._replacements[old] = [make_item(node, self.store) for node in nodes]
         self.producers |= {name: item for item in items for name in item.proto.output}
 
     def finish(self) -> Model:
@@ -102,6 +103,23 @@ class Editor:
                 yield from self._flattened(self._replacements[item])
             else:
                 yield item
+
+
+def _placed_as(old: NodeProto, new: NodeProto) -> NodeProto:
+    """Return a node in the pipeline stage of the one that it replaces.
+
+    A sharding spec stays only if the node has the tensor that it names.
+    """
+    if not (old.device_configurations or new.device_configurations):
+        return new
+    node = copy_of(new)
+    if not node.device_configurations:
+        node.device_configurations.extend(old.device_configurations)
+    for placed in node.device_configurations:
+        kept = [s for s in placed.sharding_spec if s.tensor_name in (*node.input, *node.output)]
+        del placed.sharding_spec[:]
+        placed.sharding_spec.extend(kept)
+    return node
 
 
 def rebuilt(

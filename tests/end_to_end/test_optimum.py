@@ -54,7 +54,9 @@ def test_chunks_and_a_rewind(family):
     name, folder, _, logits = family
     warned = pytest.warns(match="not in chunks") if name in WITHOUT_CHUNKS else nullcontext()
     with Pipeline(folder) as pipe, pipe.sequence(chunk=16) as sequence, warned:
-        assert_same([logits[:1, :50]], sequence.run(["logits"], {"input_ids": TEXTS[:1, :50]}), 1e-3)
+        assert_same(
+            [logits[:1, :50]], sequence.run(["logits"], {"input_ids": TEXTS[:1, :50]}), 1e-3
+        )
         sequence.run(["logits"], {"input_ids": TEXTS[1:2, :30]})
         sequence.rewind(kept := 50 if name in WITHOUT_CHUNKS else 33)
         (rest,) = sequence.run(["logits"], {"input_ids": TEXTS[:1, kept:]})

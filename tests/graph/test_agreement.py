@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from onnxsplit.graph.agreement import ALWAYS_AGREED, PARTLY_AGREED
 from onnxsplit.graph.arithmetic import OPERATORS, evaluate
@@ -18,6 +19,8 @@ from ..models.operators import RECIPES, draw_model
 from ..support import normal, parse, run_model
 
 DRAWS = 3 * int(os.environ.get("ONNXSPLIT_EXAMPLES", 60))
+NEWEST_OPSET = 28
+"""The newest that onnxruntime loads."""
 
 
 def our_types(model):
@@ -75,24 +78,108 @@ def test_onnx_alone_is_wrong_wherever_we_doubt_it(op_type):
     assert not all(holds(onnx_types(m), m, feeds, outputs_of(m, feeds)) for m, feeds in cases)
 
 
+SEQUENCES = [
+    "s = SplitToSequence<axis=1>(x, two)  y = SequenceAt(s, last)",
+    "s = SplitToSequence<axis=1, keepdims=0>(x)  y = SequenceAt(s, last)",
+    "s = SplitToSequence(x, two)  y = SequenceAt(s, last)",
+    "t = Transpose(x)  s = SequenceConstruct(x, t)  y = SequenceAt(s, last)",
+    "s = SequenceConstruct(x, x)  r = SequenceErase(s)  y = ConcatFromSequence<axis=1>(r)",
+    "s = SequenceEmpty()  r = SequenceInsert(s, x)  y = ConcatFromSequence<axis=0, new_axis=1>(r)",
+    "t = Transpose(x)  s = SequenceConstruct(x)  r = SequenceInsert(s, t)  y = SequenceAt(r, last)",
+    "s = SequenceConstruct(x)  y = SequenceLength(s)",
+    "o = Optional(x)  y = OptionalGetElement(o)",
+    "o = Optional(x)  y = OptionalHasElement(o)",
+]
+SET_ASIDE = {
+    "CastMap": "it reads a map, so only its rank is kept",
+    "DictVectorizer": "it reads a map, so only its rank is kept",
+    "ImageDecoder": "onnxruntime has no kernel for it",
+    "SequenceMap": "it gives sequences, whose sizes are not kept",
+    "ZipMap": "it gives a sequence of maps, which has no shape",
+}
+BY_THE_DATA = {
+    "Compress",
+    "Loop",
+    "NonMaxSuppression",
+    "NonZero",
+    "StringNormalizer",
+    "StringSplit",
+    "Unique",
+}
+"""The operators whose outputs may have open sizes though their inputs have none."""
+
+
+def through_a_container(body, dims="3,4"):
+    model = parse(
+        f"g (float[{dims}] x) => (float y) {{ {body} }}", two=np.int64(2), last=np.int64(-1)
+    )
+    model.graph.output[0].ClearField("type")
+    return model
+
+
+@pytest.mark.parametrize("body", SEQUENCES)
+@pytest.mark.parametrize("dims", ["3,4", "n,4", "3,?"])
+def test_what_we_infer_holds_through_sequences_and_optionals(body, dims):
+    model, feeds = through_a_container(body, dims), {"x": normal(3, 4)}
+    assert (outputs := outputs_of(model, feeds)) and holds(our_types(model), model, feeds, outputs)
+
+
+def test_even_pieces_of_a_static_tensor_are_static():
+    assert our_types(through_a_container(SEQUENCES[0]))["y"].dims == (3, 2)
+
+
+def prepared(case):
+    """Return a case that onnxruntime may load, with its small inputs as constants."""
+    model, feeds = onnx.ModelProto(), dict(case.feeds)
+    model.CopyFrom(case.model)
+    model.ir_version = min(model.ir_version, 13)
+    for opset in model.opset_import:
+        opset.version = min(opset.version, NEWEST_OPSET)
+    for value in model.graph.output:
+        value.ClearField("type")
+    for value in list(model.graph.input):
+        if isinstance(feed := feeds[value.name], np.ndarray) and feed.size < 9 and feed.ndim < 2:
+            model.graph.initializer.append(
+                numpy_helper.from_array(feeds.pop(value.name), value.name)
+            )
+            model.graph.input.remove(value)
+    return model, feeds
+
+
+def with_open_sizes(model):
+    """Yield a model with the sizes of each input unknown, and then with all sizes named."""
+    inputs = range(len(model.graph.input))
+    for chosen, is_named in [*(([k], False) for k in inputs), (inputs, True)]:
+        (opened := onnx.ModelProto()).CopyFrom(model)
+        for k in chosen:
+            for axis, dim in enumerate(opened.graph.input[k].type.tensor_type.shape.dim):
+                dim.Clear()
+                if is_named:
+                    dim.dim_param = f"size_{k}_{axis}"
+        yield opened
+
+
 @pytest.mark.slow
-def test_what_we_infer_holds_on_onnxs_own_cases_which_cover_the_other_operators():
-    covered = {name.rpartition(":")[2] for name in RECIPES}
+def test_every_operator_that_onnxruntime_loads_is_compared_with_it_or_set_aside():
+    compared = {name.rpartition(":")[2] for name in RECIPES}
+    compared.update(
+        node.op_type for body in SEQUENCES for node in through_a_container(body).graph.node
+    )
     for case in node_cases():
-        model, feeds = onnx.ModelProto(), dict(case.feeds)
-        model.CopyFrom(case.model)
-        for value in model.graph.output:
-            value.ClearField("type")
-        for value in list(model.graph.input):  # so that inference reads them
-            if isinstance(feed := feeds[value.name], np.ndarray) and feed.size < 9:
-                model.graph.initializer.append(
-                    numpy_helper.from_array(feeds.pop(value.name), value.name)
-                )
-                model.graph.input.remove(value)
+        model, feeds = prepared(case)
         if outputs := outputs_of(model, feeds):
-            assert holds(our_types(model), model, feeds, outputs), case.name
-            covered.update(node.op_type for node in model.graph.node)
-    assert covered >= {*ALWAYS_AGREED, *PARTLY_AGREED}
+            types, operators = our_types(model), {node.op_type for node in model.graph.node}
+            assert holds(types, model, feeds, outputs), case.name
+            compared |= operators
+            if len(model.graph.node) == 1:
+                is_static = all(name in types and types[name].is_static for name in outputs)
+                assert is_static or operators <= BY_THE_DATA, case.name
+                for each in with_open_sizes(model):
+                    assert holds(our_types(each), each, feeds, outputs), case.name
+    loaded = {(each.domain, each.name) for each in get_all_operator_schema()}
+    operators = {s.name for s in onnx.defs.get_all_schemas() if (s.domain, s.name) in loaded}
+    assert operators - compared == SET_ASIDE.keys()
+    assert compared >= {*ALWAYS_AGREED, *PARTLY_AGREED}
 
 
 ARITHMETIC = [

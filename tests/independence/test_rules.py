@@ -109,7 +109,9 @@ def fused_attention(node, cache="b,2,p,4"):
     )
 
 
-STANDARD = "Attention<q_num_heads=2, kv_num_heads=2, is_causal={}>(x, x, x, {}, past_key, past_value)"
+STANDARD = (
+    "Attention<q_num_heads=2, kv_num_heads=2, is_causal={}>(x, x, x, {}, past_key, past_value)"
+)
 MULTI_HEAD = """com.microsoft.MultiHeadAttention<num_heads=2, unidirectional={}>
     (x, x, x, "", {}, "", past_key, past_value)"""
 
@@ -130,7 +132,10 @@ def test_fused_attention_needs_its_flag_for_chunks_and_its_mask_for_batches(
     ("update", "is_appended"),
     [
         ("grown = Concat<axis=1>(past_0, k)", True),
-        ("a = Transpose(past_0)  b = Transpose(k)  c = Concat<axis=1>(a, b)  grown = Transpose(c)", True),
+        (
+            "a = Transpose(past_0)  b = Transpose(k)  c = Concat<axis=1>(a, b)  grown = Transpose(c)",
+            True,
+        ),
         ("a = Neg(past_0)  grown = Concat<axis=1>(a, k)", False),
         ("c = Concat<axis=1>(past_0, k)  grown = Gather<axis=2>(c, swap)", False),
     ],
@@ -152,3 +157,79 @@ def test_formulas_divide_exactly_or_not_at_all():
     assert quotient(12 * rows * (past + new), 4 * (past + new)) == 3 * rows
     assert quotient(rows * past + new, rows) is None and quotient(6 * rows, 4) is None
     assert (past + new) - past - new == 0
+
+
+ATTENTION = """present = Concat<axis=1>(past, x)  keys = Transpose<perm=[0,2,1]>(present)
+    scores = MatMul(x, keys)  before = Shape<start=1, end=2>(past)  new = Shape<start=1, end=2>(x)
+    all = Add(before, new)  p = Squeeze(before)  n = Squeeze(new)  t = Squeeze(all)
+    slots = Range(zero, t, one)  own = Range(p, t, one)  column = Unsqueeze(own, at1)
+    causal = LessOrEqual(slots, column)  ones = Cast<to=1>(causal)"""
+ATTEND = "masked = Where(shown, scores, low)  odds = Softmax(masked)  y = MatMul(odds, present)"
+IN_CHUNKS = {
+    f"shown = Identity(causal)  {ATTEND}": True,
+    """like = CastLike(low, scores)  masked = Where(causal, scores, like)  odds = Softmax(masked)
+        y = MatMul(odds, present)""": True,
+    """masked = Where(causal, scores, low)  top = ReduceMax(masked, at2)  less = Sub(masked, top)
+        odds = Softmax(less)  y = MatMul(odds, present)""": True,
+    f"moved = Pad(ones, shift, unit)  shown = Cast<to=9>(moved)  {ATTEND}": False,
+    "block = Slice(ones, before, all, at1)  mean = ReduceMean(block, at1)  y = Mul(x, mean)": False,
+    "some = Expand(unit, before)  top = ReduceMax(some)  any = Relu(top)  y = Add(x, any)": False,
+    f"""i = Range(zero, n, one)  j = Unsqueeze(i, at1)  square = LessOrEqual(i, j)
+        size = Concat<axis=0>(before, new)  open = Expand(yes, size)
+        tall = Concat<axis=0>(open, square)  shown = Transpose(tall)  {ATTEND}""": False,
+    "flipped = Transpose<perm=[0,2,1]>(scores)  y = Flatten(flipped)": False,
+}
+
+
+@pytest.mark.parametrize("body", IN_CHUNKS)
+def test_masks_that_look_alike_are_told_apart(body):
+    model = parse(
+        f"""g (float[b,s,8] x, float[b,p,8] past) => (float[] y, float[b,t,8] present) {{
+            {ATTENTION}  {body} }}""",
+        **{name: np.int64(k) for k, name in enumerate(["zero", "one"])},
+        **{f"at{k}": np.int64([k]) for k in (1, 2)},
+        low=np.float32(-1e9),
+        unit=np.float32(1),
+        yes=np.bool_(True),
+        shift=np.int64([0, 1, 0, -1]),
+    )
+    whole, x = session(model), normal(1, 6, 8) / 2
+    expected, _ = whole.run(None, {"x": x, "past": x[:, :0]})
+    pieces = [whole.run(["y"], {"x": x[:, k : k + 3], "past": x[:, :k]})[0] for k in (0, 3)]
+    joined = np.concatenate(pieces, 1)
+    is_right = joined.shape == expected.shape and np.allclose(joined, expected, atol=1e-5)
+    assert is_right == IN_CHUNKS[body] == (not prover_of(model).prove("chunks").why_not(["y"]))
+
+
+@pytest.mark.parametrize(
+    ("opset", "body"),
+    [
+        (
+            21,
+            """n = Shape<end=1>(x)  rest = Sub(most, n)  size = Concat<axis=0>(rest, two)
+            none = ConstantOfShape(size)  full = Concat<axis=0>(x, none)  sum = ReduceSum(full, at0)
+            y = Sub(x, sum)""",
+        ),
+        (
+            12,
+            "t = Transpose(x)  u = Unsqueeze<axes=[2]>(t)  s = LogSoftmax(u)  y = Transpose<perm=[1,0,2]>(s)",
+        ),
+        (13, "y, a, b, c, d = BatchNormalization(x, scale, scale, scale, scale)"),
+        (21, "u = Unsqueeze(x, at1)  best, y = MaxPool<kernel_shape=[2]>(u)"),
+    ],
+    ids=["padded to a fixed batch", "flattened", "training", "indices"],
+)
+def test_rows_that_meet_in_odd_ways_are_denied(opset, body):
+    numbers = {"most": [64], "two": [2], "at0": [0], "at1": [1]}
+    weights = {name: np.int64(value) for name, value in numbers.items()}
+    model = parse(
+        f"g (float[b,2] x) => (float[] y) {{ {body} }}",
+        f'"": {opset}',
+        scale=np.float32([1, 2]),
+        **weights,
+    )
+    model.graph.output[0].ClearField("type")
+    whole, x = session(model), normal(4, 2)
+    halves = [whole.run(None, {"x": half})[0] for half in np.split(x, 2)]
+    assert not np.allclose(np.concatenate(halves), whole.run(None, {"x": x})[0])
+    assert prover_of(model).prove("micro_batches").why_not(["y"])

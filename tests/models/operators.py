@@ -510,3 +510,98 @@ def linear_classifier(draw):
     rows = draw.randint(1, 3)
     attributes = {"coefficients": [1.0, 2.0] * rows, "intercepts": [0.0] * rows}
     return [(*draw.shape(0, 1), 2)], attributes | {"classlabels_ints": [0, 1, 2][: max(rows, 2)]}
+
+
+@recipe("Attention", opsets=(23, 24), outputs=3)
+def attention(draw):
+    rows, new, keys, past = draw.ints(4, 1, 4)
+    cache = (rows, 1, past, 4)
+    if draw.random() < 0.5:
+        operands, attributes = [(rows, 2, new, 4), *[(rows, 1, keys, 4)] * 2], {}
+    else:
+        operands = [(rows, new, 8), *[(rows, keys, 4)] * 2]
+        attributes = {"q_num_heads": 2, "kv_num_heads": 1}
+    if draw.random() < 0.5:
+        return [*operands, None, cache, cache], attributes | {"outputs": draw.randint(3, 4)}
+    return operands, attributes | {"outputs": 1}
+
+
+@recipe("DFT", opsets=(17, 20))
+def dft(draw):
+    shape, axis = (*draw.shape(2, 3), draw.randint(1, 2)), draw.choice([1, -2])
+    length = draw.choice([None, np.int64(draw.randint(1, 8))])
+    attributes = draw.some(inverse=1, onesided=1)
+    if draw.opset < 20:
+        return [shape, length], attributes | {"axis": axis}
+    return [shape, length, np.int64(axis)], attributes
+
+
+@recipe("MaxRoiPool", opsets=(13, 22))
+def max_roi_pool(draw):
+    return [draw.image(), (draw.randint(1, 3), 5)], {"pooled_shape": draw.ints(2, 1, 3)}
+
+
+@recipe("SwiGLU", opsets=(28,))
+def swiglu(draw):
+    return [shape := draw.shape(), shape], {}
+
+
+@recipe("ai.onnx.ml:Imputer")
+def imputer(draw):
+    return [draw.shape(1, 2)], {"imputed_value_floats": [0.0]}
+
+
+@recipe("ai.onnx.ml:OneHotEncoder")
+def one_hot_encoder(draw):
+    return [draw.shape(1, 2)], {"cats_int64s": list(range(draw.randint(1, 3)))}
+
+
+@recipe("ai.onnx.ml:CategoryMapper")
+def category_mapper(draw):
+    return [np.zeros(draw.shape(1, 2), np.int64)], {"cats_int64s": [0], "cats_strings": ["a"]}
+
+
+@recipe("ai.onnx.ml:FeatureVectorizer")
+def feature_vectorizer(draw):
+    rows, widths = draw.randint(1, 3), draw.ints(2, 1, 3)
+    return [(rows, width) for width in widths], {"inputdimensions": draw.ints(2, 1, 3)}
+
+
+@recipe("ai.onnx.ml:SVMRegressor")
+def svm_regressor(draw):
+    return [(*draw.shape(0, 1), 2)], {
+        "coefficients": [1.0, 2.0],
+        "rho": [0.0],
+        "kernel_params": [0.0] * 3,
+    }
+
+
+@recipe("ai.onnx.ml:SVMClassifier", outputs=2)
+def svm_classifier(draw):
+    count = draw.randint(2, 3)
+    attributes = {"coefficients": [1.0, 2.0] * count, "rho": [0.0], "kernel_params": [0.0] * 3}
+    return [(*draw.shape(0, 1), 2)], attributes | {"classlabels_ints": list(range(count))}
+
+
+def one_leaf(kind):
+    numbers = ("falsenodeids", "featureids", "nodeids", "treeids", "truenodeids")
+    nodes = {f"nodes_{name}": [0] for name in numbers} | {
+        "nodes_modes": ["LEAF"],
+        "nodes_values": [0.0],
+    }
+    return (
+        nodes
+        | {f"{kind}_{name}": [0] for name in ("ids", "nodeids", "treeids")}
+        | {f"{kind}_weights": [1.0]}
+    )
+
+
+@recipe("ai.onnx.ml:TreeEnsembleRegressor")
+def tree_regressor(draw):
+    return [draw.shape(1, 2)], one_leaf("target") | {"n_targets": draw.randint(1, 3)}
+
+
+@recipe("ai.onnx.ml:TreeEnsembleClassifier", outputs=2)
+def tree_classifier(draw):
+    labels = list(range(draw.randint(2, 4)))
+    return [draw.shape(1, 2)], one_leaf("class") | {"classlabels_int64s": labels}
