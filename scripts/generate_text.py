@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from onnxsplit import Pipeline
+from onnxsplit import OnnxSplitError, Pipeline
 
 Choose = Callable[[np.ndarray], int]
 """A function that picks the next token by its logits."""
@@ -123,6 +123,7 @@ class Words:
             text = template.render(messages=messages, add_generation_prompt=True, **self._named)
         except TemplateError as error:
             refuse(f"the chat template fails: {error}")
+        text.encode()  # a lone surrogate, which JSON allows, raises ValueError here
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
 
@@ -174,14 +175,17 @@ def main() -> None:
 
     starts = [[] if options.chat else list(prompt) for prompt in prompts]
     max_batch = min(options.max_batch, len(prompts))
-    with Pipeline(options.parts, options.devices, max_batch=max_batch) as pipe:
-        if len(prompts) == 1:
-            return print_as_it_comes(words, starts[0], answer(prompts[0]))
-        # Each prompt has a thread and a sequence. The pipeline batches their steps.
-        with ThreadPoolExecutor(len(prompts)) as users:
-            answers = users.map(list, map(answer, prompts))
-            whole = (start + tokens for start, tokens in zip(starts, answers, strict=True))
-            return print("\n\n".join(map(words.decode, whole)))
+    try:
+        with Pipeline(options.parts, options.devices, max_batch=max_batch) as pipe:
+            if len(prompts) == 1:
+                return print_as_it_comes(words, starts[0], answer(prompts[0]))
+            # Each prompt has a thread and a sequence. The pipeline batches their steps.
+            with ThreadPoolExecutor(len(prompts)) as users:
+                answers = users.map(list, map(answer, prompts))
+                whole = (start + tokens for start, tokens in zip(starts, answers, strict=True))
+                return print("\n\n".join(map(words.decode, whole)))
+    except OnnxSplitError as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":

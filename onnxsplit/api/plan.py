@@ -125,10 +125,8 @@ def plan_split(
     options = options_among(locals())
     with showing_progress(progress):
         source = read_to_split(model, bare)
-        goal, workload = (
-            make_goal(source, n_parts, cut_points, options),
-            workload_of(source, options),
-        )
+        goal = make_goal(source, n_parts, cut_points, options)
+        workload = workload_of(source, options)
         _, chosen, origin = plan_model(source, goal, workload)
         save_new_profile(chosen, workload)
         return summarise(chosen, origin)

@@ -18,7 +18,7 @@ from ..ort.ports import element_of, numpy_lacks
 from ..ort.sessions import Libraries
 from ..ort.values import Values
 from ..progress import phase, showing_progress
-from ..runner import MARK, mark_of, save
+from ..runner import MARK, RAW_TYPES, mark_of, save
 from ..runtime.in_turn import Waiting, on_sample, run_in_turn
 from ..runtime.pipeline import Pipeline
 from ..runtime.placement import Devices, Threads, open_to_run, stage_openers
@@ -249,7 +249,7 @@ def _check_storable(manifest: Manifest) -> None:
     for index, part in enumerate(manifest.parts):
         for port in part.inputs:
             held = port.type.removeprefix("optional(").replace("))", ")")
-            if element_of(held) is None or numpy_lacks(held):
+            if element_of(held) is None or (numpy_lacks(held) and held not in RAW_TYPES):
                 raise InputError(
                     f"an .npz cannot hold {port.name!r}, the {port.type} that part {index} reads. "
                     f"Cut elsewhere, or leave out {option('boundaries')}."

@@ -134,10 +134,8 @@ def split_to_folder(
         _check_complete(source)
         source = _without_files_already_in(Path(folder), source)
         destination = Destination(Path(folder), "folder", force, source.files)
-        goal, workload = (
-            make_goal(source, n_parts, cut_points, options),
-            workload_of(source, options),
-        )
+        goal = make_goal(source, n_parts, cut_points, options)
+        workload = workload_of(source, options)
         if goal.profile and not goal.profile.exists():
             check_writable(goal.profile, Path(folder))
         original, chosen, origin = plan_model(source, goal, workload)

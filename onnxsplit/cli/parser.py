@@ -77,7 +77,8 @@ def parser_of(command: str) -> ArgumentParser:
 
 
 def _split(parser: ArgumentParser) -> None:
-    parser.usage = "%(prog)s [split] MODEL|FOLDER (-n N | --cut NAME | --max-size SIZE | --max-memory SIZE) ..."
+    goals = "-n N | --cut NAME | --max-size SIZE | --max-memory SIZE"
+    parser.usage = f"%(prog)s [split] MODEL|FOLDER ({goals}) ..."
     meaning = "the parts folder (default: ./MODEL.parts)"
     _splitting(parser, lambda add: _output(add, "DIR", meaning, required=False))
 

@@ -80,7 +80,7 @@ class Analysis:
         return self.inferred.types
 
     def advice_on_type(self, name: str) -> str:
-        """Say how the caller can make a value's type known. Only a custom operator has a library."""
+        """Say how the caller can make a value's type known. Custom operators have a library."""
         nodes = (self.flow.nodes[k] for k in self.flow.ancestors([name]))
         if all(is_standard(node.domain, node.op_type) for node in nodes):
             return "declare it in value_info"

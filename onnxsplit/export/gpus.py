@@ -106,7 +106,7 @@ def _write_folders(
 
 
 def _check_types(manifest: Manifest) -> None:
-    """Raise InputError if a part takes or gives a type that the runner cannot carry, such as int4."""
+    """Raise InputError if a part has a port whose type the runner cannot carry, such as int4."""
     for part in manifest.parts:
         types = {
             port.name: port.type for port in (*part.inputs, *part.outputs) if not port.optional

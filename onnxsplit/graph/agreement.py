@@ -42,7 +42,7 @@ ALWAYS_AGREED = frozenset(
         Reshape ReverseSequence RoiAlign RotaryEmbedding Round Scatter ScatterElements ScatterND
         Selu SequenceAt SequenceConstruct SequenceErase SequenceInsert SequenceLength Shape Shrink
         Sigmoid Sign Sin Sinh Size Softmax SoftmaxCrossEntropyLoss Softplus Softsign SpaceToDepth
-        Split SplitToSequence Sqrt StringConcat StringNormalizer StringSplit Sub Sum SwiGLU Swish
+        Split SplitToSequence Sqrt StringConcat StringNormalizer StringSplit Sub Sum Swish
         Tan Tanh TensorScatter TfIdfVectorizer ThresholdedRelu Tile TopK Transpose TreeEnsemble
         Trilu Unique Unsqueeze Where Xor
         """,
@@ -64,7 +64,14 @@ def agreed(operation: Operation, inferred: ValueType) -> ValueType:
 
 
 def _attention(operation: Operation, dims: KnownDims) -> KnownDims:
-    """Drop each size of 0, which onnx computes from a width or a length that it does not know."""
+    """Drop the sizes that onnx may have computed from a width or a length that it does not know.
+
+    It takes such a size for 0, so a width comes out as 0, and a sum of lengths as too small.
+    """
+    operands = [operation.dims(slot) for slot in (1, 2, 4, 5) if operation.operand(slot)]
+    has_lengths = all(each and isinstance(each[-2], int) for each in operands)
+    if len(dims) == 4 and len(operation.node.output) > 1 and not has_lengths:
+        return *dims[:2], None, None
     return tuple(dim or None for dim in dims)
 
 

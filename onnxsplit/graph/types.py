@@ -2,8 +2,8 @@
 
 All follow from the model's inputs, which onnxruntime checks at each run. What the file declares of
 other values may date from one traced run, so it gives an element type at most. The exception is an
-operator that nothing can infer or run, such as a TensorRT plugin. After it, the file's word is taken
-for ranks, and for sizes too if the model's inputs are static.
+operator that nothing can infer or run, such as a TensorRT plugin. After it, the file's word is
+taken for ranks, and for sizes too if the model's inputs are static.
 """
 
 from collections.abc import Container, Mapping
@@ -74,7 +74,7 @@ class _Certain(Propagation):
         super().__init__(flow, inference)
         self._axes, self._is_static = axes, is_static
         self._left_open: dict[str, str] = {}
-        """The values that are not static for lack of a vendor's operator, each with that operator."""
+        """The values that a vendor's operator has left open, each with that operator."""
         self.taken_on_trust: set[str] = set()
 
     def infer(self, operation: Operation) -> Types:
@@ -105,7 +105,7 @@ class _Certain(Propagation):
         return typed or hint
 
     def _vendors_operator(self, node: NodeProto, typed: ValueType | None) -> str | None:
-        """Return the operator that nothing can infer, if that is why a node's output is left open."""
+        """Return the operator that nothing can infer, if that leaves a node's output open."""
         is_known = (
             is_standard(node.domain, node.op_type) or called_id(node) in self._flow.functions.items
         )

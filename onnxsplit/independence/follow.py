@@ -212,7 +212,7 @@ class Follower:
             raise NotShown("branches on the rows or the tokens")
         both = zip(*(self._subgraph(graph, outer, node.opset) for graph in graphs), strict=True)
         unread = [not node.scope and name not in self._flow.readers for name in node.proto.output]
-        return [_either(node, k, *pair, unread[k]) for k, pair in enumerate(both)]
+        return [_either(node, k, one, other, unread[k]) for k, (one, other) in enumerate(both)]
 
     def _subgraph(self, graph: GraphProto, outer: Tensors, opset: int) -> list[Tensor]:
         scope = self._new_scope()

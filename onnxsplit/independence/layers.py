@@ -44,7 +44,7 @@ def hides(node: Node, scores: Tensor) -> bool:
 
 
 def _softmax_axes(node: Node) -> Shape:
-    """Return the axes that Softmax or its like works over. Before opset 13, that is all from one."""
+    """Return the axes that Softmax or its like works over. Before opset 13, all from `axis`."""
     axes, is_flattened = node.data(0).axes, node.attribute("opset", node.opset) < 13
     first = node.attribute("axis", 1 if is_flattened else -1) % len(axes)
     return axes[first : None if is_flattened else first + 1]

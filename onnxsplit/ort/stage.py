@@ -57,6 +57,14 @@ class Call(NamedTuple):
 PLAIN = Call()
 
 
+class _Bound(NamedTuple):
+    """An IOBinding that is left as it is for the next run, with what it binds besides buffers."""
+
+    binding: Any
+    inputs: set[str]
+    outputs: list[str]
+
+
 class AnyStage(Protocol):
     """What a chain needs of a stage, in this process or another."""
 
@@ -129,13 +137,11 @@ class Stage:
         # WebGPU lets no kernel read and write one buffer. On the host, numpy must hold it.
         on_the_host = device.memory == "cpu" and not any(map(numpy_lacks, self._types.values()))
         self.extends_in_place = (on_the_host or device.memory == "cuda") and not self._host_only
-        self._bindings: WeakKeyDictionary[InPlace, tuple[Any, list[str]]] = WeakKeyDictionary()
+        self._bindings: WeakKeyDictionary[InPlace, _Bound] = WeakKeyDictionary()
         self._has_an_arena = device.memory == "cuda" or (
             device.is_cpu and self._session.get_session_options().enable_cpu_mem_arena
         )
         self._ran_out = False
-        self._optional = bool(self._session.get_overridable_initializers())
-        """Whether a run may leave out an input, which a kept binding would then still have."""
         self._stacker = None if device.memory == "cpu" else DeviceStacker(device)
         self._on_the_host = _ports_on_the_host(self._session) if device.memory == "cuda" else set()
 
@@ -146,7 +152,8 @@ class Stage:
     def run(self, inputs: Mapping[str, Any], call: Call = PLAIN) -> Values:
         # onnxruntime would alias what passes straight through, without keeping it alive.
         outputs = {name: value for name, value in inputs.items() if name in self._outputs}
-        binding, names = self._binding(call)
+        inputs = {k: v for k, v in inputs.items() if v is not None}  # an empty optional is left out
+        binding, names = self._binding(call, inputs)
         names = [name for name in names if name not in outputs]
         bindable = self._host_only.isdisjoint([*inputs, *names])
         if not bindable and (lacking := [name for name in names if numpy_lacks(self._types[name])]):
@@ -160,11 +167,7 @@ class Stage:
                     self._stacker.give_back()
                 if self._ran_out and call.options is None:  # the arena keeps what that run took
                     call, self._ran_out = call._replace(options=shrinking(self.device)), False
-                feeds = {
-                    name: self._feed(name, value)
-                    for name, value in inputs.items()
-                    if value is not None  # an empty optional is given by leaving it out
-                }
+                feeds = {name: self._feed(name, value) for name, value in inputs.items()}
                 if not (names or call.in_place):
                     return outputs
                 if bindable:
@@ -254,13 +257,15 @@ class Stage:
         # A sequence may hold the very arrays that were fed, which will be dropped.
         return list(copy.deepcopy(self._session.run(names, feeds, options)))
 
-    def _binding(self, call: Call) -> tuple[Any, list[str]]:
+    def _binding(self, call: Call, inputs: Values) -> tuple[Any, list[str]]:
         """Return any binding that a call's buffers are in already, and the other outputs' names."""
         if not call.in_place:
             return None, list(self._outputs)
+        bound = self._bindings.get(call.in_place) if call.is_repeated else None
+        if bound and bound.inputs == inputs.keys():  # else it would feed an earlier run's value
+            return bound.binding, bound.outputs
         presents = set(call.in_place.presents.values())
-        known = self._bindings.get(call.in_place) if call.is_repeated else None
-        return known or (None, [name for name in self._outputs if name not in presents])
+        return None, [name for name in self._outputs if name not in presents]
 
     def _bind_buffers(self, call: Call, names: list[str]) -> Any:
         """Return a new binding of a call's buffers, in which the outputs `names` come first."""
@@ -283,10 +288,10 @@ class Stage:
 
         Binding an output again makes onnxruntime allocate it anew, so earlier ones stay intact.
         """
-        is_kept = call.in_place and call.is_repeated and not self._optional
-        binding = binding or self._bind_buffers(call, names)
-        if call.in_place and is_kept:
-            self._bindings[call.in_place] = binding, names
+        if binding is None:
+            binding = self._bind_buffers(call, names)
+            if call.in_place and call.is_repeated:
+                self._bindings[call.in_place] = _Bound(binding, set(feeds), names)
         for name, value in feeds.items():
             if isinstance(value, np.ndarray):  # bind_cpu_input refuses overridable weights
                 contiguous = value if value.flags.c_contiguous else value.copy()

@@ -72,7 +72,7 @@ def as_ort_value(value: Any, element: str) -> Any:
 def shape_of(value: Any) -> tuple[int, ...]:
     """Return the shape of an array, an OrtValue, a nested list, or anything else with a `shape`."""
     if isinstance(value, np.ndarray):
-        return value.shape
+        return tuple(value.shape)
     shape = value.shape if hasattr(value, "shape") else np.shape(value)
     return tuple(shape() if callable(shape) else shape)
 

@@ -123,7 +123,7 @@ class _Maker:
         return self._random.integers(0, 100 if dtype.itemsize == 1 else 2, shape)
 
     def _grid(self, name: str) -> list[int]:
-        """Return the sides of a grid whose product is the patches that the largest input has for it.
+        """Return the sides of a grid whose product is its share of the largest input's patches.
 
         They are as equal as they can be, and even if they can be, since patches are merged in twos.
         """

@@ -5,7 +5,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 from ..errors import RunError
 from ..inputs.roles import Roles
@@ -59,8 +58,7 @@ class Engine:
     def tidy(self, shared: KVCache | None) -> None:
         """Have the stages free what a sequence has dropped, perhaps a row of a `shared` cache."""
         if shared or not self._on_this_cpu:
-            with suppress(RunError):  # a closed pipeline has given everything back
-                self.scheduler.submit(self._tidy([shared] if shared else []), Line())
+            self.scheduler.offer(self._tidy([shared] if shared else []), Line())
 
     def _tidy(self, caches: list[KVCache]) -> Job[None]:
         def work() -> None:

@@ -4,6 +4,7 @@ Verification records the proofs in the manifest. One that is missing is made at 
 the parts' graph and a trial, on a thread of its own.
 """
 
+import os
 import threading
 import warnings
 from collections.abc import Callable, Hashable
@@ -68,14 +69,15 @@ class Proofs:
     def make(self, way: str, odd: tuple[OddAxis, ...], trial: Trial) -> Job[Proof]:
         """Return a proof that is not yet `known`. The stages go on with other work meanwhile."""
         own: Future[Proof] = Future()
-        making = self._making.setdefault(key := (way, odd), own)
+        key, process = (way, odd), os.getpid()  # a forked child lacks its parent's thread
+        making = self._making.setdefault((key, process), own)
 
         def work() -> None:
             try:
                 own.set_result(self._made.setdefault(key, self._prove(way, odd, trial)))
             except BaseException as error:
                 own.set_exception(error)
-            del self._making[key]
+            del self._making[key, process]
 
         if making is own:
             threading.Thread(target=work, name="onnxsplit proof", daemon=False).start()

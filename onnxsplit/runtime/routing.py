@@ -54,11 +54,11 @@ class Router:
     ) -> Request:
         """Return a new request, or raise InputError if the names of feeds or outputs do not fit."""
         check_names(feeds, self._manifest.inputs)
-        for name in output_names or ():
+        for name in (wanted := list(output_names or self._outputs)):
             if name not in self._emitted:
                 near = suggest(name, self._outputs) or suggest(name, self._emitted)
                 raise InputError(f"the model has no output {name!r}, and no boundary has it.{near}")
-        return Request(dict(feeds), output_names or self._outputs, options)
+        return Request(dict(feeds), wanted, options)
 
     def inputs(self, index: int, request: Request) -> Values:
         """Return the values of a request that part `index` reads."""

@@ -6,6 +6,7 @@ that has the stages to itself may run in its caller's thread instead.
 """
 
 import contextvars
+import sys
 import threading
 from collections.abc import Collection, Iterator
 from concurrent import futures
@@ -14,7 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from ..errors import RunError
@@ -114,6 +115,20 @@ class Scheduler:
             raise
         return entry.answer
 
+    def offer(self, job: Job[None], line: Line) -> None:
+        """Add a job that only frees memory, unless the pipeline is closed or stays locked.
+
+        The garbage collector may call this in a new thread, which the lock's holder waits for, or
+        as the interpreter ends, when no thread can start.
+        """
+        try:
+            if not sys.is_finalizing() and self._lock.acquire(timeout=_PATIENCE_SECONDS):
+                with suppress(RunError):
+                    self.submit(job, line, wait=False)
+        finally:
+            with suppress(RuntimeError):  # it was not acquired
+                self._lock.release()
+
     def run(self, job: Job[T], line: Line, even_if_closed: bool = False) -> T:
         """Run a job and return its result. If no other is under way, it starts in this thread."""
         answer: Answer[T] = Answer()
@@ -129,6 +144,9 @@ class Scheduler:
             entry.ended.get()
         except BaseException:
             self._withdraw(entry)
+            if entry in self._entries:  # a step that is past stopping counts before this returns
+                with suppress(Empty):
+                    entry.ended.get(timeout=_PATIENCE_SECONDS)
             raise
         return answer.result()
 

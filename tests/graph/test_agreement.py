@@ -95,6 +95,7 @@ SET_ASIDE = {
     "DictVectorizer": "it reads a map, so only its rank is kept",
     "ImageDecoder": "onnxruntime has no kernel for it",
     "SequenceMap": "it gives sequences, whose sizes are not kept",
+    "SwiGLU": "onnxruntime has no kernel for the Swish of its opset, into which it expands",
     "ZipMap": "it gives a sequence of maps, which has no shape",
 }
 BY_THE_DATA = {
@@ -173,7 +174,8 @@ def test_every_operator_that_onnxruntime_loads_is_compared_with_it_or_set_aside(
             compared |= operators
             if len(model.graph.node) == 1:
                 is_static = all(name in types and types[name].is_static for name in outputs)
-                assert is_static or operators <= BY_THE_DATA, case.name
+                is_scan_8 = case.name == "test_scan_sum"  # which is fed its sequences' lengths
+                assert is_static or is_scan_8 or operators <= BY_THE_DATA, case.name
                 for each in with_open_sizes(model):
                     assert holds(our_types(each), each, feeds, outputs), case.name
     loaded = {(each.domain, each.name) for each in get_all_operator_schema()}

@@ -133,7 +133,8 @@ def test_fused_attention_needs_its_flag_for_chunks_and_its_mask_for_batches(
     [
         ("grown = Concat<axis=1>(past_0, k)", True),
         (
-            "a = Transpose(past_0)  b = Transpose(k)  c = Concat<axis=1>(a, b)  grown = Transpose(c)",
+            "a = Transpose(past_0)  b = Transpose(k)  c = Concat<axis=1>(a, b)"
+            "  grown = Transpose(c)",
             True,
         ),
         ("a = Neg(past_0)  grown = Concat<axis=1>(a, k)", False),
@@ -212,7 +213,8 @@ def test_masks_that_look_alike_are_told_apart(body):
         ),
         (
             12,
-            "t = Transpose(x)  u = Unsqueeze<axes=[2]>(t)  s = LogSoftmax(u)  y = Transpose<perm=[1,0,2]>(s)",
+            "t = Transpose(x)  u = Unsqueeze<axes=[2]>(t)  s = LogSoftmax(u)"
+            "  y = Transpose<perm=[1,0,2]>(s)",
         ),
         (13, "y, a, b, c, d = BatchNormalization(x, scale, scale, scale, scale)"),
         (21, "u = Unsqueeze(x, at1)  best, y = MaxPool<kernel_shape=[2]>(u)"),

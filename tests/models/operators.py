@@ -541,11 +541,6 @@ def max_roi_pool(draw):
     return [draw.image(), (draw.randint(1, 3), 5)], {"pooled_shape": draw.ints(2, 1, 3)}
 
 
-@recipe("SwiGLU", opsets=(28,))
-def swiglu(draw):
-    return [shape := draw.shape(), shape], {}
-
-
 @recipe("ai.onnx.ml:Imputer")
 def imputer(draw):
     return [draw.shape(1, 2)], {"imputed_value_floats": [0.0]}

@@ -451,26 +451,33 @@ def test_a_sequence_that_goes_wrong_on_gpus_fails(tmp_path, monkeypatch):
     assert check.status == "failed" and "steps failed" in check.detail, check
 
 
+STATE = {"state_in": "state:output=state_out", "x0": "data:tokens=1"}
+
+
 def in_bfloat16(layers):
-    """A decoder that the CPU cannot run, with 2 MiB in each layer."""
+    """A model with a state that the CPU cannot run, with 2 MiB in each layer.
+
+    Its outputs are copies, since the stand-in's kernels write nothing.
+    """
     body = " ".join(f"x{k + 1} = MatMul(x{k}, w{k})" for k in range(layers))
     return parse(
-        f"""g (bfloat16[batch,seq,1024] x0, bfloat16[batch,past,1024] past)
-            => (bfloat16[batch,seq,1024] x{layers}, bfloat16[batch,total,1024] present)
-            {{ {body}  present = Concat<axis=1>(past, x{layers}) }}""",
+        f"""g (bfloat16[batch,seq,1024] x0, bfloat16[batch,1,1024] state_in)
+            => (bfloat16[batch,seq,1024] y, bfloat16[batch,1,1024] state_out) {{
+            {body}  sizes = Shape(x{layers})  y = Reshape(x0, sizes)
+            state_out = Identity(state_in) }}""",
         **{f"w{k}": normal(1024, 1024, seed=k).astype(ml_dtypes.bfloat16) for k in range(layers)},
     )
 
 
 def test_a_model_that_the_cpu_cannot_run_is_checked_on_cuda_with_its_steps(tmp_path):
-    verdict = split_to_folder(in_bfloat16(4), tmp_path / "out", 2).verification
+    verdict = split_to_folder(in_bfloat16(4), tmp_path / "out", 2, roles=STATE).verification
     assert [check.status for check in verdict.checks] == ["passed", "not run", "passed", "passed"]
     assert verdict.checks[-1].detail.startswith("on cuda, 5+1+1 tokens")
 
 
 def test_the_parts_still_run_if_such_a_model_fits_no_gpu(cuda, tmp_path):
     cuda.reset(max(map(cuda.stand_in_used, range(4))) // MIB + 30)
-    verdict = split_to_folder(in_bfloat16(24), tmp_path / "out", 4).verification
+    verdict = split_to_folder(in_bfloat16(24), tmp_path / "out", 4, roles=STATE).verification
     said = verdict.checks[2].detail
     assert not (verdict.passed or verdict.failed) and cuda.stand_in_peak(3) > 12 * MIB
     assert all(words in said for words in ("the parts run", "not enough memory", "steps passed"))

@@ -4,9 +4,9 @@ import asyncio
 import gc
 import json
 import os
+import signal
 import threading
 import weakref
-from concurrent.futures import CancelledError
 from contextlib import nullcontext
 
 import numpy as np
@@ -26,7 +26,8 @@ from onnxsplit.cli.results import bench_tables
 from onnxsplit.ort import stacks
 from onnxsplit.ort.stage import Stage
 from onnxsplit.runtime.decoder import sequence as sequence_module
-from onnxsplit.runtime.decoder.batching import DecodeScheduler
+from onnxsplit.runtime.decoder.batching import Decode
+from onnxsplit.runtime.decoder.kv_cache import KVCache
 
 from ..models import stateful
 from ..models.decoder import causal_decoder, fused_decoder, step_feeds, tiny_decoder
@@ -153,7 +154,7 @@ def test_while_the_same_sequences_step_no_cache_is_copied(pipeline, copies, make
     assert not copies
 
 
-def test_an_absent_sequence_keeps_its_row_and_nobody_waits_for_it(pipeline, seen, copies):
+def test_an_absent_sequence_keeps_its_row_for_a_while(pipeline, seen, copies):
     with pipeline(fused_decoder(), parts=1) as pipe:
         together(users := users_of(pipe, fused_decoder(), [3, 20, 7, 11]))
         copies.clear()
@@ -273,18 +274,92 @@ def test_the_collector_may_close_a_sequence_while_rows_are_moved(pipeline, make,
 
 
 @both_kinds
-def test_ctrl_c_in_a_waiting_step_leaves_all_sequences_sound(pipeline, make, monkeypatch):
-    def arrive_and_interrupt(*arguments, arrive=DecodeScheduler.arrive):
-        arguments[1].stop()
-        arrive(*arguments)
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="Windows signals no thread")
+def test_ctrl_c_in_a_running_batch_leaves_all_sequences_sound(pipeline, make, monkeypatch):
+    def run_and_interrupt(*arguments, run=Stage.run, **options):
+        if not stopped.is_set():
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            assert stopped.wait(60)
+        return run(*arguments, **options)
 
+    stopped, stop = threading.Event(), Decode.stop
     with pipeline(make(), parts=1) as pipe:
         together(users := users_of(pipe, make(), [3, 20, 7]))
-        with monkeypatch.context() as patch, pytest.raises(CancelledError):
-            patch.setattr(DecodeScheduler, "arrive", arrive_and_interrupt)
+        monkeypatch.setattr(Stage, "run", run_and_interrupt)
+        monkeypatch.setattr(Decode, "stop", lambda decode: stop(decode) or stopped.set())
+        with pytest.raises(KeyboardInterrupt):
             users[0].run([1])
+        wait_until_idle(pipe)
+        assert users[0].sequence.length == 4
         together(users[1:])
         together(users)
+
+
+@both_kinds
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_step_whose_outputs_cannot_be_fetched_does_not_count(pipeline, make, monkeypatch, count):
+    def refuse(*arguments):
+        raise RunError("not now")
+
+    with pipeline(make(), parts=1) as pipe:
+        together(users := users_of(pipe, make(), [3, 20, 7][:count]))
+        with monkeypatch.context() as broken:
+            broken.setattr(KVCache, "fetch", refuse)
+            with held_up(pipe):
+                answers = [user.submit([3], None) for user in users]
+            assert all(isinstance(answer.exception(), RunError) for answer in answers)
+        together(users)
+
+
+def test_a_warning_that_is_an_error_undoes_its_step(pipeline):
+    with pipeline(tiny_decoder()) as pipe, pipe.sequence() as sequence:
+        sequence.run(["logits"], step_feeds(pipe, [1, 2], 0))
+        with pytest.raises(RuntimeWarning):
+            sequence.run(["logits"], step_feeds(pipe, [3], 2))
+        assert sequence.length == 2
+
+
+def test_a_feed_of_none_is_left_out_and_a_generator_names_outputs(pipeline):
+    with pipeline(fused_decoder()) as pipe:
+        for user, names in zip(users_of(pipe, fused_decoder(), [3, 3]), [iter, list], strict=True):
+            for token in range(3):
+                feeds = user.feeds([token]) | ({"attention_mask": None} if token else {})
+                user.check([token], [user.sequence.run(names(["logits"]), feeds)[0]])
+
+
+@pytest.mark.parametrize(("shape", "fault"), [((3,), "no axis 1"), ((0, 1), "no rows")])
+def test_tokens_of_a_wrong_shape_are_named(pipeline, shape, fault):
+    with pipeline(causal_decoder()) as pipe, pytest.raises(InputError, match=fault):
+        pipe.sequence().run(None, {"input_ids": np.ones(shape, np.int64)})
+
+
+def test_each_sequence_owns_its_outputs(pipeline):
+    with pipeline(fused_decoder(), parts=1) as pipe:
+        users = users_of(pipe, fused_decoder(), [3, 4])
+        with held_up(pipe):
+            answers = [user.submit([1]) for user in users]
+        assert all(answer.result()[0].flags.owndata for answer in answers)
+
+
+@pytest.mark.parametrize("while_it_runs", [False, True])
+def test_memory_comes_back_when_the_others_leave(
+    pipeline, bytes_in_copies, monkeypatch, while_it_runs
+):
+    def run_and_drop(*arguments, run=Stage.run, **options):
+        users.clear()
+        gc.collect()
+        return run(*arguments, **options)
+
+    with pipeline(fused_decoder(), parts=1) as pipe:
+        together(users := users_of(pipe, fused_decoder(), [800, 3, 4, 5]))
+        full, last = bytes_in_copies(pipe), users.pop()
+        if while_it_runs:
+            monkeypatch.setattr(Stage, "run", run_and_drop)
+            last.run([1])
+        users.clear()
+        gc.collect()
+        assert bytes_in_copies(pipe) < full / 10
+        last.run([2])
 
 
 def test_a_first_use_trial_holds_up_no_other_step(pipeline, monkeypatch):
@@ -414,7 +489,9 @@ def test_caches_of_several_rows_are_not_taken_for_one(pipeline):
         with held_up(pipe):
             mistaken, right = wide.submit(["logits"], step_feeds(pipe, [4], 3)), user.submit([4])
         user.check([4], right.result())
-        assert isinstance(mistaken.exception(), RunError)
+        assert isinstance(mistaken.exception(), RunError) and wide.length == 3
+        with pytest.warns(RuntimeWarning, match="several rows"):
+            assert len(wide.run(["logits"], in_two_rows(pipe, [4], 3))[0]) == 2
 
 
 def test_encoder_outputs_are_put_together_once_for_a_batch(pipeline, tmp_path, seen, monkeypatch):

@@ -68,10 +68,10 @@ class DecodeBatch(Forward):
         }
         super().__init__(cache, kept, [Chunk(batch, size, list(wanted))], first.options)
 
-    def finish(self) -> Values:
+    def commit(self) -> Values:
         """Record that all steps have run, and return the outputs of the whole batch."""
         outputs = dict(zip(self.requests[0].wanted, self.results()[0], strict=True))
-        self._cache.tensors |= self.made()
+        self._cache.tensors = self._cache.tensors | self.made()
         for step in self._steps:
             step.commit()
         return outputs
@@ -140,7 +140,7 @@ class Decode:
         return not self.step.row.cache.is_shared
 
     def run_here(self) -> None:
-        """Do nothing: with no other job under way, the step may run alone at once."""
+        """Leave `outputs` None: no other job is under way, so the caller runs the step alone."""
 
     def start(self, workers: Workers, done: Done) -> None:
         self.done, self.since = done, time.perf_counter()
@@ -308,28 +308,26 @@ class DecodeScheduler:
     ) -> None:
         """Hand out a batch's outputs. The last stage's worker calls this, so that nobody waits."""
         try:
-            if error:
-                raise error
-            outputs = batch.finish()
+            if error or any(each.is_stopped for each in decodes):
+                raise error or CancelledError
+            with cache.restored_on_failure():
+                whole = batch.commit()
+                outputs = [batch.outputs_of(each.step, whole, each.proof.axes) for each in decodes]
         except BaseException as failure:
             self._post(partial(self._failed, cache, decodes, failure))
             return
-        errors: dict[Decode, Exception] = {}
-        for each in decodes:
-            each.step.row.kind = each.kind
-            try:
-                each.outputs = batch.outputs_of(each.step, outputs, each.proof.axes)
-            except Exception as failure:
-                errors[each] = failure
+        for each, own in zip(decodes, outputs, strict=True):
+            each.step.row.kind, each.outputs = each.kind, own
         rows = [each.step.row for each in decodes]
         self._post(partial(self._ended, cache, rows, time.perf_counter(), began))
         for each in decodes:
-            each.resume(errors.get(each))
+            each.resume()
 
     def _ended(self, cache: KVCache, rows: Sequence[Row], now: float, began: float) -> None:
         self._running.remove(cache)
         self._steps -= len(rows)
         self._expected.update(dict.fromkeys(rows, self._batches))
+        self.tidy(cache)  # rows may have left while it ran
         self._last_answer = now
         self._patience = min(max(_PATIENCE_SHARE * (now - began), _LEAST_PATIENCE), _MOST_PATIENCE)
 

@@ -7,8 +7,8 @@ place* are buffers with spare rows and slots, which stay bound from step to step
 Nothing is changed until a copy has succeeded, so a failure leaves every row where it can be found.
 """
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -28,6 +28,8 @@ from ..chain import Chain
 from .counting import History
 
 _FEWEST_SPARE_SLOTS, _SLOT_MULTIPLE = 64, 32
+_RESIZING = 0, 0
+"""The capacity of buffers that may differ in size. After a failure, they are all made anew."""
 _FEWEST_PLACED = 1024
 """The elements from which a kept input is worth leaving on a device."""
 
@@ -128,33 +130,33 @@ class KVCache:
         self.rows: WeakValueDictionary[int, Row] = WeakValueDictionary()
         self.side = RIGHT
         first = next((tensors.get(role.name) for role in layout.in_place), None)
-        self._span = 1 if first is None else next(iter(shape_of(first)), 1)
+        self._rows_each = 1 if first is None else next(iter(shape_of(first)), 1)
         """The rows of a buffer that one sequence takes. Only a lone sequence takes several."""
-        self._height = self._span
+        self._rows_in_use = self._rows_each
         """The rows that are in use, including any that sequences have left."""
-        self._room: tuple[int, int] | None = None
+        self._capacity: tuple[int, int] | None = None
         """The rows and slots of the buffers, or None while all tensors are exact."""
         self._bound: dict[int, InPlace] = {}
         self._placed: tuple[Sequence[Kept], dict[int, Values]] = (), {}
 
     @property
     def is_shared(self) -> bool:
-        return self._height > self._span
+        return self._rows_in_use > self._rows_each
 
     @property
     def exact(self) -> list[Role]:
         """The caches and states that the next step is to be fed, and to make anew."""
-        return self.layout.exact if self._room else self.layout.carried
+        return self.layout.exact if self._capacity else self.layout.carried
 
     def form(self) -> Hashable:
         """Return what two caches must have in common to exchange rows; None if this cannot."""
         shapes, row = [], next(iter(self.rows.values()), None)
         for role in self.layout.carried:
             dims = list(shape_of(self.tensors.get(role.name, ())))
-            is_a_buffer = self._room and role.name in self.layout.buffered
-            if not row or len(dims) <= max(role.batch or 0, role.past or 0) or self._span > 1:
+            is_a_buffer = self._capacity and role.name in self.layout.buffered
+            if not row or len(dims) <= max(role.batch or 0, role.past or 0) or self._rows_each > 1:
                 return None
-            if not is_a_buffer and dims[role.batch or 0] != self._height * role.per_row:
+            if not is_a_buffer and dims[role.batch or 0] != self._rows_in_use * role.per_row:
                 return None
             if role.kind == kinds.CACHE:
                 if not (is_a_buffer or self.is_shared or dims[role.past or 0] == row.length):
@@ -166,9 +168,9 @@ class KVCache:
 
     def fits(self, size: StepSize) -> bool:
         """Tell whether a lone sequence's step can run in buffers. A caller may feed any shape."""
-        unbuffered = () if self._room else self.layout.in_place
+        unbuffered = () if self._capacity else self.layout.in_place
         lengths = {role.size_in(self.tensors, role.past) for role in unbuffered}
-        has_its_rows = size.rows == self._span or not self.layout.roles.has_rows
+        has_its_rows = size.rows == self._rows_each or not self.layout.roles.has_rows
         return has_its_rows and lengths <= {size.past}
 
     def reserve(self, slots: int, rows: int = 0) -> None:
@@ -176,35 +178,50 @@ class KVCache:
 
         They are also made anew when half of them would do. One is copied at a time.
         """
-        rows = max(rows, self._height)
-        roomy = rows + (rows // 8 if self._span == 1 else 0), _with_spare(slots)
-        has_room = self._room and rows <= self._room[0] and slots <= self._room[1]
-        is_wasted = self._room and self._room[0] * self._room[1] >= 2 * roomy[0] * roomy[1]
+        rows = max(rows, self._rows_in_use)
+        roomy = rows + (rows // 8 if self._rows_each == 1 else 0), _with_spare(slots)
+        has_room = self._capacity and rows <= self._capacity[0] and slots <= self._capacity[1]
+        is_wasted = (
+            self._capacity and self._capacity[0] * self._capacity[1] >= 2 * roomy[0] * roomy[1]
+        )
         if self.layout.in_place and (is_wasted or not has_room):
             self._resize(*roomy, is_buffer=True)
 
     def make_exact(self) -> None:
         """Turn a lone sequence's buffers into exact tensors, for a step that is not plain."""
-        if self._room:
-            self._resize(self._height, self._longest, is_buffer=False)
+        if self._capacity:
+            self._resize(self._rows_in_use, self._longest, is_buffer=False)
 
     def _resize(self, rows: int, slots: int, is_buffer: bool) -> None:
-        self._room, self._bound = (0, 0), {}  # until all are done
-        used = range(self._height), range(self._longest)
+        self._capacity, self._bound = _RESIZING, {}
+        used = range(self._rows_in_use), range(self._longest)
         for role in self.layout.in_place:
             patch = Patch(self.tensors[role.name], *used)
             self.tensors |= self._stacked({role.name: [patch]}, rows, slots, is_buffer)
-        self._room = (rows, slots) if is_buffer else None
+        self._capacity = (rows, slots) if is_buffer else None
 
     @property
     def _longest(self) -> int:
         return max((row.length or 0 for row in self.rows.values()), default=0)
 
+    @contextmanager
+    def restored_on_failure(self) -> Iterator[None]:
+        """Take back any step that is committed in the block, if the block raises."""
+        tensors = self.tensors
+        rows = {r: (r.length, r.long_steps, r.kept, r.history) for r in self.rows.values()}
+        try:
+            yield
+        except BaseException:
+            self.tensors = tensors
+            for row, before in rows.items():
+                row.length, row.long_steps, row.kept, row.history = before
+            raise
+
     def bound(self) -> dict[int, InPlace]:
         """Return the buffers of each stage that has some."""
-        if self._room and not self._bound:
+        if self._capacity and not self._bound:
             chain, bound = self.layout.chain(), dict[int, InPlace]()
-            rows = None if self._height == self._room[0] else self._height
+            rows = None if self._rows_in_use == self._capacity[0] else self._rows_in_use
             for role in self.layout.in_place:
                 own = bound.setdefault(chain.keeper(role), InPlace({}, {}, rows))
                 own.buffers[role.name] = self.tensors[role.name]
@@ -239,19 +256,19 @@ class KVCache:
         others = (row for row in rows if staying.get(row.index) is not row)
         order = [staying.get(index) or next(others) for index in range(len(rows))]
         moving = {index: row for index, row in enumerate(order) if index not in staying}
-        if not moving and len(order) == self._height:
+        if not moving and len(order) == self._rows_in_use:
             return
         width = max(row.length or 0 for row in rows)
         if self.layout.in_place and moving:
             self.reserve(width + 1, len(order))
             patches = _patches(self.layout.in_place, moving, width, RIGHT)
-            self._stacked(patches, *self._room or (0, 0), is_buffer=True, into=self.tensors)
+            self._stacked(patches, *self._capacity or (0, 0), is_buffer=True, into=self.tensors)
         patches = _patches(self.layout.exact, dict(enumerate(order)), width, side)
         self.tensors |= self._stacked(patches, len(order), width)
         for index, row in moving.items():
             del row.cache.rows[row.index]
             row.cache, row.index, self.rows[index] = self, index, row
-        self._height, self.side, self._bound = len(order), side, {}
+        self._rows_in_use, self.side, self._bound = len(order), side, {}
 
     def release(self, row: Row) -> None:
         """Give a row a cache of its own: on its devices, or on the host if those are full."""
@@ -270,14 +287,14 @@ class KVCache:
         with suppress(RunError):  # it only would have saved memory
             if len(rows) == 1:
                 self.release(rows[0])
-            elif rows and 2 * len(rows) <= self._height:
+            elif rows and 2 * len(rows) <= self._rows_in_use:
                 self.hold(rows, self.side)
                 self.reserve(self._longest + 1)
 
     def copy_of(self, row: Row, roles: Sequence[Role], stays: bool = True) -> Values:
         """Return exact copies of a row's tensors, which stay on their devices or go to the host."""
         patches = _patches(roles, {0: row}, row.length or 0, RIGHT)
-        return self._stacked(patches, self._span, row.length or 0, stays=stays)
+        return self._stacked(patches, self._rows_each, row.length or 0, stays=stays)
 
     def exact_tensors(self, row: Row, roles: Sequence[Role]) -> Values:
         """Return a row's exact tensors, which are copies only where that is needed."""
@@ -311,7 +328,11 @@ class KVCache:
 
     def patch_of(self, row: Row, role: Role) -> Patch:
         """Return the region of a tensor that holds a row."""
-        tensor, each, length = self.tensors[role.name], role.per_row * self._span, row.length or 0
+        tensor, each, length = (
+            self.tensors[role.name],
+            role.per_row * self._rows_each,
+            row.length or 0,
+        )
         is_behind = self.side == LEFT and role.kind == kinds.CACHE
         stop = shape_of(tensor)[role.past or 0] if is_behind else length
         return Patch(

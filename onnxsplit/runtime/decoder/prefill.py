@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,12 +16,16 @@ from ...inputs.plain import first_not_plain, follows_from_size, plain_like
 from ...inputs.roles import Role, Roles, StepSize
 from ...ort.feeds import Feeds
 from ...ort.ports import Port
-from ...ort.values import Values, owned, with_arrays
+from ...ort.values import Values, owned, shape_of, with_arrays
 from ..chain import Chain
 from ..passage import Job
 from .counting import Counting, History
 from .forward import Chunk, Forward
 from .kv_cache import Kept, KVCache, Layout, LongStep, Row
+
+T = TypeVar("T")
+Pieces = dict[str, list[Any]]
+"""A step's outputs by name, each in a piece for each chunk."""
 
 
 @dataclass(slots=True)
@@ -41,18 +45,12 @@ class Step:
     options: Any
     is_fed_caches: bool
 
-    def commit(self, tensors: Values | None = None) -> None:
-        """Record that the step has run, with the exact `tensors` that it made if it ran alone."""
-        row, cache, tokens = self.row, self.row.cache, range(self.size.past, self.size.total)
-        steps = (
-            (*row.long_steps, LongStep(tokens, self.not_plain))
-            if len(tokens) > 1
-            else row.long_steps
-        )
-        tensors = cache.tensors | tensors if tensors else cache.tensors
-        length = None if row.length is None else tokens.stop
-        # No call lies between these, so Ctrl-C cannot part them.
-        cache.tensors, row.length, row.long_steps = tensors, length, steps
+    def commit(self) -> None:
+        """Record in its row that the step has run."""
+        row, tokens = self.row, range(self.size.past, self.size.total)
+        if len(tokens) > 1:
+            row.long_steps = (*row.long_steps, LongStep(tokens, self.not_plain))
+        row.length = None if row.length is None else tokens.stop
         row.kept, row.history = self.kept, self.history
 
 
@@ -69,8 +67,8 @@ class Decoder:
         self._counting = Counting(roles, self.ports)
         self._maybe_states = _maybe_states(roles, chain().manifest)
         self._carried = {role.name for role in self.layout.carried}
-        required = {port.name for port in self.ports if not port.optional}
-        stay_fed = {role.name for role in roles.fed if _stays_fed(role, roles)} & required
+        self._required = {port.name for port in self.ports if not port.optional}
+        stay_fed = {role.name for role in roles.fed if _stays_fed(role, roles)} & self._required
         self._kept = stay_fed | {role.name for role in self.layout.cross}
         self._checked: dict[Hashable, Sequence[str]] = {}
 
@@ -85,18 +83,21 @@ class Decoder:
 
         A fed value replaces a held one. Masks, counts and positions are filled in.
         """
-        given, roles = with_arrays(given, self.ports), self.roles
+        given = {k: v for k, v in given.items() if v is not None or k not in self._required}
+        given, roles, names = with_arrays(given, self.ports), self.roles, tuple(names or ())
         feeds = {k: v for k, v in given.items() if k not in self._carried and k not in self._kept}
         kept, is_fed = self._kept_after(row.kept, given), self.is_fed_caches(given)
         if is_fed or not row.cache.tensors:
             row, kept = self._started(row, given, kept)
         all_fed = kept.values | feeds
         size = StepSize(roles.rows_in(all_fed), row.length or 0, roles.tokens_in(feeds) or 0)
+        if not (size.rows and size.new):
+            _check_shapes(roles, feeds, size)
         not_plain, history = first_not_plain(roles, feeds, size), row.history
         if row.length is not None:
             history = self._counting.checked(all_fed, size, not_plain, history, is_fed)
             feeds |= self._counting.missing(all_fed, row.cache.tensors, size, history)
-        key = *feeds, None, *kept.values, None, *(names or ())
+        key = *feeds, None, *kept.values, None, *names
         if key not in self._checked:
             present = dict.fromkeys([*feeds, *kept.values, *self._carried])
             self._checked[key] = tuple(self.chain().request(names, present).wanted)
@@ -138,12 +139,16 @@ class Decoder:
         return Row(KVCache(layout, tensors), kept, length, before.history, steps), kept
 
     def run(
-        self, step: Step, lengths: Sequence[int] = (), last_tokens: dict[str, int] | None = None
-    ) -> Job[dict[str, list[Any]]]:
-        """Run a lone sequence's step, whole or in chunks of `lengths`, and return its outputs.
+        self,
+        step: Step,
+        finish: Callable[[Pieces], T],
+        lengths: Sequence[int] = (),
+        last_tokens: dict[str, int] | None = None,
+    ) -> Job[T]:
+        """Run a lone sequence's step, whole or in chunks of `lengths`, and `finish` its outputs.
 
-        Each comes in a piece for each chunk. Of one in `last_tokens`, only the pieces with that
-        many of the last tokens are fetched.
+        The step counts only if that succeeds too. Of an output in `last_tokens`, only the pieces
+        with that many of the last tokens are fetched.
         """
         row, cache, size = step.row, step.row.cache, step.size
         if size.new and not step.not_plain and cache.fits(size):
@@ -158,14 +163,16 @@ class Decoder:
         renewed = () if size.past else self.layout.cross
         forward = Forward(cache, [step.kept], chunks, step.options, renewed)
         yield forward
-        pieces: dict[str, list[Any]] = {name: [] for name in step.wanted}
+        pieces: Pieces = {name: [] for name in step.wanted}
         for chunk, results in zip(chunks, forward.results(), strict=True):
             for name, value in dict(zip(chunk.wanted, results, strict=True)).items():
                 pieces[name].append(value)
-        step.commit(self._taken_from(forward, step))
-        for name in pieces.keys() & self.presents.keys():
-            pieces[name].append(cache.fetch(row, self.presents[name]))
-        return pieces
+        with cache.restored_on_failure():
+            cache.tensors = cache.tensors | self._taken_from(forward, step)
+            step.commit()
+            for name in pieces.keys() & self.presents.keys():
+                pieces[name].append(cache.fetch(row, self.presents[name]))
+            return finish(pieces)
 
     def _chunk(
         self, step: Step, start: int, stop: int, wanted: Sequence[str], last_tokens: dict[str, int]
@@ -198,6 +205,16 @@ class Decoder:
         if cross:
             step.kept = Kept(step.kept.values | cross, self.roles)
         return made
+
+
+def _check_shapes(roles: Roles, feeds: Values, size: StepSize) -> None:
+    """Raise InputError if a step has no rows, or a feed lacks its axis for the tokens."""
+    for role in (role for role in roles.fed if feeds.get(role.name) is not None):
+        shape = shape_of(feeds[role.name])
+        lacks_tokens = role.tokens is not None and role.tokens >= len(shape)
+        if lacks_tokens or (not size.rows and role.size_in(feeds, role.batch) == 0):
+            lacked = f"axis {role.tokens} for the tokens" if lacks_tokens else "rows"
+            raise InputError(f"{role.name!r} has the shape {list(shape)}, and so no {lacked}.")
 
 
 def _is_same(value: Any, held: Any) -> bool:

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -25,7 +24,7 @@ from ..proving import Proofs
 from ..scheduler import Line
 from .batching import Decode
 from .kv_cache import Row, form_of
-from .prefill import Step
+from .prefill import Pieces, Step
 from .trials import text_like, try_batch, try_chunks, try_rewind
 
 T = TypeVar("T")
@@ -50,9 +49,9 @@ class CachedSequence:
         self._engine, self._scheduler, self._proofs = engine, engine.scheduler, proofs
         self._decoder, self._roles = engine.decoder(proofs.roles), proofs.roles
         self._chunk = None if chunk is None else whole_number(option("chunk"), chunk)
-        self._keep = logits_to_keep
+        self._logits_to_keep = logits_to_keep
         if logits_to_keep is not None:
-            self._keep = whole_number(option("logits_to_keep"), logits_to_keep)
+            self._logits_to_keep = whole_number(option("logits_to_keep"), logits_to_keep)
         if chunk and not self._roles.has_tokens:
             raise InputError(
                 "only a model with caches or states, and an axis for its tokens, can take a prompt "
@@ -153,11 +152,14 @@ class CachedSequence:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         """Drop the caches without waiting: now, or else after the steps that are under way."""
-        if not self._order.entries:
+        if self._order.entries:
+            self._engine.scheduler.offer(self._reset(), self._line())
+        else:
             self._drop()
-            return
-        with suppress(RunError):  # a closed pipeline has given everything back
-            self._engine.scheduler.submit(self._reset(), self._line(), wait=False)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_row") and self._row.cache.is_shared:  # the others' cache may shrink
+            self._drop()
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise TypeError(
@@ -191,30 +193,30 @@ class CachedSequence:
         if self._decoder.is_fed_caches(given):
             yield from self._leave_batch(self._row)
         step = self._decoder.prepare(self._row, given, names, options)
-        outputs, instead, cause = None, "", ""
+        outputs, warning = None, None
         if self._engine.max_batch > 1 and self._may_decode(step):
-            instead = "steps run singly, not in batches"
             outputs, cause = yield from self._in_a_batch(step)
+            warning = ("steps run singly, not in batches", cause) if cause else None
         elif self._chunk and step.size.new > self._chunk:
-            instead = "a step runs whole, not in chunks"
             outputs, cause = yield from self._in_chunks(step, self._chunk)
+            warning = ("a step runs whole, not in chunks", cause) if cause else None
         if outputs is None:
-            outputs = yield from self._whole(step)
+            outputs = yield from self._whole(step, warning)
         self._row, self._last_feeds = step.row, step.feeds
-        if cause:  # only now, since the feeds might have been at fault
-            self._proofs.warn_once(instead, cause)
-        if self._keep is None or step.size.new <= self._keep:
-            return outputs
-        return [self._last_tokens(*each) for each in zip(step.wanted, outputs, strict=True)]
+        return outputs
 
-    def _whole(self, step: Step) -> Job[list[Any]]:
+    def _whole(self, step: Step, warning: tuple[str, str] | None) -> Job[list[Any]]:
+        def finish(pieces: Pieces) -> list[Any]:
+            if warning:  # only now, since the feeds might have been at fault
+                self._proofs.warn_once(*warning)
+            return [self._last_tokens(step, name, pieces[name][0]) for name in step.wanted]
+
         yield from self._leave_batch(step.row)
         try:
-            pieces = yield from self._decoder.run(step)
+            return (yield from self._decoder.run(step, finish))
         except RunError:
             self._proofs.forget_untried()
             raise
-        return [pieces[name][0] for name in step.wanted]
 
     def _may_decode(self, step: Step) -> bool:
         """Tell whether a step has one token at most, and goes on from earlier ones."""
@@ -230,7 +232,7 @@ class CachedSequence:
             return None, cause
         if step.row.length is None:
             return None, "a sequence was fed states that do not show their number of tokens"
-        if None in form or not step.size.new:
+        if None in form or not (step.size.new and step.row.cache.fits(step.size)):
             return None, "a sequence has several rows, or a feed that is no tensor of numbers"
         if step.not_plain:
             return None, why_not_plain(step.not_plain)
@@ -263,16 +265,23 @@ class CachedSequence:
             return None, cause
         new, chain = step.size.new, self._engine.chain
         last_tokens = {name: 1 for name in step.wanted if proof.axes[name] is None}
-        if self._keep:
+        if self._logits_to_keep:
             per_token = (name for name in step.wanted if self._tokens_axis(name) is not None)
-            last_tokens = dict.fromkeys(per_token, self._keep) | last_tokens
+            last_tokens = dict.fromkeys(per_token, self._logits_to_keep) | last_tokens
+
+        def finish(pieces: Pieces) -> list[Any]:
+            outputs = []
+            for name in step.wanted:
+                empty_array = chain.stages[chain.emitter[name]].empty_array
+                whole = joined(pieces[name], proof.axes[name], empty_array)
+                outputs.append(self._last_tokens(step, name, whole))
+            return outputs
+
         lengths = [min(size, new - start) for start in range(0, new, size)]
         try:
-            pieces = yield from self._decoder.run(step, lengths, last_tokens)
+            return (yield from self._decoder.run(step, finish, lengths, last_tokens)), ""
         except RunError as error:
             return None, f"a chunk was refused: {error}"
-        room = {name: chain.stages[chain.emitter[name]].empty_array for name in step.wanted}
-        return [joined(pieces[name], proof.axes[name], room[name]) for name in step.wanted], ""
 
     def _prove(self, way: str, trial: Callable[..., Proof], row: Row, feeds: Values) -> Job[Proof]:
         """Return the proof for a step's feeds. If it needs a trial, that is modelled on them."""
@@ -294,12 +303,14 @@ class CachedSequence:
             return None
         return 1 if role.kind == kinds.DATA and rank == 3 else role.tokens
 
-    def _last_tokens(self, name: str, value: Any) -> Any:
-        """Return a copy of an output's last tokens, if it has a row for each token."""
-        axis = self._tokens_axis(name, np.ndim(value))
-        if axis is None or not self._keep or value.shape[axis] <= self._keep:
+    def _last_tokens(self, step: Step, name: str, value: Any) -> Any:
+        """Return an output, or a copy of its last `logits_to_keep` tokens if it has more."""
+        if not self._logits_to_keep or step.size.new <= self._logits_to_keep:
             return value
-        return value.take(range(-self._keep, 0), axis)
+        axis = self._tokens_axis(name, np.ndim(value))
+        if axis is None or value.shape[axis] <= self._logits_to_keep:
+            return value
+        return value.take(range(-self._logits_to_keep, 0), axis)
 
     def _reset(self) -> Job[None]:
         yield from ()

@@ -45,7 +45,7 @@ def try_chunks(decoder: Decoder, text: MadeUpText, tolerance: float, shown: Proo
     with _made_up():
         whole = _run(decoder, _first(decoder, text, feeds, outputs))
     try:
-        pieces = run_here(decoder.run(_first(decoder, text, feeds, outputs), lengths))
+        pieces = run_here(decoder.run(_first(decoder, text, feeds, outputs), dict, lengths))
     except (RunError, InputError) as error:
         return refusal("a chunk", error)
     last = without_unwritten_rows(decoder.roles, feeds, {k: v[-1] for k, v in pieces.items()})
@@ -94,7 +94,7 @@ def try_batch(decoder: Decoder, text: MadeUpText, tolerance: float, shown: Proof
             short, _ = both = list(steps())
             batch = DecodeBatch(decoder, short.row.cache, both, [], side)
             batch.run_here()
-            whole = batch.finish()
+            whole = batch.commit()
             presents = {k: short.row.cache.fetch(short.row, r) for k, r in decoder.presents.items()}
         except (RunError, InputError) as error:
             proofs.append(refusal("rows of unequal length", error))
@@ -132,7 +132,7 @@ def _first(decoder: Decoder, text: MadeUpText, feeds: Values, outputs: Sequence[
 
 
 def _run(decoder: Decoder, step: Step) -> Values:
-    outputs = {name: pieces[0] for name, pieces in run_here(decoder.run(step)).items()}
+    outputs = {name: pieces[0] for name, pieces in run_here(decoder.run(step, dict)).items()}
     return without_unwritten_rows(decoder.roles, step.feeds, outputs)
 
 
