@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .api.demo import demo_model
     from .api.export import export_folder
     from .api.inspect import inspect_model
+    from .api.load import load
     from .api.merge import merge_folder
     from .api.onnxcustom import OnnxSegment, OnnxSplitting, split_onnx
     from .api.optimum import optimum_session
@@ -75,6 +76,7 @@ __all__ = [
     "demo_model",
     "export_folder",
     "inspect_model",
+    "load",
     "merge_folder",
     "optimum_session",
     "plan_split",
@@ -91,6 +93,7 @@ _HOMES = {
     ".api.demo": ["demo_model"],
     ".api.export": ["export_folder"],
     ".api.inspect": ["inspect_model"],
+    ".api.load": ["load"],
     ".api.merge": ["merge_folder"],
     ".api.onnxcustom": ["OnnxSegment", "OnnxSplitting", "split_onnx"],
     ".api.optimum": ["optimum_session"],

@@ -13,7 +13,7 @@ from ..limits import MAX_THREADS
 from ..model.model import Model
 from ..model.read import ModelSource, read_model
 from ..model.write import encode_mapped
-from ..ort.devices import Device, parse_device
+from ..ort.devices import Device, Devices, parse_device
 from ..ort.feeds import Feeds, FeedSource
 from ..ort.sessions import Libraries, Settings
 from ..ort.stage import Stage
@@ -23,7 +23,6 @@ from ..progress import note, phase, showing_progress
 from ..runtime.generation import time_generation
 from ..runtime.pipeline import Pipeline
 from ..runtime.placement import (
-    Devices,
     Threads,
     is_on_cpus,
     one_for_each_part,

@@ -12,7 +12,7 @@ from ..inputs.roles import Roles
 from ..model.model import Model
 from ..model.read import read_file
 from ..model.write import encode_mapped
-from ..ort.devices import parse_device, require
+from ..ort.devices import Devices, parse_device, require
 from ..ort.feeds import Feeds, FeedSource
 from ..ort.sessions import Libraries, Settings
 from ..ort.stage import Stage
@@ -23,7 +23,7 @@ from ..probe.workload import Workload
 from ..progress import showing_progress
 from ..report.comparison import ComparedPart, Comparison
 from ..runtime.in_turn import run_in_turn
-from ..runtime.placement import Devices, one_for_each_part
+from ..runtime.placement import one_for_each_part
 from ..runtime.proving import roles_of
 from ..verify.accuracy import Accuracy, Side, check_convertible
 from ..verify.seeding import has_random_nodes, needs_seeds, seeded

@@ -7,10 +7,10 @@ from onnx import parser
 
 from ..errors import InputError
 from ..folder.manifest import NAME, FolderPath
-from ..ort.devices import CPU, CPU_PROVIDER
+from ..ort.devices import CPU, CPU_PROVIDER, Devices
 from ..ort.sessions import InMemoryModel, Settings, open_session
 from ..runtime.pipeline import Pipeline
-from ..runtime.placement import Devices, Threads
+from ..runtime.placement import Threads
 
 _IDENTITY = '<ir_version: 8, opset_import: ["": 17]> g (float x) => (float y) { y = Identity(x) }'
 

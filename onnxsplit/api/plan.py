@@ -83,6 +83,7 @@ def plan_split(
         speeds: Each device's relative speed.
         max_size: The most that a part's files may take.
         max_memory: The most estimated memory for a part: one size, or one for each device.
+            ``"auto"`` plans for the memory that is free on this machine's GPUs, as `load` does.
         profile: A file of node times to use or, if it does not exist, to save.
         slice: Divide operators that are too heavy for one part.
         dedupe: Store byte-identical weights once in each part.

@@ -13,6 +13,7 @@ from ..errors import InputError, RunError
 from ..folder.checksums import checksums_for, checksums_of
 from ..folder.manifest import FolderPath, Manifest, part_names, real_path, source_of
 from ..folder.publish import check_result_file, file_in_the_way, not_ours, staged_files, whole_file
+from ..ort.devices import Devices
 from ..ort.feeds import FeedSource
 from ..ort.ports import element_of, numpy_lacks
 from ..ort.sessions import Libraries
@@ -21,7 +22,7 @@ from ..progress import phase, showing_progress
 from ..runner import MARK, RAW_TYPES, mark_of, save
 from ..runtime.in_turn import Waiting, on_sample, run_in_turn
 from ..runtime.pipeline import Pipeline
-from ..runtime.placement import Devices, Threads, open_to_run, stage_openers
+from ..runtime.placement import Threads, open_to_run, stage_openers
 from ..runtime.proving import roles_of
 from .samples import Samples, waiting_room
 

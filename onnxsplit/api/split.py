@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from ..errors import InputError, VerificationError
 from ..export.genai import pipeline_files
@@ -41,6 +42,7 @@ from ..verify.declarations import Contradicted
 from ..verify.verdict import Verification
 from .plan import plan_model, workload_of
 
+T = TypeVar("T")
 Verify = Callable[[Path, Manifest], tuple[Verification, Manifest]]
 """Checks the parts in a folder, and returns their manifest with what it has learnt."""
 
@@ -131,7 +133,7 @@ def split_to_folder(
     options = options_among(locals())
     with showing_progress(progress):
         source = read_to_split(model, bare)
-        _check_complete(source)
+        check_complete(source)
         source = _without_files_already_in(Path(folder), source)
         destination = Destination(Path(folder), "folder", force, source.files)
         goal = make_goal(source, n_parts, cut_points, options)
@@ -140,9 +142,8 @@ def split_to_folder(
             check_writable(goal.profile, Path(folder))
         original, chosen, origin = plan_model(source, goal, workload)
         check = partial(verify_new, source=original, workload=workload, goal=goal)
-        chosen, _, manifest, verification = _write_until_borne_out(
-            chosen, origin, destination, check if verify else None
-        )
+        write = partial(_write, origin, destination, check if verify else None)
+        chosen, _, (manifest, verification) = until_borne_out(chosen, write)
         save_new_profile(chosen, workload)
         files = [Path(folder, name) for name in manifest.files]
         return SplitResult(summarise(chosen, origin), files, verification)
@@ -156,20 +157,21 @@ def verified_types(
     Raise VerificationError if they differ from the model, and warn if nothing could be proven.
     """
     try:
-        _check_complete(original.model)
+        check_complete(original.model)
     except InputError as error:
         warnings.warn(f"NOT VERIFIED: {error}", stacklevel=4)
         return chosen.analysis.types
     check = partial(verify_new, source=original, workload=workload, goal=chosen.goal)
     with tempfile.TemporaryDirectory(prefix="onnxsplit-", ignore_cleanup_errors=True) as scratch:
         destination = Destination(Path(scratch, "parts"), "folder", force=False)
-        _, types, _, verification = _write_until_borne_out(chosen, None, destination, check)
+        write = partial(_write, None, destination, check)
+        _, types, (_, verification) = until_borne_out(chosen, write)
     if not verification:
         warnings.warn(str(verification), stacklevel=4)
     return types
 
 
-def _check_complete(source: Model) -> None:
+def check_complete(source: Model) -> None:
     """Refuse a model whose weights or compiled code cannot be found, and so cannot be copied."""
     if unloaded := [item.proto for item in source.weights if is_unloaded(item.proto)]:
         raise InputError(
@@ -179,10 +181,10 @@ def _check_complete(source: Model) -> None:
     check_context_files(source)
 
 
-def _write_until_borne_out(
-    chosen: Candidate, origin: ModelFolder | None, destination: Destination, verify: Verify | None
-) -> tuple[Candidate, Mapping[str, ValueType], Manifest, Verification | None]:
-    """Write the parts, and again without each declared shape that verification contradicts.
+def until_borne_out(
+    chosen: Candidate, make: Callable[[Candidate, Mapping[str, ValueType]], T]
+) -> tuple[Candidate, Mapping[str, ValueType], T]:
+    """Make the parts, and again without each declared shape that verification contradicts.
 
     A boundary tensor can lose its sizes and then its rank, which bounds the number of attempts.
     """
@@ -190,7 +192,7 @@ def _write_until_borne_out(
     types = chosen.analysis.types
     for _ in range(2 * len(crossing) + 1):
         try:
-            return chosen, types, *_write(chosen, types, origin, destination, verify)
+            return chosen, types, make(chosen, types)
         except Contradicted as found:
             name, what = found.name, "sizes" if found.rank_holds else "rank"
             types = loosened(chosen.analysis.flow, types, name, found.rank_holds, crossing)
@@ -204,18 +206,17 @@ def _write_until_borne_out(
 
 
 def _write(
-    chosen: Candidate,
-    types: Mapping[str, ValueType],
     origin: ModelFolder | None,
     destination: Destination,
     verify: Verify | None,
+    chosen: Candidate,
+    types: Mapping[str, ValueType],
 ) -> tuple[Manifest, Verification | None]:
     """Write the parts to a work folder, verify them there, and then move them into place."""
     with phase("build parts"):
         parts = build_parts(chosen.partition, types)
         encoded = encode_parts(parts, chosen.goal.external_data)
-        lean = bool(chosen.goal.max_memory)
-        manifest = describe(chosen.partition, parts, encoded, chosen.rewrites, lean)
+        manifest = describe(chosen.partition, parts, encoded, chosen.rewrites, chosen.is_lean)
     companions = _companions(origin, manifest) if origin else {}
     copied = (
         {n: path for n, path in origin.companions.taken.items() if n in companions}

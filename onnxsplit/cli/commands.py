@@ -101,6 +101,8 @@ def export_shards(options: Namespace) -> int:
     """Split into a temporary folder, by default in one part for each GPU, and export that."""
     needs_gpus = options.to == "gpus" or options.gpus is not None
     gpus = choose_gpus(options.gpus) if needs_gpus else None
+    if options.gpus is not None and options.max_memory == ["auto"]:
+        raise InputError("--max-memory auto plans for all visible GPUs. Give sizes, or no --gpus.")
     says_how_many = (options.n_parts, options.cut, options.unsupported, options.supported)
     if gpus and all(flag is None for flag in says_how_many):
         options.n_parts = len(gpus)

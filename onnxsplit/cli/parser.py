@@ -102,7 +102,10 @@ def _splitting(parser: ArgumentParser, add_destination: Callable[[Add], None]) -
     )
     meaning = "the most that a part's files may take, such as 2GB; alone, it gives the fewest parts"
     add("--max-size", metavar="SIZE", help=meaning)
-    meaning = "the most estimated memory for a part: one size for all devices, or one for each"
+    meaning = (
+        "the most estimated memory for a part: one size for all devices, one for each, or 'auto' "
+        "for what is free on this machine's GPUs"
+    )
     add("--max-memory", metavar="SIZE[,SIZE...]", type=_sizes, help=meaning)
     meaning = "with --max-memory: each device takes all that fits before the next gets any"
     add("--fill", action="store_true", help=meaning)

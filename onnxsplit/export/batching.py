@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from ..arguments import option
 from ..errors import InfeasibleError, InputError, RunError
-from ..folder.manifest import Manifest, part_path
+from ..folder.manifest import Manifest, part_source
 from ..graph.flow import Flow
 from ..inputs.proofs import NOT_FIRST, Proof, odd_axes
 from ..ort.devices import CPU
@@ -44,7 +44,7 @@ def check_batching(folder: Path, manifest: Manifest, ports: Sequence[Port]) -> N
         with ExitStack() as stack:
             stages = [
                 stack.enter_context(closing(Stage(path, path.name, CPU, settings)))
-                for path in (part_path(folder, entry) for entry in manifest.parts)
+                for path in (part_source(folder, entry) for entry in manifest.parts)
             ]
             for sample in (each for each in sampler.candidates() if not odd_axes(roles, each)):
                 sampler.check(shapes_of(sample), 3 / roles.rows_in(sample))

@@ -20,7 +20,7 @@ from ..inputs.proofs import Proof
 from ..inputs.roles import Roles
 from ..ort.cuda_kernels import ONE_GPU_KERNELS
 from ..ort.ports import Port
-from ..ort.sessions import Settings
+from ..ort.sessions import InMemoryModel, Settings
 from ..runner import OWN, Halves
 from .hub import blob_stores
 
@@ -80,6 +80,16 @@ class PartEntry:
     @property
     def shape_only_inputs(self) -> set[str]:
         return {port.name for port in self.inputs if port.shape_only}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Skeleton(PartEntry):
+    """A part that is in memory and in no folder, with its weights left in the model's own files.
+
+    No manifest on disk holds one, so that no folder can point a session at other files.
+    """
+
+    model: InMemoryModel
 
 
 @dataclass(frozen=True)
@@ -267,8 +277,10 @@ def real_path(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def part_path(folder: Path, entry: PartEntry) -> Path:
-    """Return the path of a part's .onnx file. Raise InputError if any of its files is missing."""
+def part_source(folder: Path, entry: PartEntry) -> Path | InMemoryModel:
+    """Return a part's .onnx file or its skeleton. Raise InputError if a file is missing."""
+    if isinstance(entry, Skeleton):
+        return entry.model
     for name in entry.files:
         if not (folder / name).is_file():
             raise InputError(f"{name!r} is missing from {str(folder)!r}. Copy the whole folder.")

@@ -48,6 +48,8 @@ class Payload(ABC):
 
     def first_difference(self, other: "Payload") -> int | None:
         """Return the offset at which two payloads of one size first differ, if they do."""
+        if self == other:  # the same range of the same file
+            return None
         for index, (ours, theirs) in enumerate(zip(self.chunks(), other.chunks(), strict=True)):
             if ours != theirs:
                 unequal = np.frombuffer(ours, np.uint8) != np.frombuffer(theirs, np.uint8)

@@ -13,6 +13,7 @@ from onnx import GraphProto, ModelProto, TensorProto
 
 from ..errors import InputError, InputTypeError
 from ..limits import too_deep
+from ..ort.sessions import InMemoryModel
 from ..progress import phase
 from . import wire
 from .contexts import with_context_files
@@ -20,7 +21,7 @@ from .diagnose import not_a_model
 from .external import DataFiles
 from .folder import folder_around, open_model_folder
 from .model import Copied, Item, Model, weight_type
-from .payload import FileRange, InMemory
+from .payload import FileRange, InMemory, Payload
 from .scan import Scanner
 from .store import Store
 from .tensors import byte_size
@@ -115,7 +116,19 @@ def read_file(path: Path) -> Model:
     return replace(model, path=path, data_files=files.paths, data_locations=files.locations)
 
 
-def _scan(source: FileRange, files: DataFiles) -> Model:
+def read_stored(source: Path | InMemoryModel) -> Model:
+    """Read a model from its file or its bytes, as a session would take it."""
+    if isinstance(source, Path):
+        return read_file(source)
+    source.check_files()
+    if source.data_folder is None:
+        return _scan(InMemory(source.encoded), None)
+    files = DataFiles(path := source.data_folder / "skeleton.onnx")
+    model = _scan(InMemory(source.encoded), files)
+    return replace(model, path=path, data_files=files.paths, data_locations=files.locations)
+
+
+def _scan(source: Payload, files: DataFiles | None) -> Model:
     """Scan a model's file into its header and its items, leaving the payloads in place."""
     found = _Scanned()
     scanner = Scanner(source, found.store, files)

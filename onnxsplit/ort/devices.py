@@ -6,19 +6,21 @@ import io
 import re
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
 from typing import Any
 
+from ..arguments import listed
 from ..errors import DeviceError, InputError, InputTypeError, suggest
 from ..units import plural
 from .library import INSTALL_FOR_CUDA, import_ort
 from .plugins import plugin_device
 
 DeviceSpec = str | tuple[str, Mapping[str, Any]]
+Devices = DeviceSpec | Sequence[DeviceSpec]
 
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 TENSORRT_PROVIDER, WEBGPU_PROVIDER = "TensorrtExecutionProvider", "WebGpuExecutionProvider"
@@ -103,6 +105,17 @@ class Device:
 CPU, CUDA = Device("cpu", CPU_PROVIDER), Device("cuda", CUDA_PROVIDER)
 
 
+def listed_devices(devices: Devices) -> list[DeviceSpec]:
+    is_pair = isinstance(devices, tuple) and len(devices) == 2 and isinstance(devices[1], dict)
+    return listed("devices", [devices] if isinstance(devices, str) or is_pair else devices)
+
+
+def is_a_cpu(spec: DeviceSpec) -> bool:
+    """Tell whether a device is a CPU, ignoring the `@resource` that it may end in on Ray."""
+    name = spec[0] if isinstance(spec, tuple) and spec else spec
+    return str(name).partition("@")[0].lower() in ("cpu", CPU_PROVIDER.lower())
+
+
 def parse_device(spec: DeviceSpec) -> Device:
     """Read `cpu`, `cuda:1`, `webgpu`, `SomeExecutionProvider:key=value` or `(name, options)`."""
     text, extra = spec if isinstance(spec, tuple) and len(spec) == 2 else (spec, {})
@@ -164,6 +177,24 @@ def count_gpus() -> int:
         if driver.cuInit(0) == 0:
             driver.cuDeviceGetCount(ctypes.byref(found))
     return found.value
+
+
+def free_on_gpu(device: Device) -> int:
+    """Return the bytes that are free on a GPU now, or 0 if even a CUDA context does not fit."""
+    require(device)  # which also loads the runtime that pip installed
+    major = import_ort().cuda_version.partition(".")[0]
+    name = f"cudart64_{major}.dll" if sys.platform == "win32" else f"libcudart.so.{major}"
+    try:
+        runtime = ctypes.CDLL(name)
+    except OSError as error:
+        raise DeviceError(f"{device.name} is not available. {install_advice(device)}") from error
+    free, total, current = ctypes.c_size_t(0), ctypes.c_size_t(0), ctypes.c_int(0)
+    runtime.cudaGetDevice(ctypes.byref(current))
+    if runtime.cudaSetDevice(device.index) == 0:
+        runtime.cudaMemGetInfo(ctypes.byref(free), ctypes.byref(total))
+    runtime.cudaSetDevice(current)
+    runtime.cudaGetLastError()  # or the next kernel would report a full GPU's error as its own
+    return free.value
 
 
 def cuda_works() -> bool:

@@ -1,9 +1,9 @@
 """Creating onnxruntime sessions. Only an export's standalone runner creates any elsewhere."""
 
 import os
-from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -55,12 +55,37 @@ class Settings:
     """The caller's function that edits the SessionOptions, after all other settings."""
 
 
+Stamps = Mapping[Path, tuple[int, int]]
+"""The size and the modification time of some files."""
+
+
+def stamps_of(paths: Iterable[Path]) -> Stamps:
+    """Return the stamps of those files that exist."""
+    stamps = {}
+    for path in paths:
+        with suppress(OSError):
+            status = path.stat()
+            stamps[path] = status.st_size, status.st_mtime_ns
+    return stamps
+
+
 @dataclass(frozen=True)
 class InMemoryModel:
     """An encoded model, and the folder that its external data is relative to."""
 
     encoded: bytes
     data_folder: Path | None
+    stamps: Stamps = field(default_factory=dict)
+    """The files that must stay as they are while it is in use, since a session maps them."""
+
+    def check_files(self) -> None:
+        """Raise RunError if one of its files has changed."""
+        if (now := stamps_of(self.stamps)) != self.stamps:
+            path = next(path for path in self.stamps if now.get(path) != self.stamps[path])
+            raise RunError(
+                f"{str(path)!r} has changed since the model was read, and its weights are read "
+                "where they lie. Load the model again."
+            )
 
 
 def library_paths(libraries: Libraries | None) -> tuple[str, ...]:

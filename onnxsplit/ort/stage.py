@@ -118,10 +118,13 @@ class Stage:
         )
         self._lock = threading.Lock() if device.runs_one_at_a_time else device.lock
         self._label = f"{label} on {device.name}"
+        self._check_files = model.check_files if isinstance(model, InMemoryModel) else lambda: None
         try:
             self._session = open_session(model, device, settings)
         except RunError as error:
             raise RunError(f"onnxruntime cannot load {self._label}: {error}") from error
+        finally:
+            self._check_files()
         on_the_cpu = operators_left_to_the_cpu(self._session, device)
         self.uses_device = not on_the_cpu
         if (work := on_the_cpu - MOVE_DATA) and not device.asks_for_a_cpu:
@@ -161,6 +164,7 @@ class Stage:
                 f"onnxruntime cannot return {lacking[0]!r}, a {self._types[lacking[0]]}, from "
                 f"{self._label}, which also reads or makes strings or containers. Cut elsewhere."
             )
+        self._check_files()  # to read a mapped file that has shrunk would end the process
         try:
             with self._lock:
                 if self._stacker:
@@ -177,6 +181,7 @@ class Stage:
         except Exception as error:
             self._ran_out = self._has_an_arena and NO_MEMORY in brief(error)
             raise RunError(f"{self._label} failed: {brief(error)}") from error
+        self._check_files()
         outputs |= zip(names, results, strict=True)
         try:
             if self._halves:

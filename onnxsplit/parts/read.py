@@ -9,11 +9,11 @@ from pathlib import Path
 from ..arguments import option
 from ..errors import InputError
 from ..folder.checksums import changed_file, checksums_of
-from ..folder.manifest import Manifest, PartEntry, from_ranges, has_grown_or_shrunk
+from ..folder.manifest import Manifest, PartEntry, Skeleton, from_ranges, has_grown_or_shrunk
 from ..graph.interface import input_ports, output_ports
 from ..model.contexts import check_context_files, context_names, context_nodes
 from ..model.model import Model
-from ..model.read import read_file
+from ..model.read import read_file, read_stored
 from ..ort.ports import Port
 from ..units import first_few
 from .build import Part
@@ -22,7 +22,7 @@ from .edited import edited_entry, with_edited_parts
 
 def read_part(folder: Path, entry: PartEntry) -> Part:
     """Return a part with its places in the model, or raise InputError if it is not as listed."""
-    model = read_file(folder / entry.files[0])
+    model = read_stored(entry.model if isinstance(entry, Skeleton) else folder / entry.files[0])
     if fault := _unlike_its_entry(entry, model):
         raise InputError(f"{fault}. Split the model again.")
     return placed(entry, model)

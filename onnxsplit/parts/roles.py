@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onnx import helper
 
-from ..folder.manifest import Manifest, part_path
+from ..folder.manifest import Manifest, part_source
 from ..graph.flow import Flow
 from ..graph.inference import Inference
 from ..graph.known import opsets_of
@@ -14,7 +14,7 @@ from ..independence.prove import Prover
 from ..inputs.corrections import Corrections
 from ..inputs.roles import Roles
 from ..model.model import Model, copy_of, function_id, weight_name
-from ..model.read import read_file
+from ..model.read import read_stored
 from ..model.store import Store
 from ..probe.ort_types import ort_types
 from ..roles.find import find_roles
@@ -34,7 +34,7 @@ def prover_of_parts(folder: Path, manifest: Manifest, roles: Roles) -> Prover:
 
 def graph_of_parts(folder: Path, manifest: Manifest) -> Model:
     """Join the parts into one graph, to be analysed. It need not be fit to save or to run."""
-    parts = [read_file(part_path(folder, entry)) for entry in manifest.parts]
+    parts = [read_stored(part_source(folder, entry)) for entry in manifest.parts]
     if manifest.is_edited:  # a converter may have used one name in several parts
         imports = [opset for part in parts for opset in part.header.opset_import]
         return join_edited(manifest, parts, opsets_of(sorted(imports, key=lambda o: o.version)))

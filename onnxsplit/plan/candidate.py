@@ -31,6 +31,8 @@ class Candidate:
     best_fit: Partition | None = None
     refusal: str = ""
     notes: tuple[str, ...] = ()
+    maps_weights: bool = False
+    """Whether the machine has too little memory for sessions that copy the weights."""
 
     @classmethod
     def of(
@@ -61,6 +63,11 @@ class Candidate:
             return self
         analysis, applied = rewrite_analysis(self.analysis, rewrites, self.duplicates)
         return Candidate.of(analysis, self.goal, self.duplicates, [*self.rewrites, *applied], rough)
+
+    @property
+    def is_lean(self) -> bool:
+        """Whether the parts' sessions must keep to the estimated memory."""
+        return bool(self.goal.max_memory or self.maps_weights)
 
     @property
     def analysis(self) -> Analysis:

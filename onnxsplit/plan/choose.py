@@ -12,6 +12,7 @@ from ..cuts.ordering import Ordering, Orderings
 from ..cuts.partition import Partition
 from ..cuts.unsupported import Unsupported
 from ..errors import InfeasibleError
+from ..graph.operators import SHAPE_READERS
 from ..parts.build import build_parts
 from ..parts.describe import encode_parts
 from ..progress import note, phase
@@ -34,18 +35,48 @@ def choose_partition(
     a cap on the files, it may not use that cap to the last byte.
     """
     with phase("choose cuts"):
-        search = Search(orderings, goal, interleaves=not rough)
-        tasks = orderings.analysis.flow.tasks
-        if goal.named_cuts is None and (goal.n_parts or 1) > max(len(tasks), 1):
-            raise refusal(search)
-        if goal.unsupported:
-            return with_placement(_around(goal.unsupported, search, costs), goal.unsupported)
-        if goal.named_cuts is None and tasks:
-            if rough and goal.max_size:
-                with suppress(InfeasibleError):
-                    return _searched(search, costs, exact_rounds=0)
-            return _searched(search, costs, _ROUNDS)
-        return _at_named_cuts(orderings, goal)
+        partition = _best(orderings, goal, costs, rough)
+        return partition if rough else _with_shapes_sent(partition, goal)
+
+
+def _best(orderings: Orderings, goal: Goal, costs: Costs, rough: bool) -> Partition:
+    search = Search(orderings, goal, interleaves=not rough)
+    tasks = orderings.analysis.flow.tasks
+    if goal.named_cuts is None and (goal.n_parts or 1) > max(len(tasks), 1):
+        raise refusal(search)
+    if goal.unsupported:
+        return with_placement(_around(goal.unsupported, search, costs), goal.unsupported)
+    if goal.named_cuts is None and tasks:
+        if rough and goal.max_size:
+            with suppress(InfeasibleError):
+                return _searched(search, costs, exact_rounds=0)
+        return _searched(search, costs, _ROUNDS)
+    return _at_named_cuts(orderings, goal)
+
+
+def _with_shapes_sent(partition: Partition, goal: Goal) -> Partition:
+    """Measure a model's input in an earlier part that reads it, where a later one only measures it.
+
+    The shape then crosses the cut, so that the later part can run without that input.
+    """
+    ordering, flow = partition.ordering, partition.ordering.analysis.flow
+    groups = [list(ordering.order[start:stop]) for start, stop in partition.spans]
+    part_of = {task: part for part, tasks in enumerate(groups) for task in tasks}
+    for name in flow.inputs if goal.strategy != "single" else ():
+        readers = [task for task in flow.readers.get(name, ()) if task in part_of]
+        with_data = {part_of[task] for task in readers if flow.ops[task] not in SHAPE_READERS}
+        for task in (task for task in readers if part_of[task] not in with_data):
+            own = groups[part_of[task]]
+            earlier = max((part for part in with_data if part < part_of[task]), default=None)
+            is_forced = flow.ops[task] in partition.forced_by(part_of[task])
+            if earlier is not None and len(flow.live.intersection(own)) > 1 and not is_forced:
+                own.remove(task)
+                groups[earlier].append(task)
+    if all(part_of[task] == part for part, tasks in enumerate(groups) for task in tasks):
+        return partition
+    moved = Ordering(ordering.analysis, list(chain(*groups)), goal.relay)
+    sent = replace(partition, ordering=moved, positions=[0, *accumulate(map(len, groups))])
+    return partition if goal.max_size and max(_file_sizes(sent, goal)) > goal.max_size else sent
 
 
 def _around(unsupported: Unsupported, search: Search, costs: Costs) -> Partition:

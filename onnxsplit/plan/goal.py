@@ -15,6 +15,7 @@ from ..cuts.unsupported import Unsupported
 from ..errors import InputError, InputTypeError
 from ..model.model import Model
 from ..model.write import ExternalData
+from ..ort.devices import DeviceSpec
 from ..units import parse_bandwidth, parse_size, plural
 from .options import Balance, CutPoints, Names, Options, Strategy
 
@@ -53,6 +54,8 @@ class Goal:
     """The nodes that `unsupported_names` and `supported_names` rule out, once the model is read."""
     caches_may_cross: bool = True
     """Whether a cache may cross a cut. onnxruntime-genai cannot pass one from part to part."""
+    machine: tuple[DeviceSpec, ...] | None = None
+    """The devices of this machine that the plan must fit, or () for the planner to choose them."""
 
     @property
     def is_for_an_accelerator(self) -> bool:
@@ -86,9 +89,16 @@ def _for_each(figures: tuple[T, ...], count: int) -> tuple[T, ...]:
 
 
 def make_goal(
-    model: Model, n_parts: int | None, cut_points: CutPoints | None, options: Options
+    model: Model,
+    n_parts: int | None,
+    cut_points: CutPoints | None,
+    options: Options,
+    machine: tuple[DeviceSpec, ...] | None = None,
 ) -> Goal:
     """Return the goal, or raise InputError if an option is invalid or clashes with another."""
+    caps = _one_or_more("max_memory", options["max_memory"])
+    if [str(cap).strip().lower() for cap in caps] == ["auto"]:
+        caps, machine = [], machine or ()
     balance, external_data = options["balance"], options["external_data"]
     check_choice("strategy", options["strategy"], get_args(Strategy))
     check_choice("balance", balance, get_args(Balance))
@@ -103,7 +113,7 @@ def make_goal(
         balance=balance,
         speeds=_if_given(_speeds, options["speeds"]) or (),
         max_size=_if_given(parse_size, options["max_size"]),
-        max_memory=tuple(map(parse_size, _one_or_more("max_memory", options["max_memory"]))),
+        max_memory=tuple(map(parse_size, caps)),
         profile=_if_given(Path, options["profile"]),
         slice=bool(options["slice"]),
         dedupe=bool(options["dedupe"]),
@@ -116,8 +126,9 @@ def make_goal(
         unsupported_names=_if_given(partial(_names, "unsupported"), options["unsupported"]),
         supported_names=_if_given(partial(_names, "supported"), options["supported"]),
         max_parts=_if_given(partial(whole_number, option("max_parts")), options["max_parts"]),
+        machine=machine,
     )
-    if not (goal.is_for_an_accelerator or goal.fill or goal.devices):
+    if not (goal.is_for_an_accelerator or goal.fill or goal.devices or machine is not None):
         goal = _or_as_marked(goal, model)
     _check_accelerator(goal)
     if goal.bandwidths and balance == "size":
@@ -125,7 +136,7 @@ def make_goal(
             f"links cost time, which bytes of weights do not measure. With {option('bandwidth')}, "
             f"add {option('balance', 'time')} or {option('balance', 'flops')}."
         )
-    if goal.fill and (not goal.max_memory or goal.named_cuts is not None):
+    if goal.fill and (not (goal.max_memory or machine is not None) or goal.named_cuts is not None):
         raise InputError(
             f"{option('fill', True)} chooses the cuts by each device's memory. Give it "
             f"{option('max_memory')}, and no {option('cut_points')}."
@@ -230,7 +241,8 @@ def _count_parts(goal: Goal) -> int | None:
         raise InputError(f"{', but '.join(asked)}. Give one figure for each {each}.")
     if any(count > (goal.max_parts or count) for count in given.values()):
         raise InputError(f"{option(next(iter(given)))} asks for more than {option('max_parts')}.")
-    if not (given or goal.max_size or goal.max_memory or goal.is_for_an_accelerator):
+    has_caps = goal.max_size or goal.max_memory or goal.machine is not None
+    if not (given or has_caps or goal.is_for_an_accelerator):
         raise InputError(
             f"say how to split: give {by_number}, {by_name}, {option('max_size')} or "
             f"{option('max_memory')}."

@@ -1,6 +1,7 @@
 """The planner: it rewrites a model as the goal asks, and then chooses where to cut it."""
 
 from dataclasses import replace
+from functools import partial
 
 from ..cuts.analysis import Analysis
 from ..cuts.unsupported import find_unsupported
@@ -17,13 +18,22 @@ from .candidate import Candidate, rewrite_analysis
 from .fixed_dims import fixing_of, without_new_constants
 from .goal import Goal
 from .inner_cuts import open_for_cuts
+from .machine import fit_to_machine
 from .rewrite_loop import EVEN_ENOUGH, Notes, divide_heavy_nodes
 from .slicing_hint import slicing_hint
 from .timing_loop import balance_by_time
 
 
 def choose_plan(analysis: Analysis, goal: Goal, workload: Workload) -> Candidate:
-    """Return the candidate to carry out, or raise InfeasibleError.
+    """Return the candidate to carry out, or raise InfeasibleError."""
+    plan = partial(_plan, analysis, workload=workload)
+    chosen = plan(goal) if goal.machine is None else fit_to_machine(plan, goal, analysis)
+    _log_the_choice(chosen)
+    return chosen
+
+
+def _plan(analysis: Analysis, goal: Goal, workload: Workload) -> Candidate:
+    """Rewrite a model and cut it.
 
     The rewrites that the goal asks for come first, then those that an accelerator or a named cut
     needs. The rewrite loop follows and, for a balance by time, the timing loop.
@@ -45,10 +55,7 @@ def choose_plan(analysis: Analysis, goal: Goal, workload: Workload) -> Candidate
         applied += prepared
     analysis, opened, goal = open_for_cuts(analysis, goal, duplicates)
     candidate = best_plan_of(Candidate.of(analysis, goal, duplicates, [*applied, *opened]))
-    if goal.balance == "time":
-        candidate = balance_by_time(candidate, workload)
-    _log_the_choice(candidate)
-    return candidate
+    return balance_by_time(candidate, workload) if goal.balance == "time" else candidate
 
 
 def best_plan_of(base: Candidate) -> Candidate:

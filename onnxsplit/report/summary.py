@@ -61,10 +61,12 @@ def summarise(candidate: Candidate, origin: ModelFolder | None = None) -> Plan:
 def _is_proven_best(candidate: Candidate, bound: float) -> bool:
     """Tell whether the plan is proven to be the lightest, or nearly so, over all orderings.
 
-    That is never claimed for a single part, named cuts, filled devices or an accelerator.
+    That is never claimed for a single part, named cuts, filled devices, an accelerator or this
+    machine's free memory.
     """
     goal, partition, heaviest = candidate.goal, candidate.partition, candidate.max_load
-    if goal.named_cuts is not None or goal.fill or goal.unsupported or len(partition.spans) == 1:
+    is_free = goal.named_cuts is None and not (goal.fill or goal.unsupported or goal.machine)
+    if not is_free or len(partition.spans) == 1:
         return False
     return heaviest <= PROVEN_WITHIN * bound or is_the_best(
         partition, goal, candidate.costs, heaviest

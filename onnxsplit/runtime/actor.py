@@ -11,7 +11,7 @@ from ..errors import OnnxSplitError
 from ..folder.checksums import checked_meanwhile
 from ..ort.devices import Device
 from ..ort.fields import plain_fields, run_options_with
-from ..ort.sessions import Settings
+from ..ort.sessions import InMemoryModel, Settings
 from ..ort.stacks import Stack
 from ..ort.stage import Call, Stage
 from ..ort.values import shape_of
@@ -72,21 +72,25 @@ class StageActor:
 
     def load(
         self,
-        path: Path,
+        source: Path | InMemoryModel,
+        label: str,
         checksums: Mapping[str, str],
         device: Device,
         settings: Settings,
         shape_only: set[str],
         halves: Halves,
     ) -> Outcome:
-        """Open the part from the files that were received, or from `path` if none were.
+        """Open the part from the files that were received, or from `source` if none were.
 
         The `checksums` are by the files' paths from the part's own folder.
         """
-        source = Path(self._inbox.name, path.name) if self._inbox else path
+        if self._inbox and isinstance(source, Path):
+            source = Path(self._inbox.name, source.name)
         try:
-            with checked_meanwhile(source.parent, checksums):
-                self._stage = Stage(source, path.name, device, settings, shape_only, halves)
+            with checked_meanwhile(
+                source.parent if isinstance(source, Path) else Path(), checksums
+            ):
+                self._stage = Stage(source, label, device, settings, shape_only, halves)
         except OnnxSplitError as error:
             return Outcome(error)
         finally:

@@ -41,7 +41,13 @@ class MicroBatches:
         rows = roles.rows_in(feeds)
         if rows <= self._rows:
             return (yield from through(chain, request))
-        if odd := next(
+        required = (port.name for port in chain.manifest.inputs if not port.optional)
+        if not (
+            feeds.keys() <= {role.name for role in roles.inputs}
+            and all(name in feeds for name in required)
+        ):
+            cause = "it is fed a boundary tensor, or only some of the model's inputs"
+        elif odd := next(
             (r for r in self._batched if not isinstance(feeds.get(r.name), np.ndarray)), None
         ):
             cause = f"{odd.name!r} has rows, and is not fed as an array"

@@ -27,8 +27,7 @@ class Chain:
         self._router = Router(manifest)
         self.reads = self._router.reads
         """The names of each part's inputs."""
-        self.emitter = {p.name: k for k, part in enumerate(manifest.parts) for p in part.outputs}
-        """The index of the last part to emit each value."""
+        self.emitter = self._router.emitter
         self.readers: dict[str, list[int]] = defaultdict(list)
         """The indices of the parts that read each value's data, and not just its shape."""
         for index, part in enumerate(manifest.parts):

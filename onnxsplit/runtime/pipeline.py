@@ -12,6 +12,7 @@ from ..arguments import option, whole_number
 from ..errors import InputError, RunError
 from ..folder.manifest import FolderPath
 from ..inputs.corrections import parse_roles, parse_states
+from ..ort.devices import Devices
 from ..ort.feeds import Feeds
 from ..ort.sessions import Libraries
 from ..ort.values import owned
@@ -21,7 +22,7 @@ from .engine import Engine
 from .facts import SessionFacts
 from .futures import Answer, LoopAnswer, refused
 from .passage import Job, through
-from .placement import Devices, Threads, is_on_cpus, open_chain, open_to_run
+from .placement import OpenParts, Threads, is_on_cpus, open_chain, open_to_run
 from .proving import Proofs
 from .routing import Request
 from .scheduler import Line
@@ -51,6 +52,9 @@ class Pipeline(SessionFacts):
         assume_independent: Take your word that micro-batches, chunks, batches and rewinds change
             no output, where the graph does not show it. A small trial must still agree.
 
+    Attributes:
+        plan: The `Plan` that `load` chose, or None for a parts folder.
+
     Raises:
         InputError: The folder cannot be read, a part is damaged, or an argument cannot be used.
         DeviceError: A device is not there.
@@ -69,7 +73,7 @@ class Pipeline(SessionFacts):
 
     def __init__(
         self,
-        folder: FolderPath,
+        folder: FolderPath | OpenParts,
         devices: Devices | None = None,
         threads: Threads | None = None,
         *,
@@ -81,8 +85,9 @@ class Pipeline(SessionFacts):
         max_batch: int | None = None,
         assume_independent: bool = False,
     ) -> None:
-        location, manifest = open_to_run(folder)
-        self._folder = location.absolute()
+        parts = folder if isinstance(folder, OpenParts) else open_to_run(folder)
+        self._folder, manifest = parts
+        self.plan: Any = None
         corrections, on_cpus = parse_roles(roles, manifest.inputs), is_on_cpus(manifest, devices)
         self._proofs = Proofs(self._folder, manifest, corrections, on_cpus, assume_independent)
         if corrections:
@@ -91,7 +96,7 @@ class Pipeline(SessionFacts):
         if micro_batch is not None:
             rows = whole_number(option("micro_batch"), micro_batch)
             self._batches = MicroBatches(self._proofs, rows)
-        placement = self._folder, devices, threads, custom_ops, ray, session_options
+        placement = parts, devices, threads, custom_ops, ray, session_options
         most_rows = 1 if max_batch is None else whole_number(option("max_batch"), max_batch)
         self._engine = Engine(partial(open_chain, *placement), most_rows)
 
@@ -100,9 +105,11 @@ class Pipeline(SessionFacts):
     ) -> list[Any]:
         """Run one request in the calling thread, as ``InferenceSession.run`` does.
 
+        Only the stages between what is fed and what is asked for run, and need their inputs.
+
         Args:
             output_names: The outputs to return, or None for all. Boundary tensors count too.
-            input_feed: The inputs by name.
+            input_feed: The inputs by name. Boundary tensors count too.
             run_options: An ``onnxruntime.RunOptions``, which every stage is given.
 
         Returns:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 from ..arguments import listed, option, whole_number
 from ..errors import InputError, InputTypeError
@@ -16,10 +16,10 @@ from ..folder.manifest import (
     Manifest,
     open_folder,
     part_halves,
-    part_path,
+    part_source,
 )
 from ..limits import MAX_THREADS
-from ..ort.devices import CPU_PROVIDER, DeviceSpec, parse_device, require
+from ..ort.devices import Devices, DeviceSpec, is_a_cpu, listed_devices, parse_device, require
 from ..ort.sessions import Libraries, Settings, library_paths
 from ..ort.stage import Stage
 from ..progress import note
@@ -27,11 +27,17 @@ from ..units import first_few, plural
 from .chain import Chain
 
 T = TypeVar("T")
-Devices = DeviceSpec | Sequence[DeviceSpec]
 Threads = int | Sequence[int]
 
 
-def open_to_run(location: FolderPath) -> tuple[Path, Manifest]:
+class OpenParts(NamedTuple):
+    """Some parts that are ready to run, and the folder that they or their model lie in."""
+
+    folder: Path
+    manifest: Manifest
+
+
+def open_to_run(location: FolderPath) -> OpenParts:
     """Return a parts folder and its manifest, with the ports and files of any edited parts.
 
     A converted part has no checksums any more. One that has only another size keeps them.
@@ -48,11 +54,11 @@ def open_to_run(location: FolderPath) -> tuple[Path, Manifest]:
         warnings.warn(f"NOT VERIFIED: {first_few(names, 4)} changed after the split.", stacklevel=1)
         with suppress(InputError):  # onnxruntime will say what is wrong, with the part's name
             manifest = as_edited(folder, manifest)
-    return folder, manifest
+    return OpenParts(folder.absolute(), manifest)
 
 
 def open_chain(
-    location: FolderPath,
+    parts: OpenParts,
     devices: Devices | None,
     threads: Threads | None,
     custom_ops: Libraries | None = None,
@@ -60,7 +66,7 @@ def open_chain(
     session_options: Callable[[Any], object] | None = None,
 ) -> Chain:
     """Open every part of a folder on its device, in this process or on the Ray cluster `ray`."""
-    folder, manifest = open_to_run(location)
+    folder, manifest = parts
     if not (session_options is None or callable(session_options)):
         raise InputTypeError("session_options is a function that changes a stage's SessionOptions.")
     if ray is not None:
@@ -99,18 +105,18 @@ def stage_openers(
     settings = _settings(manifest, threads, custom_ops, session_options)
     for device in parsed:
         require(device)
-    paths = [part_path(folder, part) for part in manifest.parts]
+    sources = [part_source(folder, part) for part in manifest.parts]
 
     def open_stage(index: int) -> Stage:
         part, halves = manifest.parts[index], part_halves(manifest.parts, index)
         with ExitStack() as on_damage:
             with checked_meanwhile(folder, checksums_for(manifest, part.files)):
                 own = parsed[index], settings[index], part.shape_only_inputs, halves
-                stage = on_damage.enter_context(closing(Stage(paths[index], part.files[0], *own)))
+                stage = on_damage.enter_context(closing(Stage(sources[index], part.files[0], *own)))
             on_damage.pop_all()
         return stage
 
-    return [partial(open_stage, index) for index in range(len(paths))]
+    return [partial(open_stage, index) for index in range(len(sources))]
 
 
 def _settings(
@@ -131,30 +137,22 @@ def one_for_each_part(manifest: Manifest, devices: Devices | None) -> list[Devic
     """
     if devices is None:
         return [part.device or "cpu" for part in manifest.parts]
-    is_pair = isinstance(devices, tuple) and len(devices) == 2 and isinstance(devices[1], dict)
-    specs = listed("devices", [devices] if isinstance(devices, str) or is_pair else devices)
+    specs = listed_devices(devices)
     count, placed = len(manifest.parts), len(manifest.placed_parts)
     if len(specs) == count > placed:  # on Ray, a CPU part may be given its node
         pairs = zip(specs, manifest.parts, strict=True)
-        return [spec if _is_a_cpu(spec) or not part.cpu_only else "cpu" for spec, part in pairs]
+        return [spec if is_a_cpu(spec) or not part.cpu_only else "cpu" for spec, part in pairs]
     if not 0 < len(specs) <= max(placed, 1):
         others = "" if placed == count else " that need not be on the CPU"
         raise InputError(
             f"{plural(len(specs), 'device')} given for {plural(placed, 'part')}{others}. "
             "Give one for each part, or fewer for them to share."
         )
-    pairs = zip(shared_out(specs, manifest), manifest.parts, strict=True)
-    return [cast(DeviceSpec, "cpu" if part.cpu_only else spec) for spec, part in pairs]
+    return [spec or "cpu" for spec in shared_out(specs, manifest)]
 
 
 def is_on_cpus(manifest: Manifest, devices: Devices | None) -> bool:
-    return all(map(_is_a_cpu, one_for_each_part(manifest, devices)))
-
-
-def _is_a_cpu(spec: DeviceSpec) -> bool:
-    """Tell whether a device is a CPU, ignoring the `@resource` that it may end in on Ray."""
-    name = spec[0] if isinstance(spec, tuple) and spec else spec
-    return str(name).partition("@")[0].lower() in ("cpu", CPU_PROVIDER.lower())
+    return all(map(is_a_cpu, one_for_each_part(manifest, devices)))
 
 
 def shared_out(devices: Sequence[T], manifest: Manifest) -> list[T | None]:

@@ -18,7 +18,7 @@ import numpy as np
 
 from ..errors import DeviceError, InputError, RunError
 from ..folder.checksums import checksums_for
-from ..folder.manifest import Manifest, PartEntry, part_halves, part_path
+from ..folder.manifest import Manifest, PartEntry, part_halves, part_source
 from ..ort.devices import Device, DeviceSpec, parse_device
 from ..ort.fields import plain_fields
 from ..ort.sessions import Settings, options_for
@@ -64,19 +64,21 @@ class RemoteStage:
         self, folder: Path, manifest: Manifest, index: int, device: Device, settings: Settings
     ) -> None:
         """Have the actor open its part, after sending the files unless it sees the same ones."""
-        path = part_path(folder, self._entry).absolute()
-        paths = [(folder / name).absolute() for name in self._entry.files]
-        names = dict(zip(self._entry.files, [path.name, *self._entry.beside], strict=True))
-        seen = self._get(self._actor.fingerprints.remote(paths), _PLACEMENT_SECONDS)
-        if seen != [fingerprint(each) for each in paths]:
-            for each, name in zip(paths, names.values(), strict=True):
-                with each.open("rb") as file:
-                    while chunk := file.read(_SENT_AT_ONCE):
-                        self._get(self._actor.receive.remote(name, chunk))
+        source, checksums = part_source(folder, self._entry), {}
+        if isinstance(source, Path):
+            names = dict(zip(self._entry.files, [source.name, *self._entry.beside], strict=True))
+            if not self._sees([folder / file for file in names]):
+                for file, name in names.items():
+                    self._send(folder / file, name)
+            checksums = {names[file]: each for file, each in checksums_for(manifest, names).items()}
+        elif not self._sees(list(source.stamps)):
+            raise InputError(
+                f"the Ray node of part {index} does not see the model's files, in {str(folder)!r}. "
+                "Put them in a folder that all nodes share, or split the model into a parts folder."
+            )
         self._local_options = partial(options_for, device, settings)
-        checksums = {names[file]: each for file, each in checksums_for(manifest, names).items()}
         own = device, settings, self._shape_only, part_halves(manifest.parts, index)
-        self._outcome(self._actor.load.remote(path, checksums, *own))
+        self._outcome(self._actor.load.remote(source, self._entry.files[0], checksums, *own))
         self.extends_in_place: bool = self._get(self._actor.extends_in_place.remote())
 
     def run(self, inputs: Mapping[str, Any], call: Call = PLAIN) -> Values:
@@ -128,6 +130,15 @@ class RemoteStage:
         if self._actor is not None and ray.is_initialized():
             ray.kill(self._actor)
         self._actor = None
+
+    def _sees(self, paths: Sequence[Path]) -> bool:
+        seen = self._get(self._actor.fingerprints.remote(paths), _PLACEMENT_SECONDS)
+        return bool(seen == [fingerprint(path) for path in paths])
+
+    def _send(self, path: Path, name: str) -> None:
+        with path.open("rb") as file:
+            while chunk := file.read(_SENT_AT_ONCE):
+                self._get(self._actor.receive.remote(name, chunk))
 
     def _call(
         self, method: Any, names: Sequence[str], settings: Sequence[Any], arguments: Sequence[Any]

@@ -1,6 +1,6 @@
 """Routing the values of a request through the parts. Pipelines, timing and verification use it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,8 @@ class Request:
     """Whether more like it will follow, so that the stages had better keep those caches bound."""
     adapter: Values = field(default_factory=dict)
     """The adapter weights that the run options activate. As in onnxruntime, they override feeds."""
+    skipped: Collection[int] = ()
+    """The stages that it does not need."""
 
 
 class Router:
@@ -38,7 +40,12 @@ class Router:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._outputs = [port.name for port in manifest.outputs]
-        self._emitted = {port.name for part in manifest.parts for port in part.outputs}
+        self._inputs = {port.name for port in manifest.inputs}
+        self.emitter = {p.name: k for k, part in enumerate(manifest.parts) for p in part.outputs}
+        """The index of the last part to emit each value."""
+        self._boundaries = {
+            port.name for part in manifest.parts for port in part.inputs
+        } - self._inputs
         last_use = {
             port.name: index
             for index, part in enumerate(manifest.parts)
@@ -53,12 +60,35 @@ class Router:
         self, output_names: Sequence[str] | None, feeds: Feeds, options: Any = None
     ) -> Request:
         """Return a new request, or raise InputError if the names of feeds or outputs do not fit."""
-        check_names(feeds, self._manifest.inputs)
         for name in (wanted := list(output_names or self._outputs)):
-            if name not in self._emitted:
-                near = suggest(name, self._outputs) or suggest(name, self._emitted)
+            if name not in self.emitter:
+                near = suggest(name, self._outputs) or suggest(name, self.emitter)
                 raise InputError(f"the model has no output {name!r}, and no boundary has it.{near}")
-        return Request(dict(feeds), wanted, options)
+        return Request(dict(feeds), wanted, options, skipped=self._unneeded(wanted, feeds))
+
+    def _unneeded(self, wanted: Sequence[str], feeds: Feeds) -> set[int]:
+        """Return the stages that are not between the feeds and the `wanted` values.
+
+        Raise InputError if another lacks an input, or would make a fed boundary tensor anew.
+        """
+        parts, fed = self._manifest.parts, self._boundaries.intersection(feeds)
+        needed_for = {self.emitter[name]: name for name in wanted if name not in fed}
+        read: set[str] = set()
+        for index in reversed(range(len(parts))):
+            for port in parts[index].inputs if index in needed_for else ():
+                read.add(port.name)
+                if port.from_part is not None and port.name not in feeds:
+                    needed_for.setdefault(port.from_part, port.name)
+        for index, name in needed_for.items() if fed else ():
+            if made := fed.intersection(p.name for p in parts[index].outputs) - self.reads[index]:
+                raise InputError(
+                    f"{min(made)!r} is fed, but part {index}, which makes it, would still have to "
+                    f"run for {name!r}. Feed that too, or leave out {min(made)!r}."
+                )
+        ports = [p for p in self._manifest.inputs if p.name in read or p.name in feeds]
+        unknown = any(name not in self._inputs and name not in fed for name in feeds)
+        check_names(feeds.keys() - fed, self._manifest.inputs if unknown else ports)
+        return set(range(len(parts))) - needed_for.keys()
 
     def inputs(self, index: int, request: Request) -> Values:
         """Return the values of a request that part `index` reads."""
@@ -67,7 +97,8 @@ class Router:
 
     def advance(self, index: int, request: Request, run: Callable[[Values], Values]) -> None:
         """Take a request through part `index`, which `run` runs, and drop the spent values."""
-        request.values.update(run(self.inputs(index, request)))
+        if index not in request.skipped:
+            request.values.update(run(self.inputs(index, request)))
         for name in self._spent[index].intersection(request.values):
             if name not in request.wanted and name not in request.kept:
                 del request.values[name]

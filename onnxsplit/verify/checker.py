@@ -60,7 +60,7 @@ def verify_new(
     again.
     """
     with in_background(partial(checksums_of, folder, manifest.checksummed_files)) as checksums:
-        verification, proofs = _verify(folder, manifest, source, workload, goal)
+        verification, proofs = run_checks(folder, manifest, source, workload, goal)
         return verification, replace(manifest, checksums=checksums(), proofs=proofs)
 
 
@@ -88,7 +88,7 @@ def _verify_stored(
         return Verification((_without_the_model(folder, manifest, damaged),))
     names = () if manifest.checksums is None else manifest.checksummed_files
     with in_background(partial(checksums_of, folder, names)) as checksums:
-        verification, proofs = _verify(folder, manifest, source, workload)
+        verification, proofs = run_checks(folder, manifest, source, workload)
         if verification.failed:  # a failed check says more than a checksum can
             return verification
         if damaged := damage(folder, manifest, checksums()):
@@ -97,7 +97,7 @@ def _verify_stored(
     return verification
 
 
-def _verify(
+def run_checks(
     folder: Path,
     manifest: Manifest,
     source: Flow,

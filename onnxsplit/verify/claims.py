@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from ..cuts.unsupported import Unsupported
 from ..errors import VerificationError
-from ..folder.manifest import CacheEntry, Manifest, PartEntry, real_path
+from ..folder.manifest import CacheEntry, Manifest, PartEntry, Skeleton, real_path
 from ..graph.flow import Flow
 from ..graph.operators import SHAPE_READERS
 from ..inputs.initial import empty_shape
@@ -45,7 +45,8 @@ def check_part(folder: Path, manifest: Manifest, entry: PartEntry, part: Model) 
         _false(f"{name!r} is for the CPU only, or is forced there, and not both")
     if absent := entry.forced_by and set(entry.forced_by) - {n.op_type for n in every_node(part)}:
         _false(f"{min(absent)} keeps {name!r} on the CPU, which has no such node")
-    if unlisted := set(part.data_files) - {real_path(folder / each) for each in entry.files}:
+    listed = entry.model.stamps if isinstance(entry, Skeleton) else entry.files
+    if unlisted := set(part.data_files) - {real_path(folder / each) for each in listed}:
         raise VerificationError(f"the manifest does not list {min(unlisted).name!r}, of {name!r}")
 
 
@@ -59,7 +60,7 @@ def check_accelerators_parts(folder: Path, manifest: Manifest, unsupported: Unsu
 
 def check_sizes(folder: Path, manifest: Manifest) -> None:
     """Check that each part's files add up to the size that the manifest lists."""
-    for entry in manifest.parts:
+    for entry in (entry for entry in manifest.parts if not isinstance(entry, Skeleton)):
         files = (folder / name for name in entry.files)
         if sum(path.stat().st_size for path in files if path.is_file()) != entry.size:
             raise VerificationError(f"{entry.files[0]!r} has another size than the manifest lists")

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from ..arguments import option
 from ..errors import DeviceError, InfeasibleError, RunError
-from ..folder.manifest import Manifest
+from ..folder.manifest import Manifest, part_source
 from ..graph.attention import prepacked_kernels
 from ..graph.flow import Flow
 from ..inputs.plain import without_unwritten_rows
 from ..inputs.roles import Roles
-from ..model.read import read_file
+from ..model.read import read_stored
 from ..model.write import encode_mapped
 from ..ort.devices import CPU, Device
 from ..ort.difference import says_something
@@ -248,8 +248,8 @@ class Runs:
 
     def _open_part(self, index: int, device: Device, settings: Settings) -> Stage:
         entry = self._manifest.parts[index]
-        path = self._folder / entry.files[0]
-        part = encode_mapped(seeded(read_file(path))) if self._needs_seeds else path
+        stored = part_source(self._folder, entry)
+        part = encode_mapped(seeded(read_stored(stored))) if self._needs_seeds else stored
         settings = replace(settings, cuda_kernels={*settings.cuda_kernels, *entry.cuda_kernels})
         return Stage(part, entry.files[0], device, settings, entry.shape_only_inputs)
 

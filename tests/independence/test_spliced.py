@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from onnxsplit import InputError, Pipeline, split_to_folder
+from onnxsplit.folder.manifest import open_folder
 
 from ..models.decoder import step_feeds
 from ..models.spliced_decoder import WIDTH, WORDS, SplicedDecoder
@@ -112,13 +113,14 @@ def outcome(way, pipe, whole, seed):
 @pytest.mark.parametrize("half", range(2))
 def test_no_answer_is_wrong_and_many_come_in_pieces(tmp_path, half):
     tally, seeds = Counter(), range(half, EXAMPLES or 40, 2)
-    options = {"threads": 1, "micro_batch": 2, "max_batch": 32}
     for seed in seeds:
         decoder, folder = SplicedDecoder(seed), tmp_path / "out"
         split_to_folder(decoder.model, folder, 1 + seed % 3 // 2, roles=ROLES, verify=False)
+        has_rows = any(role.batch is not None for role in open_folder(folder)[1].roles.inputs)
+        options = {"threads": 1, "micro_batch": 2 if has_rows else None, "max_batch": 32}
         whole, denied = session(decoder.model, threads=1), []
         with Pipeline(folder, **options) as pipe:
-            for way in (micro_batches, chunks, rewinds, decode_batches):
+            for way in [micro_batches] * has_rows + [chunks, rewinds, decode_batches]:
                 is_used, are_right = outcome(way, pipe, whole, seed)
                 assert are_right, f"seed {seed}, {way.__name__}:\n{decoder.text}"
                 tally[way.__name__, "allowed"] += is_used

@@ -14,7 +14,7 @@ from ...inputs import roles as kinds
 from ...inputs.initial import initial_values
 from ...inputs.plain import first_not_plain, follows_from_size, plain_like
 from ...inputs.roles import Role, Roles, StepSize
-from ...ort.feeds import Feeds
+from ...ort.feeds import Feeds, check_names
 from ...ort.ports import Port
 from ...ort.values import Values, owned, shape_of, with_arrays
 from ..chain import Chain
@@ -100,6 +100,7 @@ class Decoder:
         key = *feeds, None, *kept.values, None, *names
         if key not in self._checked:
             present = dict.fromkeys([*feeds, *kept.values, *self._carried])
+            check_names(present, self.ports)  # a step takes every stage, and no boundary tensor
             self._checked[key] = tuple(self.chain().request(names, present).wanted)
         return Step(row, feeds, kept, size, not_plain, history, self._checked[key], options, is_fed)
 
