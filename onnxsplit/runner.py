@@ -219,7 +219,7 @@ def _typed(name: str, value: Any, type_text: str) -> Any:
     if type_text not in RAW_TYPES:
         return value
     number, raw = RAW_TYPES[type_text]
-    if value.dtype.itemsize != np.dtype(raw).itemsize or value.dtype.type in (np.float16, np.bool_):
+    if value.dtype != raw and f"tensor({value.dtype.name.replace('_', '')})" != type_text:
         raise ValueError(f"{name!r} is a {type_text}. Save its raw bytes, as dtype {raw!r}.")
     make = import_module("onnxruntime").OrtValue.ortvalue_from_shape_and_type
     ctypes.memmove((tensor := make(value.shape, number)).data_ptr(), value.tobytes(), value.nbytes)

@@ -2,8 +2,9 @@
 """The time and memory that a large model takes to verify and to open, and its memory on GPUs.
 
 MODEL is what `python -m tests.models.large llama DIR` wrote. `verify` splits it in four into PARTS.
-`gpus` then runs those on the stand-in for CUDA, as `.ci/steps/cuda` sets that up. `opening` shows
-what checksums cost, and is for the model `embedded`. Linux only.
+`gpus` then runs those on the stand-in for CUDA, as `.ci/steps/cuda` sets that up, and `load` runs
+the model there in place. `host` is for the stand-in too, and for genai's float16 CUDA build of
+SmolLM2. `opening` shows what checksums cost, and is for the model `embedded`. Linux only.
 """
 
 import argparse
@@ -15,13 +16,16 @@ import sys
 import time
 from pathlib import Path
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 import numpy as np
+import onnxruntime
 from benchmark_split import anonymous_peak
 from spread import with_spread
 
 import onnxsplit
 
-PARTS = 4
+PARTS, ROUNDS = 4, 60
 
 
 def verify(model: Path, parts: Path) -> None:
@@ -88,11 +92,71 @@ def gpus(model: Path, parts: Path, tokens: int, users: int) -> None:
         print(f"GPU {gpu}: {figures}, peak {peak / 1e6:.0f} MB, {peak / part.memory:.2f}")
 
 
+def in_place(model: Path) -> None:
+    """Load the model over GPUs that are filled unequally, generate, and count what is written."""
+
+    def written() -> int:
+        return int(Path("/proc/self/io").read_text().split("wchar: ")[1].split()[0])
+
+    cuda = ctypes.CDLL("libcudart.so.13")
+    cuda.stand_in_peak.restype = ctypes.c_size_t
+    taken, before = [10e9, 12e9, 8e9, 11e9], written()
+    for gpu, size in enumerate(taken):
+        cuda.cudaSetDevice(gpu)
+        cuda.cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(int(size)))
+    with onnxsplit.load(model) as pipe, pipe.sequence(logits_to_keep=1) as sequence:
+        for new in [32] + [1] * 16:
+            sequence.run(["logits"], {"input_ids": np.ones((1, new), np.int64)})
+        print(f"{pipe.plan}\n{sequence.length} tokens, {(written() - before) / 1e6:.2f} MB written")
+    print("peaks:", *(f"{(cuda.stand_in_peak(k) - taken[k]) / 1e9:.2f} GB" for k in range(PARTS)))
+
+
+def host_time(model: Path) -> None:
+    """Compare a round of tokens on two GPUs with one session whose buffers stay bound.
+
+    The stand-in's kernels take no time, so this is the host's share alone.
+    """
+    whole = onnxruntime.InferenceSession(model, providers=["CUDAExecutionProvider"])
+    caches = [port for port in whole.get_inputs() if port.name.startswith("past")]
+
+    def plain(users: int) -> float:
+        binding, shape = whole.io_binding(), [users, caches[0].shape[1], 128, 64]
+        for port in caches:
+            buffer = onnxruntime.OrtValue.ortvalue_from_shape_and_type(shape, np.float16, "cuda")
+            binding.bind_ortvalue_input(port.name, buffer)
+            binding.bind_ortvalue_output(port.name.replace("past_key_values", "present"), buffer)
+        binding.bind_output("logits")
+        began = time.process_time()
+        for total in range(20, 20 + ROUNDS):
+            binding.bind_cpu_input("input_ids", np.ones((users, 1), np.int64))
+            binding.bind_cpu_input("attention_mask", np.ones((users, total), np.int64))
+            whole.run_with_iobinding(binding)
+        return time.process_time() - began
+
+    def ours(users: int) -> float:
+        sequences, moments = [pipe.sequence() for _ in range(users)], []
+        for total in range(15, 20 + ROUNDS):
+            moments.append(time.process_time())
+            ids = np.ones((1, 1 if total > 15 else total), np.int64)
+            feeds = {"input_ids": ids, "attention_mask": np.ones((1, total), np.int64)}
+            if users == 1:
+                sequences[0].run(["logits"], feeds)
+            for answer in [each.submit(["logits"], feeds) for each in sequences if users > 1]:
+                answer.result()
+        return time.process_time() - moments[-ROUNDS]
+
+    with onnxsplit.load(model, ["cuda:0", "cuda:1"], threads=1, max_batch=16) as pipe:
+        for users in (1, 16):
+            pairs = [(ours(users), plain(users)) for _ in range(9)]
+            each = statistics.median(own for own, _ in pairs) / ROUNDS * 1e3
+            print(f"{users}: {each:.2f} ms, {with_spread(own / other for own, other in pairs)}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["verify", "gpus", "opening"])
+    parser.add_argument("what", choices=["verify", "gpus", "load", "host", "opening"])
     parser.add_argument("model", metavar="MODEL", type=Path)
-    parser.add_argument("parts", metavar="PARTS", type=Path)
+    parser.add_argument("parts", metavar="PARTS", type=Path, nargs="?", default=Path("parts"))
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--users", type=int, default=4)
     options = parser.parse_args()
@@ -100,6 +164,10 @@ def main() -> None:
         verify(options.model, options.parts)
     elif options.what == "opening":
         opening(options.model, options.parts)
+    elif options.what == "load":
+        in_place(options.model)
+    elif options.what == "host":
+        host_time(options.model)
     else:
         gpus(options.model, options.parts, options.tokens, options.users)
 

@@ -20,11 +20,14 @@ from onnxsplit.runtime.scheduler import Line
 ROOT = Path(__file__).parent.parent
 
 
-def session(model, threads=0):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
+def as_written(options):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")
+
+
+def session(model, threads=0):
+    as_written(options := onnxruntime.SessionOptions())
+    options.intra_op_num_threads = threads
     options.log_severity_level = 4
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])

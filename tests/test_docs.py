@@ -22,7 +22,8 @@ from onnxsplit.cli.parser import _COMMANDS
 from .support import ROOT, assert_same, feeds_of, run_model, saved
 
 README, DOCS = ROOT / "README.rst", ROOT / "docs"
-NEED_DOWNLOADS = {"tutorial", "quantise", "serve-several-users", "deploy"}  # see end_to_end/
+NEED_DOWNLOADS = {"tutorial", "quantise", "serve-several-users", "deploy", "diffusion"}
+"""The pages that tests/end_to_end runs instead."""
 
 
 def all_blocks(page):
@@ -74,10 +75,10 @@ def test_a_page_runs_as_written(page, tmp_path, monkeypatch, caplog):
     assert ("\nVERIFIED\n" in printed) == bool(blocks(page, "sh"))
 
 
-def test_the_readme_starts_with_the_three_ways_in_and_its_links_lead_to_files():
+def test_the_readme_starts_with_the_four_ways_in_and_its_links_lead_to_files():
     text = README.read_text("utf-8")
     first_screen = "\n".join(text.splitlines()[:20])
-    for way in ("onnxsplit model.onnx -n 4", "split_onnx(", "onnxsplit-export-shards"):
+    for way in ("onnxsplit model.onnx -n 4", "load(", "split_onnx(", "onnxsplit-export-shards"):
         assert way in first_screen
     links = re.findall(r"<([^>]+)>`_|image:: (.+)", text)
     assert links and all((ROOT / "".join(link)).is_file() for link in links)

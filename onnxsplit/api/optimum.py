@@ -1,5 +1,6 @@
 """`optimum_session`, and all that it needs to know of Optimum's private ways."""
 
+import os
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..ort.devices import CPU, CPU_PROVIDER, Devices
 from ..ort.sessions import InMemoryModel, Settings, open_session
 from ..runtime.pipeline import Pipeline
 from ..runtime.placement import Threads
+from .load import load
 
 _IDENTITY = '<ir_version: 8, opset_import: ["": 17]> g (float x) => (float y) { y = Identity(x) }'
 
@@ -26,10 +28,10 @@ def optimum_session(
     Optimum sees a CPU session, whatever the devices: it hands over and gets back numpy arrays.
 
     Args:
-        folder: The parts folder.
+        folder: A parts folder, or an ``.onnx`` file to open in place as `load` does.
         devices: Where the parts run, as for `Pipeline`.
         threads: The threads of all stages, or of each.
-        **options: Any other argument of `Pipeline`.
+        **options: Any other argument of `Pipeline`, or of `load`.
 
     Returns:
         The open pipeline.
@@ -39,7 +41,10 @@ def optimum_session(
         DeviceError: A device is not there.
         RunError: A part cannot be loaded.
     """
-    return _OptimumSession(folder, devices, threads, **options)
+    is_a_model = str(folder).lower().endswith(".onnx") and not os.path.isdir(folder)
+    pipe = (load if is_a_model else Pipeline)(folder, devices, threads, **options)
+    pipe.__class__ = _OptimumSession  # which adds no state
+    return pipe
 
 
 class _OptimumSession(Pipeline):

@@ -43,8 +43,10 @@ def check_batching(folder: Path, manifest: Manifest, ports: Sequence[Port]) -> N
     try:
         with ExitStack() as stack:
             stages = [
-                stack.enter_context(closing(Stage(path, path.name, CPU, settings)))
-                for path in (part_source(folder, entry) for entry in manifest.parts)
+                stack.enter_context(
+                    closing(Stage(part_source(folder, p), p.files[0], CPU, settings))
+                )
+                for p in manifest.parts
             ]
             for sample in (each for each in sampler.candidates() if not odd_axes(roles, each)):
                 sampler.check(shapes_of(sample), 3 / roles.rows_in(sample))

@@ -63,18 +63,6 @@ def agreed(operation: Operation, inferred: ValueType) -> ValueType:
     return inferred._replace(dims=PARTLY_AGREED[op](operation, inferred.dims))
 
 
-def _attention(operation: Operation, dims: KnownDims) -> KnownDims:
-    """Drop the sizes that onnx may have computed from a width or a length that it does not know.
-
-    It takes such a size for 0, so a width comes out as 0, and a sum of lengths as too small.
-    """
-    operands = [operation.dims(slot) for slot in (1, 2, 4, 5) if operation.operand(slot)]
-    has_lengths = all(each and isinstance(each[-2], int) for each in operands)
-    if len(dims) == 4 and len(operation.node.output) > 1 and not has_lengths:
-        return *dims[:2], None, None
-    return tuple(dim or None for dim in dims)
-
-
 def _concat(operation: Operation, dims: KnownDims) -> KnownDims:
     """Keep the size of the joined axis, and each other size that the operands all have.
 
@@ -228,7 +216,6 @@ def _squeeze(operation: Operation, dims: KnownDims) -> KnownDims | None:
 
 
 PARTLY_AGREED: Mapping[str, Callable[[Operation, KnownDims], KnownDims | None]] = {
-    "Attention": _attention,
     "AveragePool": _pool,
     "Concat": _concat,
     "ConvTranspose": _conv_transpose,

@@ -18,7 +18,13 @@ _BY_SHAPES_ALONE = {
         for op in (
             *("Attention", "BiasAdd", "BiasSoftmax", "BiasSplitGelu", "DynamicQuantizeLSTM"),
             *("DynamicQuantizeMatMul", "EmbedLayerNormalization", "FusedConv", "FusedGemm"),
-            *("FusedMatMul", "GatherBlockQuantized", "MatMulIntegerToFloat", "MultiHeadAttention"),
+            *(
+                "FusedMatMul",
+                "GatherBlockQuantized",
+                "GridSample",
+                "MatMulIntegerToFloat",
+                "MultiHeadAttention",
+            ),
             *("QAttention", "QGemm", "QLinearAdd", "QLinearAveragePool", "QLinearConcat"),
             *("QLinearGlobalAveragePool", "QLinearLeakyRelu", "QLinearMul", "QLinearSigmoid"),
             *("QLinearSoftmax", "QLinearWhere"),
@@ -26,6 +32,7 @@ _BY_SHAPES_ALONE = {
     ),
 }
 _FIRST_OPERAND_THAT_MATTERS = {
+    "Compress": 1,
     "MaxUnpool": 2,
     "Range": 0,
     "Resize": 1,

@@ -39,16 +39,8 @@ Found = tuple[ValueType | None, Array | None]
 _NOTHING: Found = None, None
 _SHAPED_BY_ELEMENTS = {
     *("AffineGrid", "BlackmanWindow", "CenterCropPad", "Col2Im", "ConstantOfShape", "DFT"),
-    *(
-        "Expand",
-        "HammingWindow",
-        "MaxUnpool",
-        "HannWindow",
-        "MelWeightMatrix",
-        "OneHot",
-        "Pad",
-        "Range",
-    ),
+    *("Compress", "Expand", "HammingWindow", "HannWindow", "MaxUnpool", "MelWeightMatrix"),
+    *("OneHot", "Pad", "Range"),
     *("Reshape", "Resize", "Slice", "Split", "SplitToSequence", "Squeeze", "STFT", "Tile"),
     *("TopK", "Unsqueeze", "Upsample", "GroupQueryAttention", "If", "Loop"),
 }

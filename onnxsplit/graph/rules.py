@@ -32,6 +32,11 @@ def by_our_rules(operation: Operation, inferred: Types) -> Types:
     domain, op = standard(node.domain), node.op_type
     if domain == ML:
         return _by_ml_rules(operation, found)
+    if (domain, op) == ("", "Attention"):
+        return _attention(operation)
+    if op in ("DFT", "MaxUnpool") and not domain and not (found[0] and found[0].ranked):
+        first = operation.types.get(operation.operand(0))
+        return [first and first.rank_only()]
     if op in ("MeanVarianceNormalization", "STFT") and not any(found):
         found = [operation.types.get(operation.operand(0))]
     if domain in ("", MICROSOFT) and op in _RULES and found and found[0]:
@@ -39,6 +44,43 @@ def by_our_rules(operation: Operation, inferred: Types) -> Types:
     if domain in ("", MICROSOFT) and not is_standard(domain, op):
         return certain_types(operation, found)
     return found
+
+
+def _attention(operation: Operation) -> Types:
+    """Return the types of an Attention's result, its two caches and its scores.
+
+    onnx takes a size that it does not know for 0, and gives the caches no type without a past.
+    """
+    query, key, value = (operation.types.get(operation.operand(place)) for place in range(3))
+    if not (query and key and value):
+        return [None] * len(operation.node.output)
+
+    def by_head(place: int, heads_attribute: str) -> tuple[Dim, ...]:
+        """Return an operand's rows, heads, tokens and head size, though it may have three axes."""
+        dims, heads = operation.dims(place) or (), attribute(operation.node, heads_attribute)
+        if len(dims) != 3:
+            return dims if len(dims) == 4 else (None,) * 4
+        return (
+            dims[0],
+            heads,
+            dims[1],
+            dims[2] // heads if isinstance(dims[2], int) and heads else None,
+        )
+
+    rows, heads, queries, _ = by_head(0, "q_num_heads")
+    _, kv_heads, keys, key_size = by_head(1, "kv_num_heads")
+    value_size = by_head(2, "kv_num_heads")[3]
+    if operation.operand(4):
+        past = by_head(4, "kv_num_heads")[2]
+        keys = past + keys if isinstance(past, int) and isinstance(keys, int) else None
+    width = heads * value_size if isinstance(heads, int) and isinstance(value_size, int) else None
+    results = {3: (rows, queries, width), 4: (rows, heads, queries, value_size)}
+    return [
+        query._replace(dims=results.get(len(query.dims or ()))),
+        key._replace(dims=(rows, kv_heads, keys, key_size)),
+        value._replace(dims=(rows, kv_heads, keys, value_size)),
+        query._replace(dims=(rows, heads, queries, keys)),
+    ][: len(operation.node.output)]
 
 
 def _listed(operation: Operation, place: int) -> list[Dim] | None:

@@ -92,7 +92,7 @@ class _Certain(Propagation):
         if typed and (typed.is_static or typed.container):
             return typed
         hint = value_type(known.hints[name]) if name in known.hints else None
-        if (vendors := self._vendors_operator(node, typed)) is None:
+        if (vendors := self._vendors_operator(node, name, typed)) is None:
             return typed or (hint and hint.element_only())
         if hint and hint.dims is not None:
             stated = hint.dims if self._is_static else (None,) * len(hint.dims)
@@ -104,14 +104,15 @@ class _Certain(Propagation):
             self._left_open[name] = vendors
         return typed or hint
 
-    def _vendors_operator(self, node: NodeProto, typed: ValueType | None) -> str | None:
-        """Return the operator that nothing can infer, if that leaves a node's output open."""
-        is_known = (
-            is_standard(node.domain, node.op_type) or called_id(node) in self._flow.functions.items
-        )
-        if not is_known and not (typed and typed.ranked):
+    def _vendors_operator(self, node: NodeProto, name: str, typed: ValueType | None) -> str | None:
+        """Return the operator that nothing can infer, if that leaves the output `name` open."""
+        causes = list(node.input)
+        if function := self._flow.functions.items.get(called_id(node)):
+            place = list(node.output).index(name)
+            causes += function.proto.output[place : place + 1]
+        elif not (is_standard(node.domain, node.op_type) or (typed and typed.ranked)):
             return node.op_type
-        return next((self._left_open[name] for name in node.input if name in self._left_open), None)
+        return next((self._left_open[each] for each in causes if each in self._left_open), None)
 
     def either(self, first: ValueType, second: ValueType) -> ValueType:
         return first.common(second)

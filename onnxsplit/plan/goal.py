@@ -62,6 +62,10 @@ class Goal:
         return (self.unsupported_names, self.supported_names) != (None, None)
 
     @property
+    def has_caps(self) -> bool:
+        return bool(self.max_size or self.max_memory) or self.machine is not None
+
+    @property
     def is_plain(self) -> bool:
         """Whether the goal is only parts of equal size, with no speeds and no caps."""
         return self.balance == "size" and not (self.speeds or self.max_size or self.max_memory)
@@ -128,7 +132,7 @@ def make_goal(
         max_parts=_if_given(partial(whole_number, option("max_parts")), options["max_parts"]),
         machine=machine,
     )
-    if not (goal.is_for_an_accelerator or goal.fill or goal.devices or machine is not None):
+    if not (goal.is_for_an_accelerator or goal.has_caps or goal.devices):
         goal = _or_as_marked(goal, model)
     _check_accelerator(goal)
     if goal.bandwidths and balance == "size":
@@ -241,8 +245,7 @@ def _count_parts(goal: Goal) -> int | None:
         raise InputError(f"{', but '.join(asked)}. Give one figure for each {each}.")
     if any(count > (goal.max_parts or count) for count in given.values()):
         raise InputError(f"{option(next(iter(given)))} asks for more than {option('max_parts')}.")
-    has_caps = goal.max_size or goal.max_memory or goal.machine is not None
-    if not (given or has_caps or goal.is_for_an_accelerator):
+    if not (given or goal.has_caps or goal.is_for_an_accelerator):
         raise InputError(
             f"say how to split: give {by_number}, {by_name}, {option('max_size')} or "
             f"{option('max_memory')}."

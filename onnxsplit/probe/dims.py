@@ -131,8 +131,11 @@ def scales_to_try(flow: Flow, roles: Roles) -> Iterator[Scale]:
 def is_a_grid(role: Role, flow: Flow) -> bool:
     """Tell whether an input may list the sides of a grid of patches, as Qwen-VL's encoders take.
 
-    That is two or three integers for each image, which index no table.
+    That is two or three integers for each image, which index no table. The patches come flattened,
+    so a model that takes whole images has no grid.
     """
+    if any(len(port_of(flow.declared_inputs[name]).shape or ()) > 3 for name in flow.inputs):
+        return False
     port = port_of(flow.declared_inputs[role.name])
     is_short = bool(port.shape and len(port.shape) < 3 and port.shape[-1] in (2, 3))
     return (

@@ -31,7 +31,7 @@ def caveats(candidate: Candidate) -> Iterator[str]:
     if goal.slice and goal.named_cuts is not None:
         yield (
             f"{option('slice', True)} divided nothing: named cuts fall between whole nodes. To "
-            f"slice, give {option('n_parts')} or a cap instead of {option('cut_points')}."
+            f"slice, give {option('n_parts')} or a cap, and no {option('cut_points')}."
         )
     if goal.bandwidths and goal.balance == "flops":
         yield (

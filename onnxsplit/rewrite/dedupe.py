@@ -54,10 +54,11 @@ def _dedupe(model: Model, duplicates: DuplicateFinder) -> Model:
 
 
 def _computation(node: NodeProto) -> Hashable:
-    """Return a key that is equal for nodes with the same operator, inputs and attributes."""
+    """Return a key that is equal for nodes of one operator, inputs, attributes and stage."""
     attributes = sorted(attribute.SerializeToString() for attribute in node.attribute)
     operator = node.domain, node.op_type, node.overload
-    return operator, tuple(node.input), tuple(map(bool, node.output)), tuple(attributes)
+    stages = tuple(placed.pipeline_stage for placed in node.device_configurations)
+    return operator, tuple(node.input), tuple(map(bool, node.output)), tuple(attributes), stages
 
 
 def _top_level(flow: Flow) -> dict[str, TensorProto]:

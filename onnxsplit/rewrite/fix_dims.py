@@ -1,9 +1,10 @@
 """Making a model static: its inputs get sizes, and the shapes that it reads become constants."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from onnx import TensorShapeProto, ValueInfoProto, numpy_helper
+from onnx import GraphProto, TensorShapeProto, ValueInfoProto, numpy_helper
 
 from ..graph.arithmetic import measure
 from ..graph.operators import SHAPE_READERS
@@ -25,6 +26,8 @@ class FixDims(Rewriter):
         for value in header.graph.input:
             if value.name in rewrite.types:
                 _fix(value, rewrite.types[value.name][1])
+        if header.graph.input != model.header.graph.input:
+            _update_hints(header.graph, model.header.graph)
         types = workspace.analyse(replace(model, header=header)).types
         for value in header.graph.output:
             if value.name in types:
@@ -46,6 +49,30 @@ class FixDims(Rewriter):
         workspace.restart(editor.finish())
         shapes = f", and made constants of {plural(folded, 'Shape node')}" if folded else ""
         return Applied(rewrite, f"fixed the sizes of {plural(len(rewrite.types), 'input')}{shapes}")
+
+
+def _update_hints(graph: GraphProto, dynamic: GraphProto) -> None:
+    """Give the `value_info` the inputs' new sizes, and drop those that a traced run may have left.
+
+    A static model's is believed after a vendor's operator.
+    """
+    fixed = {
+        old.dim_param: new.dim_value
+        for before, after in zip(dynamic.input, graph.input, strict=True)
+        for old, new in zip(_dims(before), _dims(after), strict=False)
+        if old.dim_param and new.HasField("dim_value")
+    }
+    for dims in map(_dims, graph.value_info):
+        is_traced = not any(dim.dim_param in fixed for dim in dims)
+        for dim in dims:
+            if dim.dim_param in fixed:
+                dim.dim_value = fixed[dim.dim_param]
+            elif is_traced:
+                dim.Clear()
+
+
+def _dims(value: ValueInfoProto) -> Sequence[TensorShapeProto.Dimension]:
+    return value.type.tensor_type.shape.dim
 
 
 def _fix(value: ValueInfoProto, dims: tuple[Dim, ...] | None) -> None:

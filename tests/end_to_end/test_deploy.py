@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onnxsplit import InputError, demo_model, split_to_folder
+from onnxsplit import InputError, demo_model, optimum_session, split_to_folder
 
 from ..export.test_triton import with_triton
 from ..models import families, real
-from ..support import ROOT, assert_same, run_model, saved
+from ..support import ROOT, assert_same, python, run_model, saved
 from ..test_docs import blocks, follow, shell
 
 if "ONNXSPLIT_TRITON_PYTHON" not in os.environ:
@@ -147,3 +147,28 @@ def test_whisper_in_optimum():
     whole, ours = ORTModelForSpeechSeq2Seq.from_pretrained("whisper"), recipe["model"]
     features = torch.randn(2, 80, 3000, generator=torch.Generator().manual_seed(0))
     assert_generates_alike(whole, ours, input_features=features)
+
+
+@pytest.mark.filterwarnings("error:a batch runs whole")
+def test_a_diffusion_pipeline_in_optimum():
+    import torch
+    from optimum.onnxruntime import ORTDiffusionPipeline
+
+    python("-m", "tests.models.diffusion", Path.cwd(), "stable-diffusion", cwd=ROOT, check=True)
+    page, recipe = ROOT / "docs/diffusion.rst", {}
+    shell(block(page, "sh", "exported"))
+    exec(block(page, "python", "unet_session"), recipe)
+    assert Path("lighthouse.png").is_file() and len(recipe["unet"].plan.parts) == 2
+    sessions = {
+        f"{name}_session": optimum_session(f"exported/{name}/model.onnx", devices, micro_batch=rows)
+        for name, devices, rows in [("vae_decoder", "cpu", None), ("unet", ["cpu", "cpu"], 1)]
+    }
+    whole, ours, overlapped = (
+        pipeline("a cat", 16, 16, 3, generator=torch.manual_seed(0), output_type="np").images
+        for pipeline in (
+            ORTDiffusionPipeline.from_pretrained("exported"),
+            recipe["pipeline"],
+            ORTDiffusionPipeline.from_pretrained("exported", **sessions),
+        )
+    )
+    assert whole.std() > 0.01 and abs(whole - ours).max() < 1e-3 > abs(whole - overlapped).max()

@@ -15,18 +15,20 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from onnxsplit import OnnxSplitting, Pipeline, inspect_model, plan_split, split_to_folder
+from onnxsplit import OnnxSplitting, Pipeline, inspect_model, load, plan_split, split_to_folder
 
 from ..models import real
 from ..models.decoder import greedy_steps
 from ..support import (
     ROOT,
+    as_written,
     assert_chain_equals,
     assert_same,
     feeds_of,
     part_files,
     passes_checker,
     run_model,
+    session,
 )
 
 pytestmark = pytest.mark.slow
@@ -84,6 +86,13 @@ def test_it_splits_and_verifies_with_no_other_flag(cli, published, out, name, n_
     # Its STFT breaks the specification, which onnx sees only where no contrib operator precedes it.
     full = name != "kokoro-int8"
     assert not passes_checker(path, full) or all(passes_checker(p, full) for p in part_files(out))
+
+
+@pytest.mark.parametrize("name", real.MODELS)
+def test_it_loads_on_three_devices(published, name):
+    feeds = feeds_of(path := published(name))
+    with load(path, ["cpu"] * 3, session_options=as_written) as pipe:
+        assert_same(session(path).run(None, feeds), pipe.run(None, feeds))
 
 
 @pytest.mark.parametrize(("name", "most"), BEST_OF_FOUR.items())

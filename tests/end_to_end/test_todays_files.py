@@ -136,3 +136,50 @@ def test_the_word_split_and_an_operator_that_the_model_lacks(cli, tmp_path):
     path = saved(marked([0] * 4), tmp_path / "m.onnx")
     status, out, _ = cli("split", path, "--unsupported", "Softmax", "-n", 3)
     assert status == 0 and "VERIFIED" in out and len(part_files(tmp_path / "m.parts")) == 3
+
+
+@pytest.mark.parametrize(("hint", "declared"), [("1,8", [None, None]), ("n,8", [4, 8])])
+def test_fixing_the_inputs_makes_no_traced_size_believed(tmp_path, hint, declared):
+    model = parse(
+        f"""g (float[n,8] x) => (float[n,8] y) <float[{hint}] q> {{
+            q = trt.Plugin(x)  h = MatMul(q, a)  y = MatMul(h, a) }}""",
+        '"": 21, "trt": 1',
+        a=(8, 8),
+    )
+    options = {"fix_dims": True, "dims": {"n": 4}, "verify": False}
+    result = split_to_folder(model, tmp_path / "out", cut_points=["q"], **options)
+    assert declared_inputs(result.files[1]) == {"q": declared}
+
+
+def test_a_vendors_operator_in_a_function_leaves_a_static_boundary(tmp_path):
+    model = parse(
+        """g (float[2,8] x) => (float[2,8] y) <float[2,8] q> { q = local.f(x)  y = MatMul(q, a) }
+        <domain: "local", opset_import: ["trt": 1]> f (u) => (v) { v = trt.Plugin(u) }""",
+        '"": 21, "trt": 1, "local": 1',
+        a=(8, 8),
+    )
+    result = split_to_folder(model, tmp_path / "out", cut_points=["q"], verify=False)
+    assert declared_inputs(result.files[1]) == {"q": [2, 8]}
+
+
+def test_the_caches_of_a_prefill_cross_with_their_sizes(tmp_path):
+    model = parse(
+        """g (float[1,3,16] x) => (float[1,2,3,8] y) {
+            h, k, v = Attention<q_num_heads=2, kv_num_heads=2>(x, x, x)
+            y = Attention(k, k, v) }""",
+        '"": 24',
+    )
+    result = split_to_folder(model, tmp_path / "out", cut_points=[["k", "v"]])
+    assert declared_inputs(result.files[1]) == {"k": [1, 2, 3, 8], "v": [1, 2, 3, 8]}
+
+
+def test_a_cap_chooses_its_own_cuts_in_a_marked_file():
+    assert len(plan_split(marked([0, 0, 0, 1]), max_size="20kB").parts) == 4
+
+
+def test_a_detectors_target_sizes_are_no_grid(tmp_path):
+    model = parse(
+        """g (float[n,3,8,8] images, int64[n,2] sizes) => (float[n,3,8,8] y, int64[n,2] z) {
+            h = Relu(images)  y = Neg(h)  z = Neg(sizes) }"""
+    )
+    assert "images [1, 3, 8, 8]" in str(split_to_folder(model, tmp_path / "out", 2).verification)

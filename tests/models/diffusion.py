@@ -4,9 +4,12 @@
 
 Each is written to DIR/NAME/model.onnx. It needs torch and diffusers. `unet-optimised` is `unet`
 after onnxruntime's own optimiser, in float16, with operators that only CUDA has.
+`stable-diffusion` is a whole pipeline in diffusers' own format, and is written only if it is named.
 """
 
+import json
 import os
+import string
 import sys
 from pathlib import Path
 from unittest.mock import patch
@@ -42,16 +45,21 @@ def export(network, call, inputs, path):
     )
 
 
-def unet(path):
+def tiny_unet():
     import diffusers
 
-    network = diffusers.UNet2DConditionModel(
+    return diffusers.UNet2DConditionModel(
+        sample_size=16,
         block_out_channels=(32, 64),
         layers_per_block=1,
         down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
         up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
         cross_attention_dim=32,
     )
+
+
+def unet(path):
+    network = tiny_unet()
     inputs = {
         "sample": ((2, 4, 16, 16), LATENT),
         "timestep": ((1,), {}),
@@ -110,6 +118,29 @@ def sd3(path):
     export(network, network, inputs, path)
 
 
+def stable_diffusion(path):
+    """Save a whole pipeline beside `path`, as diffusers does, for Optimum to export."""
+    import diffusers
+    import transformers
+
+    letters = [*string.ascii_lowercase, *(f"{letter}</w>" for letter in string.ascii_lowercase)]
+    words = {word: k for k, word in enumerate(["<|startoftext|>", "<|endoftext|>", *letters])}
+    (vocabulary := path.with_name("vocab.json")).write_text(json.dumps(words))
+    (merges := path.with_name("merges.txt")).write_text("#version: 0.2\n")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
+    text = transformers.CLIPTextConfig(vocab_size=len(words), num_hidden_layers=2, **sizes)
+    diffusers.StableDiffusionPipeline(
+        vae=diffusers.AutoencoderKL(block_out_channels=(32,)),
+        text_encoder=transformers.CLIPTextModel(text),
+        tokenizer=transformers.CLIPTokenizer(vocabulary, merges, model_max_length=77),
+        unet=tiny_unet(),
+        scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    ).save_pretrained(path.parent)
+
+
 NETWORKS = {"unet": unet, "unet-optimised": unet_optimised, "vae-decoder": vae_decoder, "sd3": sd3}
 
 if __name__ == "__main__":
@@ -119,4 +150,5 @@ if __name__ == "__main__":
     for name in names or NETWORKS:
         torch.manual_seed(0)
         Path(destination, name).mkdir(parents=True, exist_ok=True)
-        NETWORKS[name](Path(destination, name, "model.onnx"))
+        build = (NETWORKS | {"stable-diffusion": stable_diffusion})[name]
+        build(Path(destination, name, "model.onnx"))

@@ -11,6 +11,7 @@ import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import ml_dtypes
 import numpy as np
@@ -19,8 +20,10 @@ import pytest
 from onnxsplit import (
     CachedSequence,
     DeviceError,
+    InfeasibleError,
     Pipeline,
     export_folder,
+    load,
     optimum_session,
     plan_split,
     split_to_folder,
@@ -540,3 +543,56 @@ def test_layers_of_llama_3_keep_to_their_estimate(tmp_path, name, least):
     shares = [int(peak) / (int(estimate) - CUDA_CONTEXT / 1e6) for estimate, peak in figures]
     assert len(shares) == 4 and all(least <= share <= 1.05 for share in shares), said
     shutil.rmtree(tmp_path)
+
+
+@contextmanager
+def with_free(cuda, *mib):
+    """Leave each GPU some MiB beyond the allowance for a context. None leaves it nearly full."""
+    cuda.reset(1000)
+    taken = []
+    for gpu, left in enumerate(mib):
+        free = MIB if left is None else int(CUDA_CONTEXT) + left * MIB
+        cuda.cudaSetDevice(gpu)
+        taken.append(pointer := ctypes.c_void_p())
+        cuda.cudaMalloc(ctypes.byref(pointer), ctypes.c_size_t(1000 * MIB - free))
+    cuda.cudaSetDevice(0)
+    before = list(map(cuda.stand_in_used, range(4)))
+    yield lambda: [(cuda.stand_in_used(gpu) - before[gpu]) // LAYER for gpu in range(4)]
+    for pointer in taken:
+        cuda.cudaFree(pointer)
+
+
+@pytest.mark.parametrize(
+    ("free", "options", "held"),
+    [
+        ((200, 100, 200, 100), {}, [4, 2, 4, 2]),
+        ((100, None, 100, 100), {}, [4, 0, 4, 4]),
+        ((17, 5, 17, 13), {}, [4, 1, 4, 3]),
+        ((100, 1, 100, None), {}, [6, 0, 6, 0]),
+        ((100, 90, 100, 90), {"n_parts": 2}, [6, 0, 6, 0]),
+        ((100, 100, 100, 100), {"devices": ["cuda:3", "cuda:1"]}, [0, 6, 0, 6]),
+        ((29, 100, 100, 100), {"devices": ["cuda:0", "cpu"]}, [7, 0, 0, 0]),
+        ((29, 100, 100, 100), {"devices": ["cpu", "cuda:0"]}, [7, 0, 0, 0]),
+        ((100, 100, 100, 100), {"devices": ["cuda:0", "cpu"]}, [11, 0, 0, 0]),
+        ((33, 100, 100, 100), {"fill": True}, [8, 4, 0, 0]),
+    ],
+)
+def test_load_follows_the_free_memory(cuda, tmp_path, free, options, held):
+    path = layers(12, tmp_path / "m.onnx")
+    with with_free(cuda, *free) as layers_held, load(path, **options) as pipe:
+        assert layers_held() == held
+        assert pipe.run(None, {"x0": normal(2, 1024)})[0].shape == (2, 1024)
+
+
+def test_load_and_auto_say_how_much_is_lacking(cuda, cli, tmp_path):
+    path = layers(12, tmp_path / "m.onnx")
+    with with_free(cuda, 8, 8, 8, 8):
+        with pytest.raises(InfeasibleError, match=r'needs 1\d\.\d MB more.*"cpu" takes'):
+            load(path)
+        status, _, error = cli(path, "--max-memory", "auto")
+        assert status == 2 and "MB more" in error
+    with with_free(cuda, 100, None, 100, None):
+        assert (
+            "are for cuda:0 (605 MB free), cuda:2"
+            in cli(path, "--max-memory", "auto", "--dry-run")[1]
+        )

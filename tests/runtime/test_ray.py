@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from onnxsplit import DeviceError, Pipeline, RunError, split_to_folder
+from onnxsplit import DeviceError, InputError, Pipeline, RunError, load, split_to_folder
 
 from ..models.decoder import causal_decoder, fused_decoder, greedy_steps, step_feeds, tiny_decoder
 from ..support import assert_same, feeds_of, normal, python, session
@@ -196,3 +196,13 @@ def test_the_command_attaches_to_a_cluster(address, chain, parts, tmp_path):
     assert_same(
         session(chain).run(None, feeds_of(chain))[0], np.load(tmp_path / "y.npz")["y"], 1e-4
     )
+
+
+def test_a_model_runs_in_place_only_on_nodes_that_see_its_files(address, chain, monkeypatch):
+    with load(chain, BOTH_NODES, ray=address) as pipe:
+        assert_same(
+            session(chain).run(None, feeds_of(chain)), pipe.run(None, feeds_of(chain)), 1e-4
+        )
+    monkeypatch.setattr("onnxsplit.runtime.remote.fingerprint", lambda path: "as only we see it")
+    with pytest.raises(InputError, match="a folder that all nodes share"):
+        load(chain, BOTH_NODES, ray=address)
