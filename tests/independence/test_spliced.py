@@ -13,8 +13,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from onnxsplit import InputError, Pipeline, split_to_folder
-from onnxsplit.folder.manifest import open_folder
+from onnxsplit import InputError, Pipeline, inspect_model, split_to_folder
 
 from ..models.decoder import step_feeds
 from ..models.spliced_decoder import WIDTH, WORDS, SplicedDecoder
@@ -113,14 +112,13 @@ def outcome(way, pipe, whole, seed):
 @pytest.mark.parametrize("half", range(2))
 def test_no_answer_is_wrong_and_many_come_in_pieces(tmp_path, half):
     tally, seeds = Counter(), range(half, EXAMPLES or 40, 2)
+    options = {"threads": 1, "micro_batch": 2, "max_batch": 32}
     for seed in seeds:
         decoder, folder = SplicedDecoder(seed), tmp_path / "out"
         split_to_folder(decoder.model, folder, 1 + seed % 3 // 2, roles=ROLES, verify=False)
-        has_rows = any(role.batch is not None for role in open_folder(folder)[1].roles.inputs)
-        options = {"threads": 1, "micro_batch": 2 if has_rows else None, "max_batch": 32}
         whole, denied = session(decoder.model, threads=1), []
         with Pipeline(folder, **options) as pipe:
-            for way in [micro_batches] * has_rows + [chunks, rewinds, decode_batches]:
+            for way in (micro_batches, chunks, rewinds, decode_batches):
                 is_used, are_right = outcome(way, pipe, whole, seed)
                 assert are_right, f"seed {seed}, {way.__name__}:\n{decoder.text}"
                 tally[way.__name__, "allowed"] += is_used
@@ -134,3 +132,9 @@ def test_no_answer_is_wrong_and_many_come_in_pieces(tmp_path, half):
         shutil.rmtree(folder)
     print(*(f"\n{way}: {count} {what}" for (way, what), count in sorted(tally.items())))
     assert min(count for (_, what), count in tally.items() if what == "allowed") > len(seeds) / 8
+
+
+@pytest.mark.parametrize("seed", [301, 776])
+def test_a_slice_that_happens_to_be_as_long_as_the_batch_does_not_hide_it(seed):
+    ids = inspect_model(SplicedDecoder(seed).model, roles=ROLES).roles.inputs[0]
+    assert (ids.name, ids.batch, ids.tokens) == ("input_ids", 0, 1)
