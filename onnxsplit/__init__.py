@@ -20,6 +20,7 @@ from .errors import (
 
 if TYPE_CHECKING:
     from .api.bench import bench_folder
+    from .api.benchmark import Benchmark
     from .api.compare import compare_folders
     from .api.demo import demo_model
     from .api.export import export_folder
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from .api.merge import merge_folder
     from .api.onnxcustom import OnnxSegment, OnnxSplitting, split_onnx
     from .api.optimum import optimum_session
+    from .api.pipeline import Pipeline
     from .api.plan import plan_split
     from .api.run import run_folder
     from .api.split import SplitResult, split_to_folder
@@ -39,8 +41,6 @@ if TYPE_CHECKING:
     from .report.inspection import CutPoint, Inspection
     from .report.plan import Plan
     from .runtime.decoder.sequence import CachedSequence
-    from .runtime.pipeline import Pipeline
-    from .runtime.timing import Benchmark
     from .verify.verdict import Check, Verification
 
 __version__ = "0.2.0"
@@ -107,9 +107,9 @@ _HOMES = {
     ".report.figures": ["PlannedCut", "PlannedPart"],
     ".report.inspection": ["CutPoint", "Inspection"],
     ".report.plan": ["Plan"],
-    ".runtime.pipeline": ["Pipeline"],
+    ".api.pipeline": ["Pipeline"],
     ".runtime.decoder.sequence": ["CachedSequence"],
-    ".runtime.timing": ["Benchmark"],
+    ".api.benchmark": ["Benchmark"],
     ".verify.verdict": ["Check", "Verification"],
 }
 

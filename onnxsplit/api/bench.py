@@ -1,10 +1,15 @@
 """`bench_folder`: timing a pipeline beside the whole model."""
 
+import math
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
+from numbers import Real
 
+from ..api.benchmark import Benchmark, benchmark
+from ..api.generation import time_generation
+from ..api.pipeline import Pipeline
 from ..arguments import option, whole_number
 from ..errors import InfeasibleError, InputError, RunError
 from ..folder.manifest import FolderPath, source_of
@@ -20,17 +25,14 @@ from ..ort.stage import Stage
 from ..probe.host_memory import check_free, loaded_size
 from ..probe.workload import Workload
 from ..progress import note, phase, showing_progress
-from ..runtime.generation import time_generation
-from ..runtime.pipeline import Pipeline
 from ..runtime.placement import (
     Threads,
     is_on_cpus,
     one_for_each_part,
-    open_to_run,
     threads_for_each_part,
 )
-from ..runtime.timing import Benchmark, benchmark
 from ..verify.fixed_dims import as_it_was_split
+from .opening import open_to_run
 
 
 def bench_folder(
@@ -85,9 +87,11 @@ def bench_folder(
             whole_number(option("sequences"), sequences, most=MAX_THREADS)
         elif max_batch is not None:
             raise InputError(
-                f"{option('max_batch')} joins sequences. Pass {option('sequences')} too."
+                f"{option('max_batch')} batches sequences. Pass {option('sequences')} too."
             )
-        folder, manifest = open_to_run(folder)
+        if not (isinstance(seconds, Real) and 0 <= seconds < math.inf):
+            raise InputError(f"{option('seconds')} is a number from 0 on, not {seconds!r}.")
+        folder, manifest = parts = open_to_run(folder)
         workload = Workload.of(manifest.inputs, inputs, dims, None, custom_ops)
         model = source_of(folder, manifest) if model is None else model
         if model is None and workload.inputs is None:
@@ -99,7 +103,7 @@ def bench_folder(
         if flow and ray is None and is_on_cpus(manifest, devices) and not manifest.parts[0].lean:
             check_free(loaded_size(flow.model), "a pipeline of all parts")
         pipe = Pipeline(
-            folder,
+            parts,
             devices,
             threads,
             micro_batch=micro_batch,

@@ -18,13 +18,12 @@ from ..ort.sessions import Libraries, Settings
 from ..ort.stage import Stage
 from ..parts.edited import edited_entry
 from ..parts.read import StoredParts
-from ..parts.roles import graph_of_parts
+from ..parts.roles import graph_of_parts, roles_from_parts
 from ..probe.workload import Workload
 from ..progress import showing_progress
 from ..report.comparison import ComparedPart, Comparison
 from ..runtime.in_turn import run_in_turn
 from ..runtime.placement import one_for_each_part
-from ..runtime.proving import roles_of
 from ..verify.accuracy import Accuracy, Side, check_convertible
 from ..verify.seeding import has_random_nodes, needs_seeds, seeded
 from .samples import Samples, waiting_room
@@ -80,7 +79,7 @@ def compare_folders(
         edited_side = _side(
             home, replace(manifest, parts=entries), models, devices or "cpu", settings
         )
-        roles = roles_of(folder, manifest, {})
+        roles = manifest.current_roles or roles_from_parts(folder, manifest, {})
         samples = Samples(
             _made_up(folder, manifest, roles, workload, original_side) if inputs is None else inputs
         )

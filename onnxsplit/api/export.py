@@ -56,9 +56,8 @@ def export_folder(
         ['gpu-0', 'gpu-1']
     """
     with showing_progress(progress):
-        check_target(to, gpus, max_batch)
+        needs_gpus = check_target(to, gpus, max_batch)
         folder, manifest = open_folder(folder)
-        needs_gpus = to == "gpus" or gpus is not None
         places = gpu_of_each_part(gpus, manifest) if needs_gpus else [None] * len(manifest.parts)
         export = Export(folder, manifest, Path(output), force, allow_edited)
         if to == "triton":
@@ -69,16 +68,16 @@ def export_folder(
         return folders
 
 
-def check_target(to: Target, gpus: object, max_batch: int | None) -> None:
-    """Raise InputError if an export's options do not go together."""
+def check_target(to: Target, gpus: object, max_batch: int | None) -> bool:
+    """Tell whether an export is for GPUs. Raise InputError if its options do not go together."""
     check_choice(option("to"), to, get_args(Target))
     if to == "boards" and gpus is not None:
         raise InputError(f"each part gets a board of its own. Leave out {option('gpus')}.")
-    if max_batch is None:
-        return
-    if to != "triton":
+    if max_batch is not None and to != "triton":
         raise InputError(
             f"only Triton batches requests. Pass {option('to', 'triton')}, or leave out "
             f"{option('max_batch')}."
         )
-    whole_number(option("max_batch"), max_batch, most=2**31 - 1)
+    if max_batch is not None:
+        whole_number(option("max_batch"), max_batch, most=2**31 - 1)
+    return to == "gpus" or gpus is not None

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..api.pipeline import Pipeline
 from ..errors import InputError, VerificationError
 from ..folder.manifest import Manifest, PartEntry, Skeleton, part_names
 from ..graph.value_type import ValueType
@@ -23,12 +24,12 @@ from ..plan.options import CutPoints, options_among
 from ..plan.timing_loop import save_new_profile
 from ..progress import note, phase, showing_progress
 from ..report.summary import summarise
-from ..runtime.pipeline import Pipeline
-from ..runtime.placement import OpenParts, Threads
+from ..runtime.placement import Threads
 from ..verify.checker import run_checks
 from ..verify.claims import check_wiring
 from ..verify.contents import check_contents
 from ..verify.verdict import Verification
+from .opening import OpenParts
 from .plan import plan_model, plan_split, workload_of
 from .split import check_complete, until_borne_out
 

@@ -27,14 +27,13 @@ from ..parts.build import build_parts
 from ..plan.candidate import Candidate
 from ..plan.goal import Goal, make_goal, plain_goal
 from ..plan.options import Balance, CutPoints, Names, Options, Size, Strategy, options_among
-from ..plan.planner import choose_plan
 from ..plan.timing_loop import save_new_profile
 from ..probe.workload import EstimateFor, Providers, Workload
 from ..progress import showing_progress
 from ..report.summary import summarise
 from ..rewrite.duplicates import DuplicateFinder
 from ..units import format_size, plural
-from .plan import workload_of
+from .plan import plan_model, workload_of
 from .split import verified_types
 
 if TYPE_CHECKING:
@@ -294,17 +293,14 @@ def split_onnx(
     """
     options, log = options_among(locals()), _logger(verbose, fLOG)
     with showing_progress(progress):
-        source = read_model(onnx_model)
-        goal, workload = (
-            make_goal(source, n_parts, cut_points, options),
-            workload_of(source, options),
-        )
-        original = workload.analyse(source)
-        chosen = choose_plan(original, goal, workload)
+        source = replace(read_model(onnx_model), folder=None)
+        goal = make_goal(source, n_parts, cut_points, options)
+        workload = workload_of(source, options)
+        original, chosen, _ = plan_model(source, goal, workload)
         if verbose:
             for line in str(summarise(chosen)).splitlines():
                 log(line)
-        builder = _Builder(original.flow, workload, log)
+        builder = _Builder(original, workload, log)
         parts = builder.parts(chosen, verify)
         save_new_profile(chosen, workload)
         return (parts, _stats(chosen, builder)) if stats else parts

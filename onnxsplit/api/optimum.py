@@ -6,11 +6,11 @@ from typing import Any
 
 from onnx import parser
 
+from ..api.pipeline import Pipeline
 from ..errors import InputError
 from ..folder.manifest import NAME, FolderPath
 from ..ort.devices import CPU, CPU_PROVIDER, Devices
 from ..ort.sessions import InMemoryModel, Settings, open_session
-from ..runtime.pipeline import Pipeline
 from ..runtime.placement import Threads
 from .load import load
 

@@ -26,6 +26,7 @@ from ..probe.workload import EstimateFor, Providers, Workload
 from ..progress import showing_progress
 from ..report.plan import Plan
 from ..report.summary import summarise
+from .timer import timer
 
 
 class Planned(NamedTuple):
@@ -158,7 +159,7 @@ def plan_model(source: Model, goal: Goal, workload: Workload) -> Planned:
     if folder and folder.genai_config and not folder.is_implied:
         goal = replace(goal, caches_may_cross=False)
     original = workload.analyse(source)
-    chosen = choose_plan(original, goal, workload)
+    chosen = choose_plan(original, goal, workload, partial(timer, workload))
     folder = genai.checked(folder, lambda config: genai.check_cuts(chosen.partition))
     notes = [
         *chosen.notes,

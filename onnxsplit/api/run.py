@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict, overload
 
+from ..api.pipeline import Pipeline
 from ..arguments import option
 from ..errors import InputError, RunError
 from ..folder.checksums import checksums_for, checksums_of
@@ -21,14 +22,46 @@ from ..ort.values import Values
 from ..progress import phase, showing_progress
 from ..runner import MARK, RAW_TYPES, mark_of, save
 from ..runtime.in_turn import Waiting, on_sample, run_in_turn
-from ..runtime.pipeline import Pipeline
-from ..runtime.placement import Threads, open_to_run, stage_openers
-from ..runtime.proving import roles_of
+from ..runtime.placement import Threads, stage_openers
+from .opening import open_to_run
 from .samples import Samples, waiting_room
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Watch = Callable[[int, str, Values], None]
 
 
+class _Placement(TypedDict, total=False):
+    """The options of `run_folder` that do not change what it returns."""
+
+    devices: Devices | None
+    threads: Threads | None
+    micro_batch: int | None
+    custom_ops: Libraries | None
+    ray: str | None
+    force: bool
+    progress: bool
+
+
+@overload
+def run_folder(
+    folder: FolderPath,
+    inputs: FeedSource,
+    output: None = ...,
+    *,
+    boundaries: None = ...,
+    **options: "Unpack[_Placement]",
+) -> Values: ...
+@overload
+def run_folder(
+    folder: FolderPath,
+    inputs: FeedSource,
+    output: FolderPath | None = ...,
+    *,
+    boundaries: FolderPath | None = ...,
+    **options: "Unpack[_Placement]",
+) -> list[Path]: ...
 def run_folder(
     folder: FolderPath,
     inputs: FeedSource,
@@ -42,7 +75,7 @@ def run_folder(
     ray: str | None = None,
     force: bool = False,
     progress: bool = False,
-) -> Any:
+) -> Values | list[Path]:
     """Run samples through the parts, with only one part loaded at a time.
 
     A model that is larger than the device runs this way, as long as each part fits. Nothing is
@@ -82,18 +115,18 @@ def run_folder(
         (1, 3, 1000)
     """
     with showing_progress(progress), ExitStack() as stack:
-        folder, manifest = open_to_run(folder)
+        folder, manifest = parts = open_to_run(folder)
         samples = Samples(inputs)
         targets = _Targets(folder, manifest, samples, output, boundaries, force)
         save_outputs, watch, scratch = stack.enter_context(targets.staged())
         waiting = stack.enter_context(waiting_room(samples, scratch))
-        samples.load_into(waiting, manifest.inputs, roles_of(folder, manifest, {}))
+        samples.load_into(waiting, manifest.inputs, parts.roles({}))
         if micro_batch is None and ray is None:
             openers = stage_openers(folder, manifest, devices, threads, custom_ops)
             run_in_turn(manifest, openers, samples.names, waiting, watch)
         else:
             options: dict[str, Any] = {"micro_batch": micro_batch, "custom_ops": custom_ops}
-            with Pipeline(folder, devices, threads, ray=ray, **options) as pipe:
+            with Pipeline(parts, devices, threads, ray=ray, **options) as pipe:
                 _run_in_pipeline(pipe, manifest, samples.names, waiting, watch)
         results = {}
         for sample in samples.names:

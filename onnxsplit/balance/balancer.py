@@ -18,10 +18,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from .load import Floats, Load, Span
-
-SLACK = 1.02
-"""The factor by which a plan may be heavier than the lightest, if its cuts have a lower penalty."""
+from .load import AS_LIGHT, Floats, Load, Span
 
 _ROUNDING = 1e-12
 
@@ -62,7 +59,7 @@ def best_cuts(
 ) -> list[int] | None:
     """Return the cuts `[0, ..., len(load)]`, counted in segments, or None if none fit.
 
-    A part weighs its load over its speed. Among the plans within `SLACK` of the lightest, the one
+    A part weighs its load over its speed. Among plans within `AS_LIGHT` of the lightest, the one
     whose cuts have the least `penalties` wins.
 
     >>> best_cuts(Load.of([4, 1, 1, 2]), [1, 1], [], [0] * 5)
@@ -73,11 +70,11 @@ def best_cuts(
         return None
     if (levelled := _levelled(load, speeds)) is not None:
         # One segment decides the heaviest part, so the rest would be free to be lopsided.
-        limits = [*limits, _at_most(load, speeds, best * SLACK)]
+        limits = [*limits, _at_most(load, speeds, best * AS_LIGHT)]
         load, best = levelled, least_max_load(levelled, speeds, limits) or 0.0
     tight, loose = (
         _least_penalty(load, speeds, [*limits, _at_most(load, speeds, max_load)], penalties)
-        for max_load in (best, best * SLACK)
+        for max_load in (best, best * AS_LIGHT)
     )
     return min(tight, loose, key=lambda cuts: sum(penalties[cut] for cut in cuts))
 
@@ -182,7 +179,7 @@ def _levelled(load: Load, speeds: Sequence[float]) -> Load | None:
     descending = np.sort(load.alone)[::-1][: len(speeds)]
     left = load.alone.sum() - np.cumsum(descending) + descending
     even = left / (len(speeds) - np.arange(len(descending)))
-    ordinary = descending <= even * SLACK
+    ordinary = descending <= even * AS_LIGHT
     if len(set(speeds)) > 1 or len(speeds) < 3 or ordinary[0] or not ordinary.any():
         return None
     return Load.of(np.minimum(load.alone, even[ordinary.argmax()]))

@@ -5,10 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .balancer import Limit, Reachable, first_start, last_stop
-from .load import Load
-
-_AS_FULL = 0.999
-"""The fraction of its fullest load that a part must keep, if it ends early for less penalty."""
+from .load import THE_BEST, Load
 
 
 def fullest_cuts(load: Load, limits: Sequence[Limit], penalties: Sequence[int]) -> list[int] | None:
@@ -23,7 +20,7 @@ def fullest_cuts(load: Load, limits: Sequence[Limit], penalties: Sequence[int]) 
         return None
     for part, next_starts in enumerate(starts[1:]):
         stops = np.flatnonzero(next_starts[: last_stop(limits, part, cuts[-1]) + 1]).tolist()
-        least = _AS_FULL * load.between(cuts[-1], stops[-1])
+        least = load.between(cuts[-1], stops[-1]) / THE_BEST
         full = (s for s in reversed(stops) if s > cuts[-1] and load.between(cuts[-1], s) >= least)
         cuts.append(min(full, key=penalties.__getitem__))
     return cuts

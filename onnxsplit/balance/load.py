@@ -13,6 +13,20 @@ Positions = NDArray[np.int64]
 Span = tuple[int, int]
 """Neighbouring tasks, by the positions at which they start and stop."""
 
+# The factors by which one plan may be heavier than another, or than an even share.
+THE_BEST = 1.001
+"""A plan is proven the best if none is lighter by this."""
+NOTICEABLE = 1.005
+"""A gain from which another order of the tasks is worth looking for."""
+AS_LIGHT = 1.02
+"""Plans within this are equally light, and are judged by their cuts."""
+EVEN_ENOUGH = 1.05
+"""Slicing stops once the heaviest part is within this of an even share."""
+WORTH_A_REWRITE = 1.1
+"""The gain for which an If or a function is opened."""
+TOLERABLE = 1.15
+"""The price of cutting at articulation points or where preferred, or of leaving an If whole."""
+
 
 @dataclass(frozen=True)
 class Load:

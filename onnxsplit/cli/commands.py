@@ -99,7 +99,7 @@ def export(options: Namespace) -> int:
 
 def export_shards(options: Namespace) -> int:
     """Split into a temporary folder, by default in one part for each GPU, and export that."""
-    needs_gpus = options.to == "gpus" or options.gpus is not None
+    needs_gpus = check_target(options.to, options.gpus, options.max_batch)
     gpus = choose_gpus(options.gpus) if needs_gpus else None
     if options.gpus is not None and options.max_memory == ["auto"]:
         raise InputError("--max-memory auto plans for all visible GPUs. Give sizes, or no --gpus.")
@@ -109,7 +109,6 @@ def export_shards(options: Namespace) -> int:
     options.estimate_for = options.estimate_for or ("cuda" if gpus else "cpu")
     options.bare = True  # an export holds no configs, so they need not limit the split
     Destination(options.output, "output", options.force)  # refuses now, and not after the split
-    check_target(options.to, options.gpus, options.max_batch)
     if options.dry_run:
         return split(options)
     arguments, verify = _split_arguments(options), options.verify is not False

@@ -19,7 +19,7 @@ from .console import warn
 from .status import DIFFERENT, DONE, NOT_CHECKED
 
 if TYPE_CHECKING:
-    from ..runtime.timing import Benchmark
+    from ..api.benchmark import Benchmark
 
 
 def show(options: Namespace, text: str, content: object = None) -> None:

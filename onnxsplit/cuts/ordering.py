@@ -109,7 +109,7 @@ class Ordering:
     @cached_property
     def crossed_by_a_cache(self) -> Mask:
         """The positions crossed by a value that is also a cache or a state for the next step."""
-        presents = {role.output for role in self.analysis.roles.carried}
+        presents = self.analysis.roles.presents
         return np.asarray(self._alive([name in presents for name in self._names]) > 0)
 
     @cached_property

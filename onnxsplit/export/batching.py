@@ -1,7 +1,7 @@
 """Proving that a server may batch any requests at each part, along the first axis of every port."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import NoReturn
@@ -14,13 +14,13 @@ from ..inputs.proofs import NOT_FIRST, Proof, odd_axes
 from ..ort.devices import CPU
 from ..ort.ports import Port
 from ..ort.stage import Stage
-from ..ort.values import Values
-from ..parts.roles import graph_of_parts
+from ..parts.roles import graph_of_parts, roles_from_parts
 from ..probe.samples import shapes_of
 from ..probe.workload import Workload
 from ..runtime.batches import try_rows
+from ..runtime.chain import Chain
 from ..runtime.comparison import NoTrial
-from ..runtime.proving import roles_of
+from ..runtime.placement import open_all
 from ..verify.runs import exact_settings
 
 
@@ -29,7 +29,8 @@ def check_batching(folder: Path, manifest: Manifest, ports: Sequence[Port]) -> N
 
     Each part may batch other requests than the part before it, so the boundaries count too.
     """
-    roles, flow = roles_of(folder, manifest, {}), Flow(graph_of_parts(folder, manifest))
+    roles = manifest.current_roles or roles_from_parts(folder, manifest, {})
+    flow = Flow(graph_of_parts(folder, manifest))
     for port in (port for port in ports if not port.shape or isinstance(port.shape[0], int)):
         _refuse_port(port.name, manifest)
     workload = Workload.of(manifest.inputs)
@@ -40,18 +41,16 @@ def check_batching(folder: Path, manifest: Manifest, ports: Sequence[Port]) -> N
         _refuse(f"the rows of {name!r} are not shown to be independent, as {fault}")
     shown = Proof(axes={port.name: 0 for port in ports if port.name not in roles.by_name})
     settings, sampler = exact_settings(flow, workload), workload.sampler(flow, roles)
+    openers = [
+        partial(Stage, part_source(folder, part), part.files[0], CPU, settings)
+        for part in manifest.parts
+    ]
     try:
-        with ExitStack() as stack:
-            stages = [
-                stack.enter_context(
-                    closing(Stage(part_source(folder, p), p.files[0], CPU, settings))
-                )
-                for p in manifest.parts
-            ]
+        with closing(Chain(manifest, open_all(openers))) as chain:
             for sample in (each for each in sampler.candidates() if not odd_axes(roles, each)):
                 sampler.check(shapes_of(sample), 3 / roles.rows_in(sample))
                 with suppress(NoTrial):
-                    run = partial(_all_ports, manifest, stages)
+                    run = partial(chain.outputs_for, names=list(chain.emitter))
                     proof = try_rows(run, roles, dict(sample), roles.tolerance, shown)
                     break
             else:
@@ -60,15 +59,6 @@ def check_batching(folder: Path, manifest: Manifest, ports: Sequence[Port]) -> N
         _refuse(f"its rows cannot be tried on the CPU ({str(error).rstrip('.')})")
     if fault := proof.why_not(shown.axes):
         _refuse(fault)
-
-
-def _all_ports(manifest: Manifest, stages: Sequence[Stage], feeds: Values) -> Values:
-    """Run the parts, and return all that they give."""
-    made: Values = {}
-    for stage, part in zip(stages, manifest.parts, strict=True):
-        values = feeds | made
-        made |= stage.run_to_host({p.name: values[p.name] for p in part.inputs if p.name in values})
-    return made
 
 
 def _refuse_port(name: str, manifest: Manifest) -> NoReturn:

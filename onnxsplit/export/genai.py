@@ -63,7 +63,7 @@ def check_goal(goal: Goal, inputs: Sequence[Port], config: GenaiConfig) -> None:
 
 def check_cuts(partition: Partition) -> None:
     """Raise InputError if a cache crosses a cut: genai offers caches' outputs to no later part."""
-    presents = {cache.output for cache in partition.ordering.analysis.roles.carried}
+    presents = partition.ordering.analysis.roles.presents
     for index, contents in enumerate(partition.contents):
         if crossing := [name for name in contents.boundary if name in presents]:
             raise InputError(

@@ -18,9 +18,9 @@ from ..inputs.initial import empty_shape
 from ..inputs.roles import Roles
 from ..ort.devices import CPU_PROVIDER, CUDA_PROVIDER, count_gpus
 from ..ort.ports import element_of, is_host_only, numpy_lacks, numpy_type
+from ..parts.roles import roles_from_parts
 from ..runner import RAW_TYPES
 from ..runtime.placement import shared_out
-from ..runtime.proving import roles_of
 from .copy import Export
 
 RUNNER, WIRING = "run.py", "stages.json"
@@ -86,7 +86,7 @@ def _write_folders(
         files = [f"{home}/{each}" for each in names]
         parts.append(replace(part, files=files, device=None if gpu is None else f"cuda:{gpu}"))
         checksums.append(export.checksums_of(len(checksums), names))
-    roles = roles_of(export.folder, manifest, {})
+    roles = manifest.current_roles or roles_from_parts(export.folder, manifest, {})
     model = {
         "parts": len(parts),
         "model_inputs": [port.name for port in manifest.inputs],

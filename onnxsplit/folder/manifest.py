@@ -93,18 +93,6 @@ class Skeleton(PartEntry):
 
 
 @dataclass(frozen=True)
-class CacheEntry:
-    """A key-value cache: the input that it comes in by, and the output that extends it."""
-
-    input: str
-    output: str
-    empty_shape: list[int | None] | None
-    """Its shape before the first step, with None for the batch; None if that is unknown."""
-    in_place: bool = False
-    """Whether one buffer may be bound as both the input and the output."""
-
-
-@dataclass(frozen=True)
 class TypeEntry:
     """A type that a rewrite was made with."""
 
@@ -133,7 +121,6 @@ class Manifest:
     relay: bool = False
     inputs: list[Port]
     outputs: list[Port]
-    caches: list[CacheEntry] = field(default_factory=list)
     roles: Roles | None = None
     """The roles of the model's inputs and outputs; None in a folder that predates roles."""
     roles_version: int = 1
@@ -153,8 +140,8 @@ class Manifest:
 
     @property
     def current_roles(self) -> Roles | None:
-        """The recorded roles, unless today's rules might find others."""
-        return self.roles if self.roles_version == ROLES_VERSION else None
+        """The recorded roles, unless a part has changed or today's rules might find others."""
+        return self.roles if self.roles_version == ROLES_VERSION and not self.is_edited else None
 
     @property
     def placed_parts(self) -> list[int]:
@@ -165,6 +152,10 @@ class Manifest:
     def cuda_kernels(self) -> set[str]:
         """The CUDA kernels to set a session of the whole model up for."""
         return {kernel for part in self.parts for kernel in part.cuda_kernels}
+
+    @property
+    def part_ports(self) -> list[Port]:
+        return [port for part in self.parts for port in (*part.inputs, *part.outputs)]
 
     @property
     def is_edited(self) -> bool:
@@ -360,10 +351,8 @@ def _check_wiring(manifest: Manifest) -> None:
             if port.name not in emitted.get(port.from_part, ()):
                 raise ValueError(f"nothing before part {index} gives its input {port.name!r}")
         emitted[index] = {port.name for port in part.outputs}
-    inputs = emitted.pop(None)
-    wanted = {port.name for port in manifest.outputs} | {c.output for c in manifest.caches}
-    missing = wanted.difference(*emitted.values()) | {c.input for c in manifest.caches} - inputs
-    if missing:
+    del emitted[None]
+    if missing := {port.name for port in manifest.outputs}.difference(*emitted.values()):
         raise ValueError(f"nothing gives {min(missing)!r}")
 
 

@@ -78,7 +78,7 @@ class Prover:
         return faults
 
     def _is_useful(self, proof: Proof) -> bool:
-        presents = {role.output for role in self._roles.carried}
+        presents = self._roles.presents
         return not proof.fault and bool(proof.axes.keys() - presents or not proof.faults)
 
     def _pass(

@@ -23,26 +23,20 @@ def parse_roles(roles: Mapping[str, str] | None, inputs: Sequence[Port]) -> Corr
     found = {}
     for name, text, starred in _expanded({} if roles is None else roles, inputs, example):
         found[name] = _fields(name, text)
-        if starred is not None and "output" in found[name]:
-            found[name]["output"] = found[name]["output"].replace("*", starred, 1)
+        if "output" in found[name]:
+            found[name]["output"] = _with_star(found[name]["output"], starred)
     return found
 
 
-def parse_states(
-    states: Mapping[str, str], inputs: Sequence[Port], outputs: Sequence[Port]
-) -> Corrections:
-    """Parse the caller's `states`, which map input names to the outputs that feed them.
+def parse_states(states: Mapping[str, str] | None, inputs: Sequence[Port]) -> Corrections:
+    """Parse the caller's `states`, which are roles that give only an output and leave the kind."""
+    usage = "states maps each input's name to an output's"
+    pairs = _expanded({} if states is None else states, inputs, usage)
+    return {name: {"output": _with_star(output, star)} for name, output, star in pairs}
 
-    Only the output is corrected, since the graph shows what kind of state each is.
-    """
-    example, known = "states maps each input's name to an output's", [p.name for p in outputs]
-    found = {}
-    for name, made, starred in _expanded(states, inputs, example):
-        output = made if starred is None else made.replace("*", starred, 1)
-        if output not in known:
-            raise InputError(f"the model has no output {output!r}.{suggest(output, known)}")
-        found[name] = {"output": output}
-    return found
+
+def _with_star(output: str, starred: str | None) -> str:
+    return output if starred is None else output.replace("*", starred, 1)
 
 
 def given_in(roles: Roles | None) -> Corrections:

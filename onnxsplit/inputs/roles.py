@@ -52,6 +52,7 @@ class Role:
         additive: Whether a mask is added to the scores, so that 0 and not 1 shows a token.
         limit: The rows of the table that the values index, or None.
         given: Whether the caller gave this role.
+        in_place: Whether a cache can be extended in a buffer that is both the input and the output.
     """
 
     name: str
@@ -66,6 +67,7 @@ class Role:
     additive: bool = False
     limit: int | None = None
     given: bool = False
+    in_place: bool = False
 
     @property
     def capacity(self) -> int | None:
@@ -139,6 +141,11 @@ class Roles:
     @cached_property
     def _of_kinds(self) -> dict[tuple[str, ...], list[Role]]:
         return {}
+
+    @cached_property
+    def presents(self) -> set[str]:
+        """The outputs that feed a cache or a state at the next step."""
+        return {role.output for role in self.carried if role.output}
 
     def rows_in(self, feeds: Mapping[str, Any]) -> int:
         """Return the number of rows in some feeds: the largest, as one row may be broadcast."""

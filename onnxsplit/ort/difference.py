@@ -14,6 +14,14 @@ from numpy.typing import NDArray
 
 FINE_ROUNDING = 1e-4
 """The relative error that float32 may show when it is summed in another order."""
+OTHER_KERNELS = 1e-3
+"""The same where it runs fused, or on another device."""
+HALF_ROUNDING = 1e-2
+"""The same for float16."""
+COARSE_ROUNDING = 5e-2
+"""The same for bfloat16, quantised activations and TF32, which is CUDA's default."""
+BEYOND_ROUNDING = 0.25
+"""An error that not even another kernel in half precision explains."""
 
 _TYPICAL_RANGE = 4  # times the typical magnitude
 _BLOCK = 1 << 18

@@ -6,7 +6,6 @@ from dataclasses import asdict
 from ..cuts.partition import Partition
 from ..folder.manifest import (
     ROLES_VERSION,
-    CacheEntry,
     Manifest,
     PartEntry,
     PartInput,
@@ -20,12 +19,10 @@ from ..graph.flow import Flow
 from ..graph.infinities import sources_of_infinity
 from ..graph.interface import input_ports, output_ports
 from ..graph.operators import NEED_PREPACKING, SHAPE_READERS
-from ..inputs.initial import empty_shape
 from ..model.walk import every_node
 from ..model.write import EncodedModel, ExternalData, encode_files
 from ..rewrite.apply import REWRITERS
 from ..rewrite.records import Applied
-from ..roles.carried import extends_in_place
 from .build import Part
 
 
@@ -89,15 +86,6 @@ def describe(
         relay=partition.ordering.relay,
         inputs=input_ports(model),
         outputs=output_ports(model),
-        caches=[
-            CacheEntry(
-                role.name,
-                role.output or "",
-                empty_shape(role, analysis.roles),
-                not partition.ordering.relay and extends_in_place(flow, role),
-            )
-            for role in analysis.roles.carried
-        ],
         roles=analysis.roles,
         roles_version=ROLES_VERSION,
         accelerator_share=partition.placement.share if partition.placement else None,

@@ -94,7 +94,6 @@ def with_edited_parts(manifest: Manifest, entries: Sequence[PartEntry]) -> Manif
         outputs=[replace(port, type=givers[port.name][0].type) for port in manifest.outputs],
         parts=list(entries),
         proofs={},
-        caches=[replace(cache, in_place=False) for cache in manifest.caches],
     )
 
 

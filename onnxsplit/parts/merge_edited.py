@@ -194,9 +194,8 @@ class _Merger:
                 names,
                 lambda name: fresh_name(name, self._in_use) if name in self._ports else name,
             )
-        while node.name and node.name in self._node_names:
-            node.name += "_"
-        self._node_names.add(node.name)
+        if node.name:
+            node.name = fresh_name(node.name, self._node_names)
         return item if node == item.proto else make_item(node, self.store)
 
     def _weight_named(self, item: Item[Weight], name: str) -> Item[Weight]:

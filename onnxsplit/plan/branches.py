@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..balance.load import Floats
+from ..balance.load import NOTICEABLE, THE_BEST, Floats
 from ..balance.prefixes import Members
 from ..balance.stages import Stages
 from ..cuts.fusion import fused_pairs
@@ -23,16 +23,13 @@ from ..cuts.units import Units
 from .goal import Goal
 from .loads import Costs, caps_of, load_of
 
-PROVEN_WITHIN = 1.001
-"""The factor by which no other plan may be lighter, for a plan to count as the best."""
-
 _GRAIN = 0.002
 """The share of an even load that a unit may take in from light tasks."""
 _MOST_PREFIXES, _MOST_CELLS, _MOST_STAGES = 8000, 2_000_000, 50_000_000
 """The limits of an exact search: one cut's prefixes, those times the units, and all pairs."""
 _NEAREST, _ROUNDS = 200, 6
 """For an inexact search: the prefixes that are tried around each cut, and the most rounds."""
-_FILLINGS, _EVEN_ENOUGH = 4, 1.01
+_FILLINGS = 4
 _ROUNDING = 1 + 1e-9
 
 
@@ -68,9 +65,9 @@ def lighter_order(
         cuts = [prefixes[index] for prefixes, index in zip(places.prefixes, chosen, strict=True)]
         cuts = cuts[1:-1]
         parts = (~units.precedence.members(cuts)).sum(0).tolist()
-        if places.are_all or heaviest <= _EVEN_ENOUGH * even:
+        if places.are_all or heaviest <= NOTICEABLE * even:
             break
-        below, most = heaviest / PROVEN_WITHIN, _NEAREST
+        below, most = heaviest / THE_BEST, _NEAREST
     return None if parts is None else units.order_of(parts)
 
 
@@ -80,7 +77,7 @@ def is_the_best(partition: Partition, goal: Goal, costs: Costs, heaviest: float)
     The search leaves the lightest tasks out, which can only make other plans look better.
     """
     ordering, n_parts = partition.ordering, len(partition.spans)
-    allowance = (PROVEN_WITHIN - 1) / 2 * heaviest * min(goal.speeds_for(n_parts))
+    allowance = (THE_BEST - 1) / 2 * heaviest * min(goal.speeds_for(n_parts))
     unused = sum(item.size for item in ordering.analysis.task_constants.leftovers)
     # Unused weights are charged to the last task, which another order may not have last.
     if len(ordering) >= ONE_ORDER_FROM or (costs is None and unused > allowance):
@@ -91,7 +88,7 @@ def is_the_best(partition: Partition, goal: Goal, costs: Costs, heaviest: float)
     ignored = {ordering.order[position] for position in lightest}
     units = Units(ordering, lambda task, unit: task in ignored)
     stages = _stages(units, ordering, goal, costs, n_parts, ignored, peaks=False)
-    cuts, below = [units.prefix_at(p) for p in partition.positions[1:-1]], heaviest / PROVEN_WITHIN
+    cuts, below = [units.prefix_at(p) for p in partition.positions[1:-1]], heaviest / THE_BEST
     places = _places(units, stages, cuts, below, _MOST_PREFIXES, settle=False)
     return places.are_all and stages.least_heaviest(places.members, below) == np.inf
 

@@ -13,7 +13,6 @@ from ..probe.dims import given_shapes
 from ..probe.workload import Workload
 from ..rewrite.fix_dims import FixDims
 from ..rewrite.records import Rewrite
-from ..roles.carried import extends_in_place
 from .goal import Goal
 
 
@@ -46,7 +45,7 @@ def _check_lengths_agree(analysis: Analysis, shapes: Mapping[str, tuple[int | No
     Caches that are extended in place do not count, since they may have room to spare.
     """
     roles = analysis.roles
-    caches = [role for role in roles.of_kind(CACHE) if not extends_in_place(analysis.flow, role)]
+    caches = [role for role in roles.of_kind(CACHE) if not role.in_place]
     past, new, total = (
         next(
             (shapes[role.name][k] for role, k in places if k is not None and role.name in shapes),

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from ..balance.load import EVEN_ENOUGH
 from ..cuts.analysis import Analysis
 from ..cuts.unsupported import find_unsupported
 from ..errors import InfeasibleError
@@ -19,20 +20,20 @@ from .fixed_dims import fixing_of, without_new_constants
 from .goal import Goal
 from .inner_cuts import open_for_cuts
 from .machine import fit_to_machine
-from .rewrite_loop import EVEN_ENOUGH, Notes, divide_heavy_nodes
+from .rewrite_loop import Notes, divide_heavy_nodes
 from .slicing_hint import slicing_hint
-from .timing_loop import balance_by_time
+from .timing_loop import Timer, balance_by_time
 
 
-def choose_plan(analysis: Analysis, goal: Goal, workload: Workload) -> Candidate:
+def choose_plan(analysis: Analysis, goal: Goal, workload: Workload, timer: Timer) -> Candidate:
     """Return the candidate to carry out, or raise InfeasibleError."""
-    plan = partial(_plan, analysis, workload=workload)
+    plan = partial(_plan, analysis, workload=workload, timer=timer)
     chosen = plan(goal) if goal.machine is None else fit_to_machine(plan, goal, analysis)
     _log_the_choice(chosen)
     return chosen
 
 
-def _plan(analysis: Analysis, goal: Goal, workload: Workload) -> Candidate:
+def _plan(analysis: Analysis, goal: Goal, workload: Workload, timer: Timer) -> Candidate:
     """Rewrite a model and cut it.
 
     The rewrites that the goal asks for come first, then those that an accelerator or a named cut
@@ -55,7 +56,7 @@ def _plan(analysis: Analysis, goal: Goal, workload: Workload) -> Candidate:
         applied += prepared
     analysis, opened, goal = open_for_cuts(analysis, goal, duplicates)
     candidate = best_plan_of(Candidate.of(analysis, goal, duplicates, [*applied, *opened]))
-    return balance_by_time(candidate, workload) if goal.balance == "time" else candidate
+    return balance_by_time(candidate, timer) if goal.balance == "time" else candidate
 
 
 def best_plan_of(base: Candidate) -> Candidate:

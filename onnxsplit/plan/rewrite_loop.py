@@ -10,6 +10,7 @@ only where that plan cuts, which gives the *coarse* model that is kept.
 
 from collections.abc import Sequence
 
+from ..balance.load import AS_LIGHT, EVEN_ENOUGH, TOLERABLE, WORTH_A_REWRITE
 from ..limits import MAX_CALL_DEPTH
 from ..progress import note
 from ..rewrite.apply import divider_of
@@ -20,15 +21,7 @@ from .candidate import Candidate
 
 HEAVY = 0.5
 """A node is heavy from this fraction of an even load."""
-NEARLY_EVEN = 1.15
-"""No wrapper is opened once the heaviest part is within this factor of an even load."""
-EVEN_ENOUGH = 1.05
-"""Slicing stops once the heaviest part is within this factor of an even load."""
-WORTH_A_REWRITE = 1.1
-"""The factor by which the heaviest part must get lighter, to be worth opening a node for."""
 
-_WORTH_MORE_SLICES = 1.02
-"""The same factor for slicing operators, where the caller has allowed that."""
 _LIGHTER_OPERATORS = (0.2, 0.08)
 """The fractions from which operators are sliced, if slicing the heavy ones leaves a plan uneven."""
 _PIECE, _MOST_PIECES = 0.02, 128
@@ -77,7 +70,7 @@ def _with_wrappers_opened(base: Candidate, fraction: float, notes: Notes) -> Can
 def _finely_opened(candidate: Candidate, fraction: float, notes: Notes) -> Candidate:
     """Open wrappers, and then the wrappers within them, for as long as the plan is uneven."""
     for _ in range(MAX_CALL_DEPTH):
-        if candidate.is_even(NEARLY_EVEN):
+        if candidate.is_even(TOLERABLE):
             break
         heavy = heavy_tasks(candidate, HEAVY if candidate.best_fit else fraction, wrappers=True)
         # The pieces of an If are Ifs again, which must not be opened a second time.
@@ -99,7 +92,7 @@ def _with_operators_sliced(base: Candidate, notes: Notes) -> Candidate:
         # That a light operator cannot be sliced is not worth a note.
         if rewrites := _finest_rewrites(base, tasks, notes if fraction == HEAVY else {}):
             sliced = _coarsened(base, base.rewritten(rewrites, rough=True))
-            if not best.best_fit or sliced.improves_on(best, _WORTH_MORE_SLICES):
+            if not best.best_fit or sliced.improves_on(best, AS_LIGHT):
                 best = sliced
     return best
 

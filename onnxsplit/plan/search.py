@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..balance.balancer import SLACK, Limit, best_cuts, fewest_parts
+from ..balance.balancer import Limit, best_cuts, fewest_parts
 from ..balance.fill import fullest_cuts
 from ..balance.links import best_cuts_with_links
-from ..balance.load import Positions, Span
+from ..balance.load import AS_LIGHT, NOTICEABLE, TOLERABLE, Positions, Span
 from ..cuts.ordering import Mask, Ordering, Orderings
 from ..cuts.partition import Partition
 from ..cuts.preferences import meets_preferences, penalties_at, widening, with_both_ends
@@ -26,12 +26,8 @@ from .branches import lighter_order
 from .goal import Goal
 from .loads import Costs, caps_of, heaviest_stage, links_of, load_of
 
-TOLERANCE = 1.15
-"""The factor by which a plan may be heavier, to cut at articulation points or where preferred."""
-
 _FEW_TENSORS = 8
 _MOST_SEARCHES = 4
-_WORTH_ANOTHER_ORDER = 1.005
 
 
 class _Scored(NamedTuple):
@@ -73,7 +69,7 @@ class Search:
             first = self.orderings.first
             allowed = self.offered(first) & first.at_articulation_point
             narrow = self._balance(first, allowed, n_parts, costs, bound)
-        if narrow and narrow.preferred and narrow.max_load <= TOLERANCE * bound:
+        if narrow and narrow.preferred and narrow.max_load <= TOLERABLE * bound:
             return narrow.partition
         if narrow:
             note("the articulation points give no even plan, so wider cuts are tried")
@@ -130,7 +126,7 @@ class Search:
 
         It is 1 where links are paid for, since the load then already rewards a narrower cut.
         """
-        return 1.0 if self.goal.bandwidths else SLACK
+        return 1.0 if self.goal.bandwidths else AS_LIGHT
 
     def _fullest(self, n_parts: int) -> Partition | None:
         """Fill each ordering, at the best positions that allow a plan, and keep the fullest."""
@@ -163,7 +159,7 @@ class Search:
     ) -> _Scored | None:
         """Return a plan in another order, if it fits where none did, or is clearly lighter."""
         goal, first = self.goal, self.orderings.first
-        below = so_far.max_load / max(self._slack, _WORTH_ANOTHER_ORDER) if so_far else np.inf
+        below = so_far.max_load / max(self._slack, NOTICEABLE) if so_far else np.inf
         if not self.interleaves or goal.strategy == "single" or goal.fill or below < bound:
             return None
         if not (so_far or goal.max_size or goal.max_memory):
@@ -180,7 +176,7 @@ class Search:
         if not (found and so_far):
             return found
         is_far_wider = _widest(found.partition) > max(2 * _widest(so_far.partition), _FEW_TENSORS)
-        price = TOLERANCE if is_far_wider or (so_far.preferred and not found.preferred) else 1
+        price = TOLERABLE if is_far_wider or (so_far.preferred and not found.preferred) else 1
         return found if found.max_load * price < so_far.max_load else None
 
     def _with_real_cap(self) -> Goal:
@@ -220,9 +216,9 @@ class Search:
                 max_load = heaviest_stage(partition, self.goal, loads)
                 penalty = sum(penalties[index] for index in chosen)
                 results.append(_Scored(partition, max_load, penalty, meets_preferences(partition)))
-                if max_load <= TOLERANCE * bound:
+                if max_load <= TOLERABLE * bound:
                     break
-        return _near_the_lightest(results, TOLERANCE)[0] if results else None
+        return _near_the_lightest(results, TOLERABLE)[0] if results else None
 
 
 def _widest(partition: Partition) -> float:
@@ -248,9 +244,9 @@ def _pick(narrow: _Scored | None, wide: Sequence[_Scored], slack: float) -> _Sco
     Of the plans that are light enough, those at preferred positions win, and then the narrow plan.
     Among wide plans within the factor `slack` of each other, the least penalty wins.
     """
-    preferred = [found for found in _near_the_lightest(wide, TOLERANCE) if found.preferred]
+    preferred = [found for found in _near_the_lightest(wide, TOLERABLE) if found.preferred]
     finalists = preferred or wide
-    light_enough = TOLERANCE * min(found.max_load for found in wide)
+    light_enough = TOLERABLE * min(found.max_load for found in wide)
     if (
         narrow
         and narrow.max_load <= light_enough

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from ..arguments import option
+from ..balance.load import TOLERABLE, WORTH_A_REWRITE
 from ..rewrite.apply import divider_of
 from ..rewrite.editor import Editor
 from .bound import culprit
 from .candidate import Candidate
-from .rewrite_loop import HEAVY, NEARLY_EVEN, WORTH_A_REWRITE, divide_heavy_nodes, heavy_tasks
+from .rewrite_loop import HEAVY, divide_heavy_nodes, heavy_tasks
 
 _MOST_TRIED = 8
 _LARGEST_NODE_TRIED = 16 << 20
@@ -20,7 +21,7 @@ def slicing_hint(base: Candidate, best: Candidate) -> str | None:
     Unless a node is too large to try, the model is planned with slicing first, so that the hint
     promises only what the flag gives.
     """
-    if best.is_even(NEARLY_EVEN) or not (divisible := _worth_slicing(best)):
+    if best.is_even(TOLERABLE) or not (divisible := _worth_slicing(best)):
         return None
     analysis, flag = best.analysis, option("slice", True)
     heaviest = culprit(analysis, divisible[0])

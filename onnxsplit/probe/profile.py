@@ -2,50 +2,15 @@
 
 import json
 import math
-import statistics
-import tempfile
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import InputError
 from ..folder.publish import whole_file
 from ..graph.flow import Flow
-from ..model.model import Model, copy_of
-from ..model.read import make_item
-from ..model.write import encode_mapped
 from ..ort.devices import Device
-from ..ort.sessions import InMemoryModel
 
 _FORMAT = "onnxsplit-profile"
-_PREFIX = "onnxsplit_task_"
-
-
-def profile_nodes(
-    model: Model, tasks: Iterable[int], trace: Callable[[InMemoryModel, Path], Path]
-) -> list[float]:
-    """Return each node's median seconds, with 0 for a node that is not among the `tasks`.
-
-    `trace` runs a model, writes its profile in the given folder, and returns the file's path.
-    """
-    nodes = list(model.nodes)
-    for task in tasks:
-        node = copy_of(nodes[task].proto)
-        node.name = f"{_PREFIX}{task}"
-        nodes[task] = make_item(node, model.store)
-    named = encode_mapped(replace(model, nodes=nodes))
-    with tempfile.TemporaryDirectory() as scratch:
-        events = json.loads(trace(named, Path(scratch)).read_bytes())
-    microseconds = defaultdict(list)
-    for event in events:
-        name = event["name"].removesuffix("_kernel_time")
-        if name != event["name"] and name.removeprefix(_PREFIX).isdecimal():
-            microseconds[int(name.removeprefix(_PREFIX))].append(event["dur"])
-    seconds = [0.0] * len(nodes)
-    for task, times in microseconds.items():
-        seconds[task] = statistics.median_low(times) * 1e-6
-    return seconds
 
 
 def save_profile(path: Path, flow: Flow, seconds: Sequence[float], device: Device) -> None:

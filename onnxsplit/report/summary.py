@@ -1,18 +1,19 @@
 """Summarising the chosen candidate as the `Plan` that callers see."""
 
+import re
 from collections.abc import Iterator
 from itertools import pairwise
 
 from onnx import NodeProto
 
-from ..balance.load import Load
+from ..balance.load import THE_BEST, Load
 from ..cuts.analysis import Analysis
 from ..cuts.partition import Partition
 from ..inputs.roles import CACHE
 from ..model.folder import ModelFolder
 from ..model.tensors import byte_size
 from ..plan.bound import lower_bound
-from ..plan.branches import PROVEN_WITHIN, is_the_best
+from ..plan.branches import is_the_best
 from ..plan.candidate import Candidate
 from ..plan.loads import heaviest_stage, link_loads
 from ..progress import phase
@@ -48,7 +49,7 @@ def summarise(candidate: Candidate, origin: ModelFolder | None = None) -> Plan:
             rewrites=tuple(applied.summary for applied in candidate.rewrites),
             notes=(*candidate.notes, *caveats(candidate)),
             outline=_outline(partition, cost),
-            cuts=tuple(_planned_cuts(partition)),
+            cuts=tuple(_planned_cuts(candidate)),
             context=_context_length(analysis),
             proven_best=not pieces and _is_proven_best(candidate, bound.value),
             accelerator_share=partition.placement.share if partition.placement else None,
@@ -68,9 +69,7 @@ def _is_proven_best(candidate: Candidate, bound: float) -> bool:
     is_free = goal.named_cuts is None and not (goal.fill or goal.unsupported or goal.machine)
     if not is_free or len(partition.spans) == 1:
         return False
-    return heaviest <= PROVEN_WITHIN * bound or is_the_best(
-        partition, goal, candidate.costs, heaviest
-    )
+    return heaviest <= THE_BEST * bound or is_the_best(partition, goal, candidate.costs, heaviest)
 
 
 def _planned_parts(candidate: Candidate, cost: Load) -> Iterator[PlannedPart]:
@@ -95,13 +94,16 @@ def _planned_parts(candidate: Candidate, cost: Load) -> Iterator[PlannedPart]:
         )
 
 
-def _planned_cuts(partition: Partition) -> Iterator[PlannedCut]:
-    ordering = partition.ordering
+def _planned_cuts(candidate: Candidate) -> Iterator[PlannedCut]:
+    partition, ordering = candidate.partition, candidate.partition.ordering
     for position, contents in zip(partition.positions[1:-1], partition.contents, strict=False):
         main = next(iter(contents.boundary), None) or ordering.analysis.flow.label(
             contents.tasks[-1]
         )
         place = ordering.place_of(position) or f"after {main}"
+        if piece := re.fullmatch(r"(.+)/channels_\d+_(\d+)", main):  # as slicing names them
+            scope = piece[1].replace("/", ".").rpartition(".")[0].strip(".")
+            place = f"in {scope or piece[1]}, at channel {piece[2]}"
         yield PlannedCut(bool(ordering.at_articulation_point[position]), place)
 
 

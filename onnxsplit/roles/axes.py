@@ -212,24 +212,13 @@ class Axes:
         free = [size for size in sizes.dim_of if size not in apart]
         for size in free if self.is_traced else ():
             for other in sizes.met_by(size).intersection(free):
-                if not self._are_rows_and_columns(size, other):
-                    sizes.join(size, other)
+                sizes.join(size, other)
         first_named: dict[object, int] = {}
         for size in free:
             if (dim := sizes.dim_of[size]) in known_names:
                 first = first_named.setdefault(dim, size)
                 if not sizes.are_one(first, size) and not self._are_apart(first, size):
                     sizes.join(first, size)
-
-    def _are_rows_and_columns(self, first: int, second: int) -> bool:
-        """Tell whether two sizes are an input's batch and another of its axes.
-
-        They may meet by chance, as where a slice of a short table happens to be the batch's size.
-        """
-        is_one_the_batch = names.is_a_batch(self._name(first)) != names.is_a_batch(
-            self._name(second)
-        )
-        return is_one_the_batch and any({first, second} <= {*dims} for dims in self._fed.values())
 
     def _are_apart(self, first: int, second: int) -> bool:
         return self.is_traced and self._sizes.are_apart(first, second)

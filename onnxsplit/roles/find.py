@@ -8,13 +8,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from onnx import TensorProto
-
 from ..arguments import option
-from ..errors import InputError
+from ..errors import InputError, suggest
 from ..graph.flow import Flow
 from ..graph.inference import Inference
 from ..graph.interface import input_ports, output_ports
+from ..graph.precision import trial_tolerance
 from ..inputs.corrections import Corrections
 from ..inputs.roles import (
     CACHES,
@@ -31,27 +30,27 @@ from ..inputs.roles import (
     Role,
     Roles,
 )
-from ..model.model import weight_type
 from ..ort.ports import Port, element_of
 from . import names
 from .axes import Axes
-from .carried import Carried, candidate_links, find_carried
+from .carried import Carried, candidate_links, extends_in_place, find_carried
 from .kinds import Readers
 from .sizes import Sizes
-
-_SINGLE, _HALF, _COARSE = 1e-4, 1e-2, 5e-2
-_QUANTISE = {"DequantizeLinear", "MatMulNBits", "QMoE", "QuantizeLinear"}
-_QUANTISE_DYNAMICALLY = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"}
 
 
 def find_roles(flow: Flow, inference: Inference, corrections: Corrections) -> Roles:
     """Return the roles of a model's ports. Raise InputError if one of them is not valid."""
     inputs, outputs = input_ports(flow.model), output_ports(flow.model)
+    known = [port.name for port in outputs]
+    for output in (given.get("output") for given in corrections.values()):
+        if output is not None and output not in known:
+            raise InputError(f"the model has no output {output!r}.{suggest(output, known)}")
     finder = _Finder(flow, inference, inputs, corrections)
-    fed = [finder.of_input(port) for port in inputs]
+    found = map(finder.of_input, inputs)
+    fed = [replace(role, in_place=extends_in_place(flow, role)) for role in found]
     presents = {role.output: role for role in fed if role.output}
     made = [finder.of_output(port, presents.get(port.name)) for port in outputs]
-    roles = Roles(fed, made, _tolerance(flow))
+    roles = Roles(fed, made, trial_tolerance(flow.model, inputs))
     try:
         roles.check(inputs, outputs)
     except ValueError as error:
@@ -179,17 +178,3 @@ class _Finder:
     @property
     def _has_fixed_lengths(self) -> bool:
         return any(each.kind in (FIXED_LENGTH_CACHE, STATE) for each in self._carried.values())
-
-
-def _tolerance(flow: Flow) -> float:
-    """Return how far an output may move, given the model's element types and quantisation.
-
-    Where activations are quantised, the least change can move one to the next level. Dynamic
-    quantisation is left out, since its error comes from the other tokens and not from rounding.
-    """
-    ops = set(flow.ops)
-    elements = {weight_type(item.proto) for item in flow.weights.values()}
-    elements.update(value.type.tensor_type.elem_type for value in flow.declared_inputs.values())
-    if TensorProto.BFLOAT16 in elements or (ops & _QUANTISE and not ops & _QUANTISE_DYNAMICALLY):
-        return _COARSE
-    return _HALF if TensorProto.FLOAT16 in elements else _SINGLE

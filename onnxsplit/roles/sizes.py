@@ -145,7 +145,11 @@ class _Tracer(Propagation):
         types = dict(operation.types)
         for places in _lined_up(operation):
             sizes = {place.size for place in places if isinstance(place.size, int)}
-            if len(sizes) < 2:
+            meeting = len(sizes) > 1
+            if meeting and any(names.is_along_time(self._free.get(size)) for size in sizes):
+                # A slice of a short table may have the batch's size by chance.
+                sizes = {size for size in sizes if not self._is_only_a_batch(size)}
+            if not meeting:
                 continue
             for size in sizes & self._free.keys():
                 self.met[size] |= sizes - {size}
@@ -156,6 +160,10 @@ class _Tracer(Propagation):
                     dims[axis] = agreed
                     types[operand] = typed._replace(dims=tuple(dims))
         return super().infer(operation._replace(types=types))
+
+    def _is_only_a_batch(self, size: int) -> bool:
+        dim = self._free.get(size)
+        return names.is_a_batch(dim) and not names.is_along_time(dim)
 
     def believe(self, operation: Operation, inferred: ValueType) -> ValueType:
         return inferred

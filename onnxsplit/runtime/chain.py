@@ -98,9 +98,11 @@ class Chain:
             self.advance(index, request)
         return self.results(request)
 
-    def outputs_for(self, feeds: Feeds, options: Any = None) -> Values:
-        """Run all stages on some feeds in this thread, and return the model's outputs by name."""
-        request = self.request(None, feeds, options)
+    def outputs_for(
+        self, feeds: Feeds, options: Any = None, names: Sequence[str] | None = None
+    ) -> Values:
+        """Run some feeds in this thread, and return the model's outputs, or `names`, by name."""
+        request = self.request(names, feeds, options)
         return dict(zip(request.wanted, self.run(request), strict=True))
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
 """Running samples through one part at a time, so that a device need only hold the largest part."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Protocol
 
@@ -20,6 +20,21 @@ class Waiting(Protocol):
     def __setitem__(self, sample: str, values: Values) -> None: ...
 
 
+def in_turn(
+    openers: Sequence[Callable[[], Stage]], work: str
+) -> closing[Generator[tuple[int, Stage], None, None]]:
+    """Return the stages with their indices. Each is closed before the next is opened."""
+
+    def stages() -> Generator[tuple[int, Stage], None, None]:
+        with phase(work, len(openers), "part") as advance:
+            for index, open_stage in enumerate(openers):
+                with closing(open_stage()) as stage:
+                    yield index, stage
+                advance(1)
+
+    return closing(stages())
+
+
 def run_in_turn(
     manifest: Manifest,
     openers: Sequence[Callable[[], Stage]],
@@ -33,19 +48,17 @@ def run_in_turn(
     part's index, a sample's name, and what that part is about to be fed.
     """
     router, outputs = Router(manifest), [port.name for port in manifest.outputs]
-    with phase("run", len(openers) * len(samples), "run") as advance:
-        for index, open_stage in enumerate(openers):
-            with closing(open_stage()) as stage:
-                for sample in samples:
-                    request = Request(waiting[sample], outputs)
-                    if watch:
-                        watch(index, sample, router.inputs(index, request))
-                    try:
-                        router.advance(index, request, stage.run_to_host)
-                    except RunError as error:
-                        raise on_sample(error, sample, samples) from error
-                    waiting[sample] = request.values
-                    advance(1)
+    with in_turn(openers, "run the parts") as stages:
+        for index, stage in stages:
+            for sample in samples:
+                request = Request(waiting[sample], outputs)
+                if watch:
+                    watch(index, sample, router.inputs(index, request))
+                try:
+                    router.advance(index, request, stage.run_to_host)
+                except RunError as error:
+                    raise on_sample(error, sample, samples) from error
+                waiting[sample] = request.values
 
 
 def on_sample(error: RunError, sample: str, samples: Sequence[str]) -> RunError:

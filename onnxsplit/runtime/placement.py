@@ -1,20 +1,17 @@
 """Opening each part of a folder on its device."""
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from ..arguments import listed, option, whole_number
 from ..errors import InputError, InputTypeError
 from ..folder.checksums import checked_meanwhile, checksums_for
 from ..folder.manifest import (
-    FolderPath,
     Manifest,
-    open_folder,
     part_halves,
     part_source,
 )
@@ -23,42 +20,16 @@ from ..ort.devices import Devices, DeviceSpec, is_a_cpu, listed_devices, parse_d
 from ..ort.sessions import Libraries, Settings, library_paths
 from ..ort.stage import Stage
 from ..progress import note
-from ..units import first_few, plural
+from ..units import plural
 from .chain import Chain
 
 T = TypeVar("T")
 Threads = int | Sequence[int]
 
 
-class OpenParts(NamedTuple):
-    """Some parts that are ready to run, and the folder that they or their model lie in."""
-
-    folder: Path
-    manifest: Manifest
-
-
-def open_to_run(location: FolderPath) -> OpenParts:
-    """Return a parts folder and its manifest, with the ports and files of any edited parts.
-
-    A converted part has no checksums any more. One that has only another size keeps them.
-    """
-    folder, manifest = open_folder(location)
-    if manifest.is_edited:
-        from ..parts.edited import as_edited
-        from ..parts.read import is_converted  # only these need onnx, which is slow to import
-
-        kept = [part for part in manifest.parts if not is_converted(folder, part)]
-        checksums = checksums_for(manifest, (name for part in kept for name in part.files))
-        manifest = replace(manifest, checksums=checksums)
-        names = [repr(part.files[0]) for part in manifest.parts if part.edited]
-        warnings.warn(f"NOT VERIFIED: {first_few(names, 4)} changed after the split.", stacklevel=1)
-        with suppress(InputError):  # onnxruntime will say what is wrong, with the part's name
-            manifest = as_edited(folder, manifest)
-    return OpenParts(folder.absolute(), manifest)
-
-
 def open_chain(
-    parts: OpenParts,
+    folder: Path,
+    manifest: Manifest,
     devices: Devices | None,
     threads: Threads | None,
     custom_ops: Libraries | None = None,
@@ -66,19 +37,17 @@ def open_chain(
     session_options: Callable[[Any], object] | None = None,
 ) -> Chain:
     """Open every part of a folder on its device, in this process or on the Ray cluster `ray`."""
-    folder, manifest = parts
     if not (session_options is None or callable(session_options)):
         raise InputTypeError("session_options is a function that changes a stage's SessionOptions.")
+    specs = one_for_each_part(manifest, devices)
+    note(f"the parts are opened on {', '.join(map(str, specs))}")
     if ray is not None:
-        specs = one_for_each_part(manifest, devices)
         settings = _settings(manifest, threads, custom_ops, session_options)
         from .remote import open_remote_stages
 
         return Chain(manifest, open_remote_stages(ray, folder, manifest, specs, settings))
     openers = stage_openers(folder, manifest, devices, threads, custom_ops, session_options)
-    chain = Chain(manifest, open_all(openers))
-    note(f"opened the parts on {', '.join(map(str, one_for_each_part(manifest, devices)))}")
-    return chain
+    return Chain(manifest, open_all(openers))
 
 
 def open_all(openers: Iterable[Callable[[], Stage]]) -> list[Stage]:

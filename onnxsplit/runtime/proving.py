@@ -10,12 +10,13 @@ import warnings
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from functools import cached_property
-from pathlib import Path
+from typing import Protocol
 
 from ..folder.manifest import Manifest
-from ..inputs.corrections import Corrections, given_in
+from ..inputs.corrections import Corrections
 from ..inputs.proofs import OddAxis, Proof, ruled_out
 from ..inputs.roles import Roles
+from ..ort.difference import COARSE_ROUNDING
 from ..progress import note
 from .comparison import NoTrial
 from .passage import Finished, Job
@@ -23,8 +24,13 @@ from .passage import Finished, Job
 Trial = Callable[[float, Proof | None], Proof]
 """A function of the tolerance and of what the graph shows, or None for the caller's word."""
 
-_ON_ANOTHER_DEVICE = 5e-2
-"""The least tolerance off the CPU. TF32, CUDA's default, moves outputs by about 1e-2."""
+
+class Graph(Protocol):
+    """What a pipeline asks of its model's graph, where the manifest does not say."""
+
+    def roles(self, corrections: Corrections) -> Roles: ...
+
+    def prove(self, roles: Roles, way: str, odd: tuple[OddAxis, ...]) -> Proof: ...
 
 
 class Proofs:
@@ -32,14 +38,14 @@ class Proofs:
 
     def __init__(
         self,
-        folder: Path,
+        graph: Graph,
         manifest: Manifest,
         corrections: Corrections,
         on_cpu: bool,
         is_assumed: bool = False,
     ) -> None:
         """With `is_assumed`, the caller's word stands for the graph's."""
-        self._folder, self._manifest, self._corrections = folder, manifest, corrections
+        self._graph, self._manifest, self._corrections = graph, manifest, corrections
         self._on_cpu, self._is_assumed = on_cpu, is_assumed
         self._made: dict[Hashable, Proof] = {}
         self._making: dict[Hashable, Future[Proof]] = {}
@@ -49,7 +55,7 @@ class Proofs:
 
     @cached_property
     def roles(self) -> Roles:
-        return roles_of(self._folder, self._manifest, self._corrections)
+        return self._graph.roles(self._corrections)
 
     def corrected(self, corrections: Corrections) -> "Proofs":
         """Return the `Proofs` of the same model, with further corrections of its roles."""
@@ -57,7 +63,7 @@ class Proofs:
             return self
         if (key := repr(corrections)) not in self._corrected:
             both, rest = {**self._corrections, **corrections}, (self._on_cpu, self._is_assumed)
-            self._corrected[key] = Proofs(self._folder, self._manifest, both, *rest)
+            self._corrected[key] = Proofs(self._graph, self._manifest, both, *rest)
         return self._corrected[key]
 
     def known(self, way: str, odd: tuple[OddAxis, ...]) -> Proof | None:
@@ -97,14 +103,8 @@ class Proofs:
         note(f"the manifest has no proof of {way} for such feeds, so it is made now")
         if fault := ruled_out(way, self.roles):
             return Proof(fault)
-        shown = None
-        if not self._is_assumed:
-            from ..parts.roles import (
-                prover_of_parts,  # only this needs onnx, which is slow to import
-            )
-
-            shown = prover_of_parts(self._folder, self._manifest, self.roles).prove(way, odd)
-        tolerance = max(self.roles.tolerance, 0 if self._on_cpu else _ON_ANOTHER_DEVICE)
+        shown = None if self._is_assumed else self._graph.prove(self.roles, way, odd)
+        tolerance = max(self.roles.tolerance, 0 if self._on_cpu else COARSE_ROUNDING)
         try:
             return checked(shown, trial, tolerance)
         except NoTrial as cause:
@@ -116,17 +116,3 @@ def checked(shown: Proof | None, trial: Trial, tolerance: float) -> Proof:
     """Return what a trial leaves of a graph's proof. One that allows nothing needs no trial."""
     is_empty = shown and (shown.fault or (shown.faults and not shown.axes))
     return shown if shown and is_empty else trial(tolerance, shown)
-
-
-def roles_of(folder: Path, manifest: Manifest, corrections: Corrections) -> Roles:
-    """Return the roles of a folder's model.
-
-    They are the manifest's, unless it has no current ones, the caller corrects them or a part has
-    changed.
-    """
-    if manifest.current_roles and not corrections and not manifest.is_edited:
-        return manifest.current_roles
-    note("the roles are worked out anew, from the parts")
-    from ..parts.roles import roles_from_parts  # only this needs onnx, which is slow to import
-
-    return roles_from_parts(folder, manifest, {**given_in(manifest.roles), **corrections})

@@ -16,10 +16,12 @@ from ..folder.checksums import checksums_of, damage, record
 from ..folder.manifest import Manifest
 from ..graph.flow import Flow
 from ..graph.interface import input_ports
+from ..graph.precision import half_tolerance
 from ..inputs.corrections import given_in
 from ..inputs.proofs import Proof
 from ..model.walk import every_node
 from ..ort.devices import CPU, CUDA, Device, count_gpus
+from ..ort.difference import BEYOND_ROUNDING, FINE_ROUNDING, OTHER_KERNELS
 from ..plan.goal import Goal
 from ..probe.workload import Workload
 from ..progress import in_background
@@ -41,7 +43,6 @@ from .outputs import OutputCheck
 from .runs import RejectedInputs, Runs, exact_settings
 from .seeding import has_random_nodes
 from .steps import StepsCheck
-from .tolerances import BEYOND_ROUNDING, OPTIMISED, SLICED_SUMS, half_tolerance
 from .verdict import CONTENTS, STEPS, Check, Verification
 
 _STEPS_IN_DEFAULT_SESSIONS_UP_TO = 2**30
@@ -116,9 +117,9 @@ def run_checks(
         check_wiring(manifest)
         check_genai_files(folder, manifest)
         roles = manifest.current_roles
-        if roles is None or manifest.caches or goal is None:
+        if roles is None or roles.carried or goal is None:
             found = replace(workload, corrections=given_in(manifest.roles)).find_roles(source)
-            check_roles(manifest, source, found)
+            check_roles(manifest, found)
             roles = roles or found
         if goal and goal.relay != manifest.relay:
             raise VerificationError(f"the parts are not wired as {option('relay')} asks")
@@ -136,12 +137,14 @@ def run_checks(
         1 if reorders_sums and any(n.op_type in FORESTS for n in every_node(source.model)) else None
     )
     runs = Runs(folder, manifest, source, roles, workload)
-    steps = StepsCheck(folder, manifest, roles, runs, workload.prover(source, roles))
+    steps = StepsCheck(manifest, roles, runs, workload.prover(source, roles))
     outputs = OutputCheck(
         runs,
         source.model,
         replace(exact_settings(source, workload), threads=threads),
-        max(half_tolerance(source.model, manifest), SLICED_SUMS if reorders_sums else 0),
+        max(
+            half_tolerance(source.model, manifest.part_ports), FINE_ROUNDING if reorders_sums else 0
+        ),
         partial(check_declarations, manifest) if goal else None,
         None if roles.carried else steps.try_rows,
     )
@@ -232,7 +235,7 @@ def _describe_steps(steps: StepsCheck, outputs: OutputCheck) -> str:
     describe = partial(steps.describe_match, outputs.cpu_reference)
     if outputs.model.size <= _STEPS_IN_DEFAULT_SESSIONS_UP_TO:
         with suppress(Mismatch, Inconclusive, RunError):
-            return describe(outputs.optimised, max(outputs.tolerance, OPTIMISED))
+            return describe(outputs.optimised, max(outputs.tolerance, OTHER_KERNELS))
     return describe(outputs.exact, outputs.tolerance)
 
 

@@ -9,11 +9,10 @@ from typing import NoReturn
 
 from ..cuts.unsupported import Unsupported
 from ..errors import VerificationError
-from ..folder.manifest import CacheEntry, Manifest, PartEntry, Skeleton, real_path
-from ..graph.flow import Flow
+from ..folder.manifest import Manifest, PartEntry, Skeleton, real_path
 from ..graph.operators import SHAPE_READERS
 from ..inputs.initial import empty_shape
-from ..inputs.roles import CACHE, DATA, Roles
+from ..inputs.roles import DATA, Roles
 from ..model.model import Model, weight_name
 from ..model.walk import every_node, names_read
 from ..ort.feeds import Feeds
@@ -21,7 +20,6 @@ from ..ort.ports import Port
 from ..ort.values import shape_of
 from ..parts.read import read_part
 from ..rewrite.fix_dims import FixDims
-from ..roles.carried import extends_in_place
 
 _OF_A_ROLE = ("kind", "output", "batch", "tokens", "past", "window", "additive", "limit")
 
@@ -85,27 +83,25 @@ def check_wiring(manifest: Manifest) -> None:
         _false(f"the parts relay, but the last does not emit {min(early)!r}")
 
 
-def check_roles(manifest: Manifest, source: Flow, found: Roles) -> None:
-    """Check the manifest's caches and roles against those `found` in the model now.
+def check_roles(manifest: Manifest, found: Roles) -> None:
+    """Check the manifest's roles against those `found` in the model now, with its corrections.
 
-    `found` must have been worked out under the same corrections as the manifest's roles.
+    Roles of earlier rules are never used, and so claim nothing.
     """
-    presents = {role.name: role.output for role in found.carried}
-    pairs = [(cache.input, cache.output) for cache in manifest.caches]
-    pairs += [(r.name, r.output or "") for r in (manifest.roles.carried if manifest.roles else ())]
-    for name, output in pairs:
-        if presents.get(name, output) != output:
-            raise VerificationError(f"the manifest pairs the cache {name!r} with another's output")
-    for cache in manifest.caches:
-        _check_cache(cache, manifest, source, found)
-    if recorded := manifest.current_roles:
-        listed = [(cache.input, cache.output) for cache in manifest.caches]
-        if listed != [(role.name, role.output) for role in recorded.carried]:
-            raise VerificationError("the manifest lists other caches than its roles do")
-        if recorded.tolerance > found.tolerance:
-            _false(f"outputs may move by {recorded.tolerance:g}, and not {found.tolerance:g}")
-        if all(entry.kind != FixDims.kind for entry in manifest.rewrites):  # fixing hides axes
-            _check_each_role(recorded, found)
+    if not (recorded := manifest.current_roles):
+        return
+    for role in recorded.carried:
+        actual = found.by_name[role.name]
+        if actual.output not in (None, role.output):
+            _false(f"{role.output!r} feeds {role.name!r}, and it is {actual.output!r}")
+        if (said := empty_shape(role, recorded)) not in (None, shown := empty_shape(actual, found)):
+            _false(f"{role.name!r} starts with the shape {said}, and not {shown}")
+        if role.in_place and not actual.in_place:
+            _false(f"{role.name!r} can be extended in place, and it cannot")
+    if recorded.tolerance > found.tolerance:
+        _false(f"outputs may move by {recorded.tolerance:g}, and not {found.tolerance:g}")
+    if all(entry.kind != FixDims.kind for entry in manifest.rewrites):  # fixing hides axes
+        _check_each_role(recorded, found)
 
 
 def check_asked_sizes(
@@ -129,31 +125,6 @@ def check_asked_sizes(
 def _meant(name: str, symbols: set[str]) -> list[str]:
     """Return the dimensions that `name` selects: itself, or else all that start with it."""
     return [name] if name in symbols else [each for each in symbols if each.startswith(name)]
-
-
-def _check_cache(cache: CacheEntry, manifest: Manifest, source: Flow, found: Roles) -> None:
-    """Check a cache's empty shape, and any claim that it can be extended in place.
-
-    A manifest without roles treats every carried input as a cache that grows, so only the true
-    caches among them are checked.
-    """
-    role = found.by_name[cache.input]
-    if not manifest.roles and role.kind != CACHE:
-        return
-    empty = empty_shape(role, found)
-    is_false = cache.empty_shape not in (None, empty)
-    if is_false and (manifest.roles or _conflict(cache.empty_shape or [], empty or [])):
-        _false(f"{cache.input!r} starts with the shape {cache.empty_shape}, and not {empty}")
-    if cache.in_place and (manifest.relay or not extends_in_place(source, role)):
-        _false(f"{cache.input!r} can be extended in place, and it cannot")
-
-
-def _conflict(shape: Sequence[int | None], other: Sequence[int | None]) -> bool:
-    """Tell whether two shapes give different sizes for an axis.
-
-    An open axis conflicts with nothing, since a manifest without roles may leave any axis open.
-    """
-    return any(None not in (a, b) and a != b for a, b in zip(shape, other, strict=False))
 
 
 def _check_each_role(recorded: Roles, found: Roles) -> None:

@@ -24,12 +24,12 @@ from ..model.store import Store
 from ..model.tensors import to_array
 from ..model.write import encode_mapped
 from ..ort.devices import CPU
+from ..ort.difference import FINE_ROUNDING
 from ..ort.sessions import Settings
 from ..ort.stage import Stage
 from ..ort.values import Values
 from .compare import Mismatch, largest_error
 from .origins import Body, Value
-from .tolerances import SLICED_SUMS
 
 FORESTS = {"TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"}
 HIT_RATES = {"nodes_hitrates", "nodes_hitrates_as_tensor"}
@@ -209,8 +209,8 @@ def _compare(name: str, expected: Array, actual: Array, scores: Array) -> None:
     A label may differ only where the two best `scores` are all but tied.
     """
     if expected.dtype.kind == "f" or expected.shape != actual.shape or scores.shape[-1] < 2:
-        largest_error({name: expected}, {name: actual}, SLICED_SUMS)
+        largest_error({name: expected}, {name: actual}, FINE_ROUNDING)
         return
     second, best = np.sort(scores)[:, -2:].T
-    clear = best - second > SLICED_SUMS * np.abs(scores).max()
+    clear = best - second > FINE_ROUNDING * np.abs(scores).max()
     largest_error({name: expected[clear]}, {name: actual[clear]}, 0)

@@ -15,8 +15,10 @@ from typing import NoReturn
 import numpy as np
 
 from ..errors import InfeasibleError, RunError
+from ..graph.precision import rounds_coarsely
 from ..model.model import Model
 from ..ort.devices import CPU, Device, require
+from ..ort.difference import COARSE_ROUNDING, OTHER_KERNELS
 from ..ort.feeds import Feeds
 from ..ort.library import NO_MEMORY
 from ..ort.sessions import Settings
@@ -27,7 +29,6 @@ from ..units import plural
 from .compare import CannotRun, Inconclusive, Mismatch, largest_error
 from .repeatable import Unsteady
 from .runs import Reference, Results, Runs, Then
-from .tolerances import ANOTHER_DEVICE, OPTIMISED, OPTIMISED_COARSELY, rounds_coarsely
 
 _PREPACKED_UP_TO = 2**28
 """The bytes of the largest model whose optimised sessions prepack, which loads the weights."""
@@ -153,7 +154,7 @@ class OutputCheck:
         return self._references[device.name]
 
     def tolerance_on(self, device: Device) -> float:
-        return self.tolerance if device.is_cpu else max(self.tolerance, ANOTHER_DEVICE)
+        return self.tolerance if device.is_cpu else max(self.tolerance, OTHER_KERNELS)
 
     def _as_written_on(self, device: Device) -> tuple[Device, float]:
         """Compare the parts on `device` with the model on the CPU or, failing that, on `device`.
@@ -220,7 +221,7 @@ class OutputCheck:
         """
         where = "in default sessions" + ("" if self.optimised.prepack else " without prepacking")
         coarse = rounds_coarsely(self.model)
-        tolerance = max(self.tolerance_on(device), OPTIMISED_COARSELY if coarse else OPTIMISED)
+        tolerance = max(self.tolerance_on(device), COARSE_ROUNDING if coarse else OTHER_KERNELS)
         error = max(map(_distance, reference.outputs, results))
         if error <= tolerance:
             return f"{where}, {_closeness(error, tolerance)}"

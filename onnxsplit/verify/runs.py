@@ -28,6 +28,7 @@ from ..probe.sampler import Sampler
 from ..probe.workload import Workload
 from ..progress import note, phase
 from ..runtime.chain import Chain
+from ..runtime.in_turn import in_turn
 from ..runtime.placement import open_all, shared_out
 from ..runtime.routing import Router
 from .compare import Inconclusive
@@ -140,24 +141,20 @@ class Runs:
         router, devices, used = Router(self._manifest), self.placed_on(device), False
         requests = [router.request(None, feeds) for feeds in samples]
         faults: dict[int, str] = {}
-        with phase(f"run the parts on {device.name}", len(devices), "part") as advance:
-            for index, own in enumerate(devices):
-                try:
-                    stage = self._open_part(index, own, settings)
-                except RunError as error:
-                    return [fault_of(error)] * len(samples)
-                with closing(stage):
-                    used |= stage.uses_device and own.provider == device.provider
-                    for place, request in enumerate(requests):
-                        if place in faults:
-                            continue
+        openers = [partial(self._open_part, *each, settings) for each in enumerate(devices)]
+        try:
+            with in_turn(openers, f"run the parts on {device.name}") as stages:
+                for index, stage in stages:
+                    used |= stage.uses_device and stage.device.provider == device.provider
+                    for place in (place for place in range(len(samples)) if place not in faults):
                         if watch:
-                            watch(index, samples[place], router.inputs(index, request))
+                            watch(index, samples[place], router.inputs(index, requests[place]))
                         try:
-                            router.advance(index, request, stage.run_to_host)
+                            router.advance(index, requests[place], stage.run_to_host)
                         except RunError as error:
                             faults[place] = fault_of(error)
-                advance(1)
+        except RunError as error:  # a part does not load
+            return [fault_of(error)] * len(samples)
         if not used:
             raise DeviceError(f"onnxruntime placed no node on {device.name}; all ran on the CPU")
         return [

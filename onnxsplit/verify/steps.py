@@ -10,7 +10,6 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ import numpy as np
 from ..errors import InputError, RunError
 from ..folder.manifest import ROLES_VERSION, Manifest
 from ..independence.prove import Prover
+from ..inputs.corrections import Corrections
 from ..inputs.initial import initial_values
 from ..inputs.made_up import MadeUpText
 from ..inputs.plain import without_unwritten_rows
@@ -28,6 +28,7 @@ from ..inputs.proofs import (
     REWIND,
     REWIND_WITHIN_A_STEP,
     REWINDS,
+    OddAxis,
     Proof,
     odd_axes,
 )
@@ -75,15 +76,19 @@ class _Loop(NamedTuple):
 class StepsCheck:
     """The comparison of a sequence with the model, and the proofs of its pieces."""
 
-    def __init__(
-        self, folder: Path, manifest: Manifest, roles: Roles, runs: Runs, prover: Prover
-    ) -> None:
-        self._folder, self._roles = folder, roles
+    def __init__(self, manifest: Manifest, roles: Roles, runs: Runs, prover: Prover) -> None:
+        self._roles = roles
         self._manifest = replace(manifest, roles=roles, roles_version=ROLES_VERSION)
         self._runs, self._prover = runs, prover
         self.proofs: dict[str, Proof] = {}
         self._loops: list[_Loop] = []
         self._refusal = self._single_pass = ""
+
+    def roles(self, corrections: Corrections) -> Roles:
+        return self._roles
+
+    def prove(self, roles: Roles, way: str, odd: tuple[OddAxis, ...]) -> Proof:
+        return self._prover.prove(way, odd)
 
     def describe_match(self, reference: Reference, settings: Settings, tolerance: float) -> str:
         """Run the model and then the parts in steps, and say what matched and what is proven.
@@ -209,7 +214,7 @@ class StepsCheck:
             made = run(feeds | initial_values(roles, self._manifest.inputs, feeds))
         except RunError:
             return ""
-        presents = {role.output for role in roles.carried}
+        presents = roles.presents
         whole = {name: value for name, value in made.items() if name not in presents}
         pieces = {name: [outputs[name] for outputs in loop.outputs] for name in whole}
         if faults := compared(None, whole, pieces, roles, roles.tolerance).faults:
@@ -218,7 +223,7 @@ class StepsCheck:
 
     def _follow(self, engine: Engine, loop: _Loop, tolerance: float) -> float:
         """Repeat a loop's steps in a sequence of the parts, and return the largest error."""
-        proofs = Proofs(self._folder, self._manifest, {}, on_cpu=True)
+        proofs = Proofs(self, self._manifest, {}, on_cpu=True)
         sequence, error = CachedSequence(engine, proofs), 0.0
         for number, (feeds, expected) in enumerate(zip(loop.feeds, loop.outputs, strict=True)):
             try:

@@ -6,12 +6,13 @@ from pathlib import Path
 from ..errors import InputError
 from ..folder.manifest import Manifest
 from ..graph.flow import Flow
+from ..graph.precision import half_tolerance, rounds_coarsely
 from ..model.model import Model
 from ..ort.devices import CPU
+from ..ort.difference import COARSE_ROUNDING, OTHER_KERNELS
 from ..probe.workload import Workload
 from .compare import Inconclusive, Mismatch, largest_error
 from .runs import Runs, exact_settings
-from .tolerances import OPTIMISED, OPTIMISED_COARSELY, half_tolerance, rounds_coarsely
 
 
 def check_upgrade(folder: Path, manifest: Manifest, merged: Model) -> None:
@@ -23,8 +24,8 @@ def check_upgrade(folder: Path, manifest: Manifest, merged: Model) -> None:
     flow, workload = Flow(merged), Workload.of(manifest.inputs)
     settings = exact_settings(flow, workload)
     runs = Runs(folder, manifest, flow, workload.find_roles(flow), workload, is_a_file=False)
-    rounding = OPTIMISED_COARSELY if rounds_coarsely(merged) else OPTIMISED
-    tolerance = max(rounding, half_tolerance(merged, manifest))
+    rounding = COARSE_ROUNDING if rounds_coarsely(merged) else OTHER_KERNELS
+    tolerance = max(rounding, half_tolerance(merged, manifest.part_ports))
     try:
         with suppress(Inconclusive):
             samples, outputs = runs.reference(CPU, settings)

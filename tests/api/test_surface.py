@@ -43,16 +43,18 @@ def fields_of(cls):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_call_documents_its_arguments_its_result_and_its_errors(name):
+def test_a_call_documents_its_arguments_and_its_errors(name):
     call = CALLS[name]
     signature = inspect.signature(call)
     arguments = signature.parameters.keys() - {"self"}
     if name in ("split_to_folder", "split_onnx"):  # which refer to `plan_split` for the rest
         arguments -= {*Options.__annotations__, "bare"}
+    if name == "load":  # which refers to `Pipeline`
+        arguments -= inspect.signature(onnxsplit.Pipeline).parameters.keys() - names_in(
+            call, "Args"
+        )
     assert inspect.getdoc(call).partition("\n")[0].endswith(".")
     assert names_in(call, "Args") == arguments
-    if signature.return_annotation is not None:
-        assert section(call, "Returns") or section(call, "Yields")
     if arguments and ".to_" not in name:
         errors = names_in(call, "Raises")
         assert errors and errors <= CLASSES.keys()

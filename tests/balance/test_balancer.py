@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxsplit.balance.balancer import SLACK, Limit, best_cuts, fewest_parts, least_max_load
-from onnxsplit.balance.load import Load
+from onnxsplit.balance.balancer import Limit, best_cuts, fewest_parts, least_max_load
+from onnxsplit.balance.load import AS_LIGHT, Load
 
 amounts = st.integers(0, 30)
 
@@ -60,7 +60,7 @@ def test_plans_with_speeds_and_caps_equal_brute_force(data):
         return
     best = min(map(max_load, feasible))
     assert least_max_load(load, speeds, limits) == pytest.approx(best, abs=1e-9)
-    near = [plan for plan in feasible if max_load(plan) <= best * SLACK + 1e-9]
+    near = [plan for plan in feasible if max_load(plan) <= best * AS_LIGHT + 1e-9]
     assert found in near
     alone = [cost(step, step + 1) for step in range(size)]
     if n_parts < 3 or len(set(speeds)) > 1 or max(alone) <= sum(alone) / n_parts:

@@ -118,7 +118,7 @@ def test_resnet_is_cut_at_single_tensors(published):
 def test_each_cache_lives_in_one_part_and_ranks_are_known(published, out, name, n_parts):
     split_to_folder(published(name), out, n_parts, verify=False)
     manifest = json.loads((out / "manifest.json").read_text())
-    presents = {cache["input"]: cache["output"] for cache in manifest["caches"]}
+    presents = {r["name"]: r["output"] for r in manifest["roles"]["inputs"] if r["output"]}
     assert len(presents) == 2 * LAYERS[name]
     for part in manifest["parts"]:
         read = {presents.get(port["name"]) for port in part["inputs"] if not port["shape_only"]}

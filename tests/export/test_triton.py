@@ -269,9 +269,9 @@ def test_an_unknown_target_is_refused(parts, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "devices"), [("--gpus 1,0", ["cuda:1", "cuda:0"]), ("-n 3", [None] * 3)]
 )
-def test_the_script_exports_to_triton(chain, tmp_path, flags, devices):
-    script, models = ROOT / "scripts/export_gpu_shards.py", tmp_path / "models"
-    python(script, *flags.split(), chain.parent, "--to", "triton", "-o", models, check=True)
+def test_the_command_exports_to_triton(chain, tmp_path, flags, devices):
+    command, models = ["-m", "onnxsplit", "export-shards"], tmp_path / "models"
+    python(*command, *flags.split(), chain.parent, "--to", "triton", "-o", models, check=True)
     manifest = json.loads((models / "manifest.json").read_text())
     assert [part["device"] for part in manifest["parts"]] == devices
     assert config(models, "ensemble").count("step {") == len(devices)

@@ -77,7 +77,7 @@ def test_an_earlier_folder_is_left_as_it_is_and_its_sizes_show_truncation(cli, t
 
 def test_keys_that_a_manifest_lacks_take_their_defaults(chain, parts):
     manifest = json.loads((parts / "manifest.json").read_text())
-    for key in ("source", "relay", "caches", "rewrites", "extra_files", "checksums"):
+    for key in ("source", "relay", "rewrites", "extra_files", "checksums"):
         del manifest[key]
     for part in manifest["parts"]:
         del part["device"], part["inputs"][0]["shape_only"], part["outputs"][0]["optional"]

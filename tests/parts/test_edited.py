@@ -23,7 +23,7 @@ from onnxsplit import (
     verify_folder,
 )
 from onnxsplit.folder.manifest import open_folder
-from onnxsplit.runtime.proving import roles_of
+from onnxsplit.parts.roles import roles_from_parts
 
 from ..export.test_gpus import runner
 from ..models.awkward import CASES
@@ -385,7 +385,7 @@ def test_a_selection_whose_size_changes_is_not_blamed_for_that(tmp_path):
 @pytest.mark.parametrize("decoder", [causal_decoder, fused_decoder, tiny_decoder])
 def test_a_decoder_keeps_its_roles_when_converters_use_one_name_in_each_part(tmp_path, decoder):
     def roles():
-        found = roles_of(*open_folder(tmp_path / "parts"), {}).inputs
+        found = roles_from_parts(*open_folder(tmp_path / "parts"), {}).inputs
         return [(role.name, role.kind, role.batch, role.tokens, role.past) for role in found]
 
     split_to_folder(decoder(), tmp_path / "parts", 3, verify=False)

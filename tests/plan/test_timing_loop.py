@@ -11,7 +11,9 @@ from onnxsplit.probe.workload import Workload
 
 def test_measured_parts_correct_a_profile_that_misleads(chain):
     workload = Workload.of(())
-    start = choose_plan(workload.analyse(read_model(chain)), Goal(2, balance="flops"), workload)
+    start = choose_plan(
+        workload.analyse(read_model(chain)), Goal(2, balance="flops"), workload, None
+    )
     profiled, true = [1.0] * 16, [2.0] * 8 + [1.0] * 8
     timed = []
 
@@ -26,7 +28,9 @@ def test_measured_parts_correct_a_profile_that_misleads(chain):
 
 def test_the_most_even_plan_that_was_timed_wins_over_a_later_one(chain):
     workload = Workload.of(())
-    start = choose_plan(workload.analyse(read_model(chain)), Goal(2, balance="flops"), workload)
+    start = choose_plan(
+        workload.analyse(read_model(chain)), Goal(2, balance="flops"), workload, None
+    )
     times = iter([[12, 6], *[[1, 30]] * 8])
     best = correct_until_even(start, [1.0] * 16, lambda candidate: next(times))
     assert best.partition.positions == [0, 8, 16] and len(list(times)) < 8

@@ -159,12 +159,8 @@ class TestSequence:
 
     def test_the_manifest_marks_caches_and_shape_readers(self, folder):
         manifest = json.loads((folder / "manifest.json").read_text())
-        assert manifest["caches"][0] == {
-            "input": "past_0",
-            "output": "present_0",
-            "empty_shape": [None, 2, 0, 16],
-            "in_place": False,
-        }
+        (cache,) = (role for role in manifest["roles"]["inputs"] if role["name"] == "past_0")
+        assert (cache["output"], cache["past"], cache["in_place"]) == ("present_0", 2, False)
         first_cache = [
             i for part in manifest["parts"] for i in part["inputs"] if i["name"] == "past_0"
         ]

@@ -53,7 +53,7 @@ def test_a_false_relay(tmp_path, relay, words):
 
 
 def first_cache(**claims):
-    return lambda manifest: manifest["caches"][0].update(claims)
+    return lambda manifest: manifest["roles"]["inputs"][2].update(claims)
 
 
 def role(among, index, **claims):
@@ -61,7 +61,6 @@ def role(among, index, **claims):
 
 
 def without_caches(manifest):
-    manifest["caches"] = []
     for each in manifest["roles"]["inputs"][2:]:
         each.update(kind="data", output=None, past=None)
 
@@ -73,10 +72,9 @@ def roles(**claims):
 @pytest.mark.parametrize(
     ("make", "falsify", "words"),
     [
-        (fused_decoder, first_cache(empty_shape=[None, 2, 1, 16]), "starts with the shape"),
-        (fused_decoder, first_cache(empty_shape=[None, 2, 0, 8]), "starts with the shape"),
-        (causal_decoder, first_cache(in_place=True), "can be extended in place"),
-        (fused_decoder, lambda manifest: manifest["caches"].pop(), "other caches than its roles"),
+        (fused_decoder, first_cache(shape=["batch", 2, 1, 16]), "starts with the shape"),
+        (fused_decoder, first_cache(shape=["batch", 2, "past", 8]), "starts with the shape"),
+        (causal_decoder, role("inputs", -1, in_place=True), "can be extended in place"),
         (fused_decoder, roles(tolerance=0.5), "may move by 0.5"),
         (fused_decoder, role("inputs", 0, limit=5), "the limit of 'input_ids' is 5"),
         (fused_decoder, role("inputs", 1, kind="data"), "the kind of 'attention_mask'"),
@@ -87,18 +85,6 @@ def roles(**claims):
 )
 def test_a_false_claim(tmp_path, make, falsify, words):
     assert words in verdict(tmp_path, make(), falsify)
-
-
-@pytest.mark.parametrize(
-    ("shape", "passes"), [([None, 2, 0, None], True), ([None, 2, 0, 8], False)]
-)
-def test_a_folder_with_no_roles_may_leave_an_empty_caches_axes_open(tmp_path, shape, passes):
-    split_to_folder(fused_decoder(), tmp_path, 2, verify=False)
-    manifest = json.loads((tmp_path / "manifest.json").read_text())
-    del manifest["roles"], manifest["proofs"]
-    manifest["caches"][0]["empty_shape"] = shape
-    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
-    assert verify_folder(tmp_path, fused_decoder()).passed == passes
 
 
 def planning_otherwise(monkeypatch, change):

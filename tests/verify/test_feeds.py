@@ -222,7 +222,8 @@ def test_a_manifest_that_would_feed_an_unfilled_tensor_fails(cli, parts):
 def test_a_manifest_that_mixes_up_caches_fails(awkward, tmp_path):
     path = split_to_folder(awkward("kv_cache"), tmp_path / "out", 2, verify=False).files[-1]
     manifest = json.loads(path.read_text())
-    manifest["caches"][0]["output"] = manifest["caches"][1]["output"]
+    first, second, *_ = (role for role in manifest["roles"]["inputs"] if role["output"])
+    first["output"], second["output"] = second["output"], first["output"]
     path.write_text(json.dumps(manifest))
     assert verify_folder(path).failed
 

@@ -43,13 +43,12 @@ class Layout:
         self.cross = [role for role in roles.carried if role.kind == kinds.FIXED]
         """The cross-attention caches, which are kept once a first step is fed or makes them."""
         manifest, stages = chain().manifest, chain().stages
-        allowed = {(c.input, c.output) for c in manifest.caches if c.in_place}
         # GroupQueryAttention writes at the slot that it counts from a mask or a count.
-        is_counted = any(_gives_the_total(role) for role in roles.fed) and not manifest.is_edited
+        is_counted = any(_gives_the_total(role) for role in roles.fed)
         self.in_place = [
             role
             for role in roles.of_kind(kinds.CACHE)
-            if is_counted and (role.name, role.output) in allowed
+            if role.in_place and is_counted and not (manifest.relay or manifest.is_edited)
             if stages[chain().keeper(role)].extends_in_place
         ]
         self.buffered = {role.name for role in self.in_place}

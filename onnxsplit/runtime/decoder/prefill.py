@@ -229,7 +229,7 @@ def _maybe_states(roles: Roles, manifest: Manifest) -> dict[str, str]:
     def form(port: Port) -> tuple[object, ...]:
         return port.type, *(dim if isinstance(dim, int) else None for dim in port.shape or ())
 
-    paired = {role.output for role in roles.carried}
+    paired = roles.presents
     per_token = {role.name for role in roles.outputs if role.tokens is not None}
     loose = {form(p): p.name for p in manifest.outputs if p.name not in paired | per_token}
     unpaired = {r.name for r in roles.fed if r.kind == kinds.FIXED and not r.given}

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from ..arguments import option, whole_number
@@ -16,16 +16,20 @@ from ..ort.devices import Devices
 from ..ort.feeds import Feeds
 from ..ort.sessions import Libraries
 from ..ort.values import owned
-from .batches import MicroBatches
-from .decoder.sequence import CachedSequence, OutputNames
-from .engine import Engine
+from ..runtime.batches import MicroBatches
+from ..runtime.decoder.sequence import CachedSequence, OutputNames
+from ..runtime.engine import Engine
+from ..runtime.futures import Answer, LoopAnswer, refused
+from ..runtime.passage import Job, through
+from ..runtime.placement import Threads, is_on_cpus, open_chain
+from ..runtime.proving import Proofs
+from ..runtime.routing import Request
+from ..runtime.scheduler import Line
 from .facts import SessionFacts
-from .futures import Answer, LoopAnswer, refused
-from .passage import Job, through
-from .placement import OpenParts, Threads, is_on_cpus, open_chain, open_to_run
-from .proving import Proofs
-from .routing import Request
-from .scheduler import Line
+from .opening import OpenParts, open_to_run
+
+if TYPE_CHECKING:
+    from ..report.plan import Plan
 
 
 class Pipeline(SessionFacts):
@@ -87,16 +91,16 @@ class Pipeline(SessionFacts):
     ) -> None:
         parts = folder if isinstance(folder, OpenParts) else open_to_run(folder)
         self._folder, manifest = parts
-        self.plan: Any = None
+        self.plan: Plan | None = None
         corrections, on_cpus = parse_roles(roles, manifest.inputs), is_on_cpus(manifest, devices)
-        self._proofs = Proofs(self._folder, manifest, corrections, on_cpus, assume_independent)
+        self._proofs = Proofs(parts, manifest, corrections, on_cpus, assume_independent)
         if corrections:
             _ = self._proofs.roles  # so that a wrong correction is refused now
         self._batches = None
         if micro_batch is not None:
             rows = whole_number(option("micro_batch"), micro_batch)
             self._batches = MicroBatches(self._proofs, rows)
-        placement = parts, devices, threads, custom_ops, ray, session_options
+        placement = *parts, devices, threads, custom_ops, ray, session_options
         most_rows = 1 if max_batch is None else whole_number(option("max_batch"), max_batch)
         self._engine = Engine(partial(open_chain, *placement), most_rows)
 
@@ -212,8 +216,7 @@ class Pipeline(SessionFacts):
         Raises:
             InputError: `states` names no input or output of the model, or a number is below 1.
         """
-        ports = self._engine.manifest.inputs, self._engine.manifest.outputs
-        proofs = self._proofs.corrected(parse_states({} if states is None else states, *ports))
+        proofs = self._proofs.corrected(parse_states(states, self._engine.manifest.inputs))
         return CachedSequence(self._engine, proofs, chunk, logits_to_keep)
 
     def close(self) -> None:

@@ -37,7 +37,7 @@ def time_generation(
     longest = roles.tokens_in(example) or 1
     prompts = [longest - longest * user // (2 * users) for user in range(users)]
     steps = {length: _steps(text, length) for length in set(prompts)}
-    presents = {role.output for role in roles.carried}
+    presents = roles.presents
     names = [role.name for role in roles.outputs if role.name not in presents]
     stopped = threading.Event()
 

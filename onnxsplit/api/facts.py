@@ -4,7 +4,7 @@ from typing import Any
 
 from ..ort.devices import CPU_PROVIDER
 from ..ort.ports import Port
-from .engine import Engine
+from ..runtime.engine import Engine
 
 
 class SessionFacts:
@@ -13,27 +13,15 @@ class SessionFacts:
     _engine: Engine
 
     def get_inputs(self) -> list[Port]:
-        """List the model's inputs.
-
-        Returns:
-            Their ports, without the weights that a feed may override.
-        """
+        """List the model's inputs, without the weights that a feed may override."""
         return [port for port in self._engine.manifest.inputs if not port.is_a_weight]
 
     def get_overridable_initializers(self) -> list[Port]:
-        """List the weights that a feed may override.
-
-        Returns:
-            Their ports.
-        """
+        """List the weights that a feed may override."""
         return [port for port in self._engine.manifest.inputs if port.is_a_weight]
 
     def get_outputs(self) -> list[Port]:
-        """List the model's outputs.
-
-        Returns:
-            Their ports.
-        """
+        """List the model's outputs."""
         return list(self._engine.manifest.outputs)
 
     def get_modelmeta(self) -> Any:
@@ -41,9 +29,6 @@ class SessionFacts:
 
         Returns:
             onnxruntime's ``ModelMetadata``, as the first part holds it.
-
-        Raises:
-            RunError: The pipeline is closed.
         """
         return self._ask(0, "get_modelmeta")
 
@@ -52,9 +37,6 @@ class SessionFacts:
 
         Returns:
             Their names, with the CPU's last.
-
-        Raises:
-            RunError: The pipeline is closed.
         """
         found = dict.fromkeys(name for names in self._ask_all("get_providers") for name in names)
         return sorted(found, key=lambda name: name == CPU_PROVIDER)
@@ -64,9 +46,6 @@ class SessionFacts:
 
         Returns:
             Each provider's options by its name, as the first stage that uses it has them.
-
-        Raises:
-            RunError: The pipeline is closed.
         """
         stages = reversed(self._ask_all("get_provider_options"))
         return {name: options for providers in stages for name, options in providers.items()}
@@ -76,9 +55,6 @@ class SessionFacts:
 
         Returns:
             The first stage's ``SessionOptions``.
-
-        Raises:
-            RunError: The pipeline is closed.
         """
         return self._ask(0, "get_session_options")
 
@@ -87,9 +63,6 @@ class SessionFacts:
 
         Returns:
             The earliest time among the stages, in nanoseconds.
-
-        Raises:
-            RunError: The pipeline is closed.
         """
         return int(min(self._ask_all("get_profiling_start_time_ns")))
 
@@ -98,9 +71,6 @@ class SessionFacts:
 
         Returns:
             The path of each stage's profile, on that stage's machine.
-
-        Raises:
-            RunError: The pipeline is closed.
         """
         return self._ask_all("end_profiling")
 
@@ -109,9 +79,6 @@ class SessionFacts:
 
         Returns:
             Those of all stages, in one list.
-
-        Raises:
-            RunError: The pipeline is closed.
         """
         return [each for results in self._ask_all("get_tuning_results") for each in results]
 
