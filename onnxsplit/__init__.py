@@ -1,8 +1,8 @@
 """Split an ONNX model into chained parts, prove that they equal it, and run them.
 
-The names in `__all__` are the public interface. To read the code, start at `api/split.py`.
-`graph/flow.py` defines the tasks and constants in which the planner thinks, and
-docs/architecture.rst has the map of the folders.
+The names in `__all__` are the public interface. The package has two wings: `split/` makes the parts,
+and `run/` runs them. To read the code, start at `api/split.py` or `api/pipeline.py`.
+docs/architecture.rst has the map.
 """
 
 from importlib import import_module
@@ -19,8 +19,7 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from .api.bench import bench_folder
-    from .api.benchmark import Benchmark
+    from .api.bench import Benchmark, bench_folder
     from .api.compare import compare_folders
     from .api.demo import demo_model
     from .api.export import export_folder
@@ -35,12 +34,12 @@ if TYPE_CHECKING:
     from .api.split import SplitResult, split_to_folder
     from .api.verify import verify_folder
     from .inputs.roles import Role, Roles
-    from .ort.ports import Port
+    from .ort.values import Port
     from .report.comparison import ComparedPart, Comparison
-    from .report.figures import PlannedCut, PlannedPart
     from .report.inspection import CutPoint, Inspection
-    from .report.plan import Plan
-    from .runtime.decoder.sequence import CachedSequence
+    from .report.summary import Plan
+    from .report.table import PlannedCut, PlannedPart
+    from .run.decoder.sequence import CachedSequence
     from .verify.verdict import Check, Verification
 
 __version__ = "0.2.0"
@@ -88,7 +87,7 @@ __all__ = [
 
 # Imported on first use: `--help` needs no onnx, and a pipeline needs only onnxruntime.
 _HOMES = {
-    ".api.bench": ["bench_folder"],
+    ".api.bench": ["Benchmark", "bench_folder"],
     ".api.compare": ["compare_folders"],
     ".api.demo": ["demo_model"],
     ".api.export": ["export_folder"],
@@ -102,14 +101,13 @@ _HOMES = {
     ".api.split": ["SplitResult", "split_to_folder"],
     ".api.verify": ["verify_folder"],
     ".inputs.roles": ["Role", "Roles"],
-    ".ort.ports": ["Port"],
+    ".ort.values": ["Port"],
     ".report.comparison": ["ComparedPart", "Comparison"],
-    ".report.figures": ["PlannedCut", "PlannedPart"],
+    ".report.table": ["PlannedCut", "PlannedPart"],
     ".report.inspection": ["CutPoint", "Inspection"],
-    ".report.plan": ["Plan"],
+    ".report.summary": ["Plan"],
     ".api.pipeline": ["Pipeline"],
-    ".runtime.decoder.sequence": ["CachedSequence"],
-    ".api.benchmark": ["Benchmark"],
+    ".run.decoder.sequence": ["CachedSequence"],
     ".verify.verdict": ["Check", "Verification"],
 }
 

@@ -3,7 +3,7 @@
 
     python -m scripts.fuzz_scanner -max_total_time=120 -timeout=10
 
-Keep what it finds as a case in tests/model/test_wire.py.
+Keep what it finds as a case in tests/files/test_wire.py.
 """
 
 import sys

@@ -15,7 +15,7 @@ import onnxruntime
 import pytest
 from onnx import numpy_helper
 
-from onnxsplit.runtime.scheduler import Line
+from onnxsplit.run.scheduler import Line
 
 ROOT = Path(__file__).parent.parent
 

@@ -7,26 +7,24 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..folder.manifest import NAME, FolderPath, Manifest, PartEntry, open_folder
-from ..graph.flow import Flow
 from ..inputs.roles import Roles
-from ..model.model import Model
-from ..model.read import read_file
-from ..model.write import encode_mapped
+from ..model.files.model import Model
+from ..model.files.read import read_file
+from ..model.files.write import encode_mapped
+from ..model.graph.flow import Flow
 from ..ort.devices import Devices, parse_device, require
 from ..ort.feeds import Feeds, FeedSource
 from ..ort.sessions import Libraries, Settings
 from ..ort.stage import Stage
-from ..parts.edited import edited_entry
-from ..parts.read import StoredParts
-from ..parts.roles import graph_of_parts, roles_from_parts
-from ..probe.workload import Workload
 from ..progress import showing_progress
 from ..report.comparison import ComparedPart, Comparison
-from ..runtime.in_turn import run_in_turn
-from ..runtime.placement import one_for_each_part
+from ..run.in_turn import Samples, run_in_turn, waiting_room
+from ..run.placement import one_for_each_part
+from ..split.parts.merging import graph_of_parts, roles_from_parts
+from ..split.parts.stored import StoredParts, edited_entry
+from ..split.probe.workload import Workload
 from ..verify.accuracy import Accuracy, Side, check_convertible
-from ..verify.seeding import has_random_nodes, needs_seeds, seeded
-from .samples import Samples, waiting_room
+from ..verify.runs import has_random_nodes, needs_seeds, seeded
 
 
 def compare_folders(

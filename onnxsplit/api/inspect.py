@@ -6,21 +6,20 @@ from contextlib import suppress
 
 from ..arguments import check_choice
 from ..errors import InfeasibleError
-from ..graph.interface import input_ports, output_ports
-from ..graph.task_constants import item_name
-from ..model.read import ModelSource, read_model
+from ..model.files.read import ModelSource, read_model
+from ..model.graph.flow import input_ports, output_ports
+from ..model.graph.part_contents import item_name
 from ..ort.feeds import FeedSource
 from ..ort.sessions import Libraries
-from ..plan.candidate import Candidate
-from ..plan.goal import Goal
-from ..plan.options import Balance
-from ..plan.planner import best_plan_of
-from ..plan.search import Search
-from ..probe.workload import Workload
 from ..progress import showing_progress
 from ..report.inspection import CutPoint, Inspection
 from ..report.summary import summarise
-from ..rewrite.duplicates import DuplicateFinder
+from ..split.plan.candidate import Candidate
+from ..split.plan.goal import Balance, Goal
+from ..split.plan.planner import best_plan_of
+from ..split.plan.search import Search
+from ..split.probe.workload import Workload
+from ..split.rewrite.rewriter import DuplicateFinder
 
 _COUNTS = (1, 2, 3, 4, 6, 8)
 _HEAVIEST = 5

@@ -7,29 +7,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..api.pipeline import Pipeline
 from ..errors import InputError, VerificationError
 from ..folder.manifest import Manifest, PartEntry, Skeleton, part_names
-from ..graph.value_type import ValueType
-from ..model.payload import InMemory
-from ..model.read import ModelSource, read_model
-from ..model.write import EncodedModel, encode_mapped
+from ..model.files.payloads import InMemory
+from ..model.files.read import ModelSource, read_model
+from ..model.files.write import EncodedModel, encode_mapped
+from ..model.graph.value_type import ValueType
 from ..ort.devices import Devices, DeviceSpec, listed_devices, parse_device
 from ..ort.sessions import Stamps, stamps_of
-from ..parts.build import build_parts
-from ..parts.describe import describe
-from ..plan.candidate import Candidate
-from ..plan.goal import make_goal
-from ..plan.options import CutPoints, options_among
-from ..plan.timing_loop import save_new_profile
 from ..progress import note, phase, showing_progress
 from ..report.summary import summarise
-from ..runtime.placement import Threads
+from ..run.placement import Threads
+from ..split.parts.writer import build_parts, describe
+from ..split.plan.candidate import Candidate
+from ..split.plan.goal import CutPoints, make_goal, options_among
+from ..split.plan.timing_loop import save_new_profile
 from ..verify.checker import run_checks
 from ..verify.claims import check_wiring
 from ..verify.contents import check_contents
 from ..verify.verdict import Verification
 from .opening import OpenParts
+from .pipeline import Pipeline
 from .plan import plan_model, plan_split, workload_of
 from .split import check_complete, until_borne_out
 

@@ -1,25 +1,54 @@
 """`merge_folder`: from a parts folder back to one model."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
 from ..arguments import check_choice, option
 from ..errors import InputError
-from ..folder.manifest import FolderPath, open_folder, real_path
+from ..folder.manifest import FolderPath, Manifest, open_folder, real_path
 from ..folder.publish import staged_files
-from ..model.contexts import context_names, context_nodes
-from ..model.model import Model
-from ..model.payload import FileRange
-from ..model.stream import write_files
-from ..model.write import ExternalData, encode_files
-from ..parts.merge import merge_parts
-from ..parts.merge_edited import merge_edited
-from ..parts.opsets import Upgrade, common_opsets
-from ..parts.read import StoredParts, placed
+from ..model.files.data_files import context_names, context_nodes
+from ..model.files.model import Model
+from ..model.files.payloads import FileRange, write_files
+from ..model.files.write import ExternalData, encode_files
+from ..model.graph.flow import Flow
+from ..model.graph.numerics import half_tolerance, rounds_coarsely
+from ..ort.devices import CPU
+from ..ort.difference import COARSE_ROUNDING, OTHER_KERNELS
 from ..progress import showing_progress
-from ..verify.upgrade import check_upgrade
+from ..split.parts.merging import merge_edited, merge_parts
+from ..split.parts.opsets import Upgrade, common_opsets
+from ..split.parts.stored import StoredParts, placed
+from ..split.probe.workload import Workload
+from ..verify.runs import Runs, exact_settings
+from ..verify.verdict import Inconclusive, Mismatch, largest_error
+
+
+def check_upgrade(folder: Path, manifest: Manifest, merged: Model) -> None:
+    """Raise InputError if a run shows that the merged model differs from the chain of parts.
+
+    onnx's converter does not keep the meaning of every operator. If the model does not run on the
+    CPU, nothing is shown, and the merge stays as unverified as its parts are.
+    """
+    flow, workload = Flow(merged), Workload.of(manifest.inputs)
+    settings = exact_settings(flow, workload)
+    runs = Runs(folder, manifest, flow, workload.find_roles(flow), workload, is_a_file=False)
+    rounding = COARSE_ROUNDING if rounds_coarsely(merged) else OTHER_KERNELS
+    tolerance = max(rounding, half_tolerance(merged, manifest.part_ports))
+    try:
+        with suppress(Inconclusive):
+            samples, outputs = runs.reference(CPU, settings)
+            for made, chained in zip(outputs, runs.parts(CPU, settings, samples), strict=True):
+                if not isinstance(chained, str):
+                    largest_error(made, chained, tolerance)
+    except Mismatch as fault:
+        raise InputError(
+            f"onnx's converter changed the meaning of a part as it raised its opset: in the chain, "
+            f"{fault}. Convert all parts to one opset."
+        ) from fault
 
 
 def merge_folder(

@@ -11,27 +11,34 @@ import numpy as np
 from onnx import ModelProto, NodeProto
 
 from ..arguments import listed, whole_number
-from ..balance.balancer import best_cuts
-from ..balance.load import Span
-from ..cuts.ordering import Ordering
-from ..cuts.partition import Partition
-from ..cuts.preferences import penalties_at
 from ..errors import InfeasibleError, InputError, suggest
-from ..graph.flow import Flow
-from ..graph.interface import input_ports
-from ..model.read import ModelSource, read_model
-from ..model.write import ExternalData, node_proto, to_proto
+from ..model.files.read import ModelSource, read_model
+from ..model.files.write import ExternalData, node_proto, to_proto
+from ..model.graph.flow import Flow, input_ports
 from ..ort.feeds import FeedSource
 from ..ort.sessions import Libraries
-from ..parts.build import build_parts
-from ..plan.candidate import Candidate
-from ..plan.goal import Goal, make_goal, plain_goal
-from ..plan.options import Balance, CutPoints, Names, Options, Size, Strategy, options_among
-from ..plan.timing_loop import save_new_profile
-from ..probe.workload import EstimateFor, Providers, Workload
 from ..progress import showing_progress
 from ..report.summary import summarise
-from ..rewrite.duplicates import DuplicateFinder
+from ..split.balance.balancer import best_cuts
+from ..split.balance.loads import Span
+from ..split.cuts.ordering import Ordering, Partition, penalties_at
+from ..split.parts.writer import build_parts
+from ..split.plan.candidate import Candidate
+from ..split.plan.goal import (
+    Balance,
+    CutPoints,
+    Goal,
+    Names,
+    Options,
+    Size,
+    Strategy,
+    make_goal,
+    options_among,
+    plain_goal,
+)
+from ..split.plan.timing_loop import save_new_profile
+from ..split.probe.workload import EstimateFor, Providers, Workload
+from ..split.rewrite.rewriter import DuplicateFinder
 from ..units import format_size, plural
 from .plan import plan_model, workload_of
 from .split import verified_types

@@ -12,9 +12,8 @@ from typing import NamedTuple
 from ..errors import InputError
 from ..folder.checksums import checksums_for
 from ..folder.manifest import FolderPath, Manifest, open_folder
-from ..inputs.corrections import Corrections
 from ..inputs.proofs import OddAxis, Proof
-from ..inputs.roles import Roles
+from ..inputs.roles import Corrections, Roles
 from ..units import first_few
 
 
@@ -27,12 +26,12 @@ class OpenParts(NamedTuple):
     def roles(self, corrections: Corrections) -> Roles:
         if self.manifest.current_roles and not corrections:
             return self.manifest.current_roles
-        from ..parts.roles import roles_from_parts
+        from ..split.parts.merging import roles_from_parts
 
         return roles_from_parts(*self, corrections)
 
     def prove(self, roles: Roles, way: str, odd: tuple[OddAxis, ...]) -> Proof:
-        from ..parts.roles import prover_of_parts
+        from ..split.parts.merging import prover_of_parts
 
         return prover_of_parts(*self, roles).prove(way, odd)
 
@@ -44,8 +43,7 @@ def open_to_run(location: FolderPath) -> OpenParts:
     """
     folder, manifest = open_folder(location)
     if manifest.is_edited:
-        from ..parts.edited import as_edited
-        from ..parts.read import is_converted
+        from ..split.parts.stored import as_edited, is_converted
 
         kept = [part for part in manifest.parts if not is_converted(folder, part)]
         checksums = checksums_for(manifest, (name for part in kept for name in part.files))

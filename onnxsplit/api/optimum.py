@@ -6,13 +6,13 @@ from typing import Any
 
 from onnx import parser
 
-from ..api.pipeline import Pipeline
 from ..errors import InputError
 from ..folder.manifest import NAME, FolderPath
 from ..ort.devices import CPU, CPU_PROVIDER, Devices
 from ..ort.sessions import InMemoryModel, Settings, open_session
-from ..runtime.placement import Threads
+from ..run.placement import Threads
 from .load import load
+from .pipeline import Pipeline
 
 _IDENTITY = '<ir_version: 8, opset_import: ["": 17]> g (float x) => (float y) { y = Identity(x) }'
 

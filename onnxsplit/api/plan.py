@@ -8,24 +8,31 @@ from typing import NamedTuple, get_args
 
 from ..arguments import check_choice, option
 from ..export import genai
-from ..graph.flow import Flow
-from ..graph.interface import input_ports
-from ..model.contexts import borrows_its_code, context_nodes
-from ..model.folder import ModelFolder
-from ..model.model import Model
-from ..model.read import ModelSource, read_to_split
-from ..model.write import ExternalData
+from ..model.files.companions import ModelFolder
+from ..model.files.data_files import borrows_its_code, context_nodes
+from ..model.files.model import Model
+from ..model.files.read import ModelSource, read_to_split
+from ..model.files.write import ExternalData
+from ..model.graph.flow import Flow, input_ports
 from ..ort.feeds import FeedSource
 from ..ort.sessions import Libraries
-from ..plan.candidate import Candidate
-from ..plan.goal import Goal, make_goal
-from ..plan.options import Balance, CutPoints, Names, Options, Size, Strategy, options_among
-from ..plan.planner import choose_plan
-from ..plan.timing_loop import save_new_profile
-from ..probe.workload import EstimateFor, Providers, Workload
 from ..progress import showing_progress
-from ..report.plan import Plan
-from ..report.summary import summarise
+from ..report.summary import Plan, summarise
+from ..split.plan.candidate import Candidate
+from ..split.plan.goal import (
+    Balance,
+    CutPoints,
+    Goal,
+    Names,
+    Options,
+    Size,
+    Strategy,
+    make_goal,
+    options_among,
+)
+from ..split.plan.planner import choose_plan
+from ..split.plan.timing_loop import save_new_profile
+from ..split.probe.workload import EstimateFor, Providers, Workload
 from .timer import timer
 
 

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, overload
 
-from ..api.pipeline import Pipeline
 from ..arguments import option
 from ..errors import InputError, RunError
 from ..folder.checksums import checksums_for, checksums_of
@@ -16,15 +15,14 @@ from ..folder.manifest import FolderPath, Manifest, part_names, real_path, sourc
 from ..folder.publish import check_result_file, file_in_the_way, not_ours, staged_files, whole_file
 from ..ort.devices import Devices
 from ..ort.feeds import FeedSource
-from ..ort.ports import element_of, numpy_lacks
 from ..ort.sessions import Libraries
-from ..ort.values import Values
+from ..ort.values import Values, element_of, numpy_lacks
 from ..progress import phase, showing_progress
+from ..run.in_turn import Samples, Waiting, on_sample, run_in_turn, waiting_room
+from ..run.placement import Threads, stage_openers
 from ..runner import MARK, RAW_TYPES, mark_of, save
-from ..runtime.in_turn import Waiting, on_sample, run_in_turn
-from ..runtime.placement import Threads, stage_openers
 from .opening import open_to_run
-from .samples import Samples, waiting_room
+from .pipeline import Pipeline
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -250,7 +248,7 @@ def _files_of_the_model(folder: Path, manifest: Manifest, force: bool) -> list[P
     """Return the model's file and, where `force` might replace them, its data files."""
     source = source_of(folder, manifest)
     if source and force:
-        from ..model.read import read_file  # only this needs onnx, which is slow to import
+        from ..model.files.read import read_file  # only this needs onnx, which is slow to import
 
         with suppress(InputError):
             return read_file(source).files

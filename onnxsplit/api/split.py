@@ -14,31 +14,26 @@ from ..errors import InputError, VerificationError
 from ..export.genai import pipeline_files
 from ..folder.manifest import FolderPath, Manifest, path_from, real_path
 from ..folder.publish import Destination, check_writable
-from ..graph.flow import Flow
-from ..graph.types import loosened
-from ..graph.value_type import ValueType
-from ..model.companions import own_files
-from ..model.contexts import check_context_files
-from ..model.folder import GENAI_CONFIG, ModelFolder
-from ..model.model import Model
-from ..model.payload import FileRange, InMemory, Payload
-from ..model.read import ModelSource, is_unloaded, read_to_split
-from ..model.stream import write_files
-from ..model.write import ExternalData
+from ..model.files.companions import GENAI_CONFIG, ModelFolder, own_files
+from ..model.files.data_files import check_context_files
+from ..model.files.model import Model
+from ..model.files.payloads import FileRange, InMemory, Payload, write_files
+from ..model.files.read import ModelSource, is_unloaded, read_to_split
+from ..model.files.write import ExternalData
+from ..model.graph.flow import Flow
+from ..model.graph.types import loosened
+from ..model.graph.value_type import ValueType
 from ..ort.feeds import FeedSource
 from ..ort.sessions import Libraries
-from ..parts.build import build_parts
-from ..parts.describe import describe, encode_parts
-from ..plan.candidate import Candidate
-from ..plan.goal import make_goal
-from ..plan.options import Balance, CutPoints, Names, Size, Strategy, options_among
-from ..plan.timing_loop import save_new_profile
-from ..probe.workload import EstimateFor, Providers, Workload
 from ..progress import note, phase, showing_progress
-from ..report.plan import Plan
-from ..report.summary import summarise
+from ..report.summary import Plan, summarise
+from ..split.parts.writer import build_parts, describe, encode_parts
+from ..split.plan.candidate import Candidate
+from ..split.plan.goal import Balance, CutPoints, Names, Size, Strategy, make_goal, options_among
+from ..split.plan.timing_loop import save_new_profile
+from ..split.probe.workload import EstimateFor, Providers, Workload
 from ..verify.checker import verify_new
-from ..verify.declarations import Contradicted
+from ..verify.claims import Contradicted
 from ..verify.verdict import Verification
 from .plan import plan_model, workload_of
 

@@ -4,6 +4,7 @@ import json
 import os
 import statistics
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -13,28 +14,45 @@ from pathlib import Path
 
 from ..arguments import option
 from ..errors import InfeasibleError, RunError
-from ..model.model import Model, copy_of
-from ..model.read import make_item
-from ..model.write import encode_mapped, with_weights_in_files
+from ..model.files.model import Model, copy_of
+from ..model.files.read import make_item
+from ..model.files.write import encode_mapped, with_weights_in_files
 from ..ort.devices import CPU
 from ..ort.feeds import Feeds
 from ..ort.library import NO_MEMORY
 from ..ort.sessions import InMemoryModel, Settings
 from ..ort.stage import Call, Stage
-from ..parts.build import build_parts
-from ..parts.describe import describe, encode_parts
-from ..plan.candidate import Candidate
-from ..plan.timing_loop import TimeParts, scaled_to_match
-from ..probe.host_memory import check_free, is_best_run_in_file_order, loaded_size
-from ..probe.workload import Workload
 from ..progress import phase
-from ..runtime.routing import Router
-from ..runtime.timing import time_alternately
+from ..run.chain import Router
+from ..split.parts.writer import build_parts, describe, encode_parts
+from ..split.plan.candidate import Candidate
+from ..split.plan.timing_loop import TimeParts, scaled_to_match
+from ..split.probe.host_memory import check_free, is_best_run_in_file_order, loaded_size
+from ..split.probe.workload import Workload
+
+LEAST_RUNS = 5
 
 _PREFIX = "onnxsplit_task_"
 _PROFILED_RUNS = 4
 _BYTES_AT_ONCE = 2**30
 _SECONDS_A_PART = 0.5
+
+
+def time_alternately(calls: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
+    """Time the calls repeatedly for about `seconds`, and return the times of each.
+
+    They alternate, after one warm-up each, so that a slow spell affects them alike.
+    """
+    times: list[list[float]] = [[] for _ in calls]
+    for call in calls:
+        call()
+    deadline = time.perf_counter() + seconds
+    while len(times[0]) < LEAST_RUNS or time.perf_counter() < deadline:
+        for call, taken in zip(calls, times, strict=True):
+            began = time.perf_counter()
+            call()
+            taken.append(time.perf_counter() - began)
+    return times
 
 
 @contextmanager

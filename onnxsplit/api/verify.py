@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from ..folder.manifest import FolderPath, open_folder, source_of
-from ..graph.flow import Flow
-from ..model.read import ModelSource, read_model
+from ..model.files.read import ModelSource, read_model
+from ..model.graph.flow import Flow
 from ..ort.feeds import FeedSource
 from ..ort.sessions import Libraries
-from ..probe.workload import Providers, Workload
 from ..progress import showing_progress
+from ..split.probe.workload import Providers, Workload
 from ..verify.checker import verify_stored
 from ..verify.verdict import Verification
 

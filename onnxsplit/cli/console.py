@@ -1,4 +1,4 @@
-"""Showing the library's progress on stderr: bars, the log and timings."""
+"""What a command tells its caller beside its result: progress on stderr, and the exit status."""
 
 import ctypes
 import logging
@@ -11,8 +11,16 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TextIO
 
 from ..progress import PUBLISHED, Advance, Bars, Observer, logger
-from ..report.text import columns, printable_lines
+from ..report.table import columns, printable_lines
 from ..units import format_size
+
+DONE = 0
+DIFFERENT = 1
+BAD_INPUT = 2
+NOT_CHECKED = 3
+UNFORESEEN = 4
+INTERRUPTED = 130
+
 
 _BAR_DELAY_SECONDS = 0.5
 

@@ -16,9 +16,18 @@ from functools import partial
 from ..arguments import on_command_line
 from ..errors import OnnxSplitError, VerificationError
 from ..progress import observing
-from .console import Console, discard, showing_the_log, warn
+from .console import (
+    BAD_INPUT,
+    DIFFERENT,
+    DONE,
+    INTERRUPTED,
+    UNFORESEEN,
+    Console,
+    discard,
+    showing_the_log,
+    warn,
+)
 from .parser import parse
-from .status import BAD_INPUT, DIFFERENT, DONE, INTERRUPTED, UNFORESEEN
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

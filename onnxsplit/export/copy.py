@@ -7,9 +7,8 @@ from pathlib import Path
 from ..folder.checksums import checksums_of
 from ..folder.manifest import Manifest, PartEntry
 from ..folder.publish import Destination
-from ..model.payload import FileRange, InMemory, Payload
-from ..model.stream import write_files
-from ..parts.read import StoredParts
+from ..model.files.payloads import FileRange, InMemory, Payload, write_files
+from ..split.parts.stored import StoredParts
 
 
 class Export:

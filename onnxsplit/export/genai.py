@@ -8,12 +8,12 @@ from pathlib import PurePosixPath
 from onnx import parser
 
 from ..arguments import option
-from ..cuts.partition import Partition
 from ..errors import InputError
 from ..folder.manifest import Manifest
-from ..model.folder import GENAI_CONFIG, POSITIONS_STAGE, GenaiConfig, ModelFolder
-from ..ort.ports import Port, element_of
-from ..plan.goal import Goal
+from ..model.files.companions import GENAI_CONFIG, POSITIONS_STAGE, GenaiConfig, ModelFolder
+from ..ort.values import Port, element_of
+from ..split.cuts.ordering import Partition
+from ..split.plan.goal import Goal
 
 _LONG_CONTEXT_FROM = {"phi3": 4096, "phimoe": 4096, "phi3small": 8192}
 _RUNS_PIPELINES = {"cpu", "cuda", "qnn"}

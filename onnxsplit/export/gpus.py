@@ -14,13 +14,13 @@ from typing import Any
 from ..arguments import listed, option, whole_number
 from ..errors import InputError
 from ..folder.manifest import Manifest, PartEntry, part_halves, part_names
-from ..inputs.initial import empty_shape
+from ..inputs.plain_steps import empty_shape
 from ..inputs.roles import Roles
 from ..ort.devices import CPU_PROVIDER, CUDA_PROVIDER, count_gpus
-from ..ort.ports import element_of, is_host_only, numpy_lacks, numpy_type
-from ..parts.roles import roles_from_parts
+from ..ort.values import element_of, is_host_only, numpy_lacks, numpy_type
+from ..run.placement import shared_out
 from ..runner import RAW_TYPES
-from ..runtime.placement import shared_out
+from ..split.parts.merging import roles_from_parts
 from .copy import Export
 
 RUNNER, WIRING = "run.py", "stages.json"

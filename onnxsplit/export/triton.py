@@ -1,20 +1,31 @@
 """Exporting a Triton model repository: a model for each part, and an ensemble that chains them."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import NoReturn
 
 from google.protobuf.text_encoding import CEscape
 
 from ..arguments import option
-from ..errors import InputError, RunError
-from ..folder.manifest import Manifest, PartEntry, part_names
-from ..ort.cuda_kernels import EFFICIENT_ATTENTION, PREPACKED_MATMUL
+from ..errors import InfeasibleError, InputError, RunError
+from ..folder.manifest import Manifest, PartEntry, part_names, part_source
+from ..inputs.proofs import NOT_FIRST, Proof, odd_axes
+from ..model.graph.flow import Flow
 from ..ort.devices import CPU
-from ..ort.ports import Port, element_of
-from ..ort.sessions import Settings
+from ..ort.sessions import EFFICIENT_ATTENTION, PREPACKED_MATMUL, Settings
 from ..ort.stage import Stage
-from .batching import check_batching
+from ..ort.values import Port, element_of
+from ..run.chain import Chain
+from ..run.micro_batches import try_rows
+from ..run.placement import open_all
+from ..run.proving import NoTrial
+from ..split.parts.merging import graph_of_parts, roles_from_parts
+from ..split.probe.samples import shapes_of
+from ..split.probe.workload import Workload
+from ..verify.runs import exact_settings
 from .copy import Export
 
 ENSEMBLE, _CONFIG = "ensemble", "config.pbtxt"
@@ -39,6 +50,57 @@ _NO_EFFICIENT_ATTENTION = (
     'parameters { key: "sdpa_kernel" value: "25" } } }'  # flash 1, cuDNN 8 and unfused 16
 )
 _BASIC_OPTIMISATIONS = "graph { level: -1 }"  # a prepacked MatMulNBits takes no fused bias
+
+
+def check_batching(folder: Path, manifest: Manifest, ports: Sequence[Port]) -> None:
+    """Raise InputError, with the cause, unless the rows of all `ports` are proven independent.
+
+    Each part may batch other requests than the part before it, so the boundaries count too.
+    """
+    roles = manifest.current_roles or roles_from_parts(folder, manifest, {})
+    flow = Flow(graph_of_parts(folder, manifest))
+    for port in (port for port in ports if not port.shape or isinstance(port.shape[0], int)):
+        _refuse_port(port.name, manifest)
+    workload = Workload.of(manifest.inputs)
+    faults = workload.prover(flow, roles).why_not_batched([port.name for port in ports])
+    for name, fault in faults.items():
+        if fault == NOT_FIRST:
+            _refuse_port(name, manifest)
+        _refuse(f"the rows of {name!r} are not shown to be independent, as {fault}")
+    shown = Proof(axes={port.name: 0 for port in ports if port.name not in roles.by_name})
+    settings, sampler = exact_settings(flow, workload), workload.sampler(flow, roles)
+    openers = [
+        partial(Stage, part_source(folder, part), part.files[0], CPU, settings)
+        for part in manifest.parts
+    ]
+    try:
+        with closing(Chain(manifest, open_all(openers))) as chain:
+            for sample in (each for each in sampler.candidates() if not odd_axes(roles, each)):
+                sampler.check(shapes_of(sample), 3 / roles.rows_in(sample))
+                with suppress(NoTrial):
+                    run = partial(chain.outputs_for, names=list(chain.emitter))
+                    proof = try_rows(run, roles, dict(sample), roles.tolerance, shown)
+                    break
+            else:
+                raise NoTrial("it takes no made-up batch")
+    except (RunError, NoTrial, InfeasibleError) as error:
+        _refuse(f"its rows cannot be tried on the CPU ({str(error).rstrip('.')})")
+    if fault := proof.why_not(shown.axes):
+        _refuse(fault)
+
+
+def _refuse_port(name: str, manifest: Manifest) -> NoReturn:
+    if any(name == port.name for port in (*manifest.inputs, *manifest.outputs)):
+        _refuse(f"{name!r} {NOT_FIRST}")
+    raise InputError(
+        f"Triton cannot batch these parts: {name!r}, which crosses a cut, {NOT_FIRST}. Split the "
+        f"model again, with {option('cut_points')} at another place, or leave out "
+        f"{option('max_batch')}."
+    )
+
+
+def _refuse(cause: str) -> NoReturn:
+    raise InputError(f"Triton cannot batch this model: {cause}. Leave out {option('max_batch')}.")
 
 
 def export_to_triton(export: Export, gpus: Sequence[int | None], max_batch: int) -> list[Path]:

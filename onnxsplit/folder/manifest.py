@@ -18,16 +18,34 @@ from ..arguments import worded
 from ..errors import InputError, InputTypeError
 from ..inputs.proofs import Proof
 from ..inputs.roles import Roles
-from ..ort.cuda_kernels import ONE_GPU_KERNELS
-from ..ort.ports import Port
-from ..ort.sessions import InMemoryModel, Settings
+from ..ort.sessions import ONE_GPU_KERNELS, InMemoryModel, Settings
+from ..ort.values import Port
 from ..runner import OWN, Halves
-from .hub import blob_stores
+
+_SNAPSHOT = "*s--*/snapshots/*"  # as in models--OWNER--NAME, or datasets--...
+_MARKS_SHARED_BLOBS = ".huggingface-shared-blobs"
 
 NAME = "manifest.json"
 FORMAT, FORMAT_VERSION = "onnxsplit", 1
 ROLES_VERSION = 2
 FolderPath = str | os.PathLike[str]
+
+_hints = cache(get_type_hints)
+
+
+def snapshot_of(folder: Path) -> Path | None:
+    """Return the snapshot that a folder, given by its real path, is or is in."""
+    places = (place for place in (folder, *folder.parents) if place.match(_SNAPSHOT))
+    return next((place for place in places if (place.parent.parent / "blobs").is_dir()), None)
+
+
+def blob_stores(folder: Path) -> list[Path]:
+    """Return where the links in a folder may lead: to its repository's blobs, or the cache's."""
+    if not (snapshot := snapshot_of(folder)):
+        return []
+    repository = snapshot.parent.parent
+    shared = repository.parent / "blobs"
+    return [repository / "blobs", *([shared] if (shared / _MARKS_SHARED_BLOBS).is_file() else [])]
 
 
 @dataclass(frozen=True)
@@ -296,9 +314,6 @@ def from_ranges(text: str) -> list[range]:
     if any(span.stop > sys.maxsize for span in ranges):
         raise ValueError(f"no model has the indices {text[:40]!r}")
     return ranges
-
-
-_hints = cache(get_type_hints)
 
 
 def _parse(expected: Any, value: Any, where: str) -> Any:

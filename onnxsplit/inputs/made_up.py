@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from ..ort.difference import is_float
 from ..ort.values import Values
-from .initial import initial_shape
-from .plain import follows_from_size, plain_like
+from .plain_steps import follows_from_size, initial_shape, plain_like
 from .roles import (
     CARRIED,
     DATA,

@@ -8,17 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..ort.values import shape_of
-from .roles import (
-    APPENDED_CACHE,
-    CACHE,
-    MASK,
-    POSITIONS,
-    STATE,
-    TOKENS,
-    TRIMMED_CACHE,
-    Role,
-    Roles,
-)
+from .roles import APPENDED_CACHE, CACHE, MASK, POSITIONS, STATE, TOKENS, TRIMMED_CACHE, Role, Roles
 
 MICRO_BATCHES, CHUNKS, DECODE_BATCHES = "micro_batches", "chunks", "decode_batches"
 REWINDS = REWIND, REWIND_WITHIN_A_STEP = "rewind", "rewind_within_a_step"

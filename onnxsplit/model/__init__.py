@@ -1,1 +1,1 @@
-"""Reading and writing ONNX files without loading their weights."""
+"""What both wings know of a model: its files, its graph, its roles and what may run in pieces."""

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ..errors import InputError, InputTypeError, suggest
 from ..units import first_few
-from .ports import Port, element_of, is_native, numpy_type
+from .values import Port, element_of, is_native, numpy_type
 
 Feeds = Mapping[str, Any]
 FeedSource = Feeds | str | os.PathLike[str]

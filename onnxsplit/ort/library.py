@@ -1,9 +1,10 @@
-"""Importing onnxruntime, and shortening its error messages."""
+"""Importing onnxruntime, shortening its error messages, and copying its objects."""
 
 import os
 import re
 from functools import cache
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 from ..errors import DeviceError
@@ -40,3 +41,20 @@ def brief(error: BaseException) -> str:
     text = re.sub(r"\S+\.(?:cc|h):\d+ [^(]*\(.*?\)(?: const)?(?: \[with .*?\])? ", "", text)
     cause = f"{NO_MEMORY}: " if _OUT_OF_MEMORY.search(text) else ""
     return cause + " ".join(text.split())[:400].rstrip(".")
+
+
+def plain_fields(holder: object) -> SimpleNamespace:
+    """Return an object's public attributes, without its methods, in a form that can be pickled."""
+    fields = {name: getattr(holder, name) for name in dir(holder) if not name.startswith("_")}
+    return SimpleNamespace(**{name: value for name, value in fields.items() if not callable(value)})
+
+
+def run_options_with(fields: SimpleNamespace) -> Any:
+    """Return new RunOptions with the attributes that `plain_fields` took from others.
+
+    Config entries and adapters are not attributes, and so are not copied.
+    """
+    options = import_ort().RunOptions()
+    for name, value in vars(fields).items():
+        setattr(options, name, value)
+    return options

@@ -1,14 +1,19 @@
-"""Creating onnxruntime sessions. Only an export's standalone runner creates any elsewhere."""
+"""Creating onnxruntime sessions. Only an export's standalone runner creates any elsewhere.
+
+XQA and memory-efficient attention ask for their shared memory once in a process, and CUDA grants
+that for one GPU only. So the first GPU to load such a kernel keeps it, and sessions on any other
+GPU get onnxruntime's next choice.
+"""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..errors import DeviceError, InputError, RunError
-from .cuda_kernels import PREPACKED_MATMUL, kernels_for
 from .devices import (
     CPU_PROVIDER,
     CUDA_PROVIDER,
@@ -20,12 +25,55 @@ from .devices import (
 )
 from .library import brief, import_ort
 
+XQA = "xqa"
+EFFICIENT_ATTENTION = "efficient_attention"
+"""Memory-efficient attention, on heads so wide that it needs over 48 KiB of shared memory."""
+PREPACKED_MATMUL = "prepacked_matmul"
+"""MatMulNBits on weights in CUDA's own layout, which any other device would misread."""
+
+_SWITCHES = {
+    XQA: ("ORT_ENABLE_XQA", "0"),
+    EFFICIENT_ATTENTION: ("ORT_DISABLE_MEMORY_EFFICIENT_ATTENTION", "1"),
+}
+"""The environment variable that turns each kernel off. onnxruntime reads it as a session opens.
+
+The provider option `sdpa_kernel` would also change the order in which it prefers the others.
+"""
+ONE_GPU_KERNELS = tuple(_SWITCHES)
+
+_first_gpu: dict[str, int] = {}
+_ENVIRONMENT = threading.RLock()
+
 Libraries = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Session = Any
 """An onnxruntime.InferenceSession; that package has no type hints."""
 _SHORT_SPINS_FROM = (1, 32)  # the oldest version on which the setting was seen to work
 _WITHOUT = "optimization.disable_specified_optimizers"
 _FATAL_ONLY = 4  # errors reach us as exceptions, so the log would only repeat them
+
+Stamps = Mapping[Path, tuple[int, int]]
+"""The size and the modification time of some files."""
+
+
+@contextmanager
+def kernels_for(gpu: int, kernels: Collection[str]) -> Iterator[None]:
+    """Turn off those of the `kernels` that belong to another GPU, while a session opens on `gpu`.
+
+    A variable that the caller has set is left as it is.
+    """
+    with _ENVIRONMENT:
+        switches = dict(
+            _SWITCHES[kernel]
+            for kernel in ONE_GPU_KERNELS
+            if kernel in kernels and _first_gpu.setdefault(kernel, gpu) != gpu
+            if _SWITCHES[kernel][0] not in os.environ
+        )
+        try:
+            os.environ.update(switches)
+            yield
+        finally:
+            for variable in switches:
+                os.environ.pop(variable, None)
 
 
 @dataclass(frozen=True)
@@ -53,10 +101,6 @@ class Settings:
     profile_prefix: str | None = None
     customise: Callable[[Any], object] | None = None
     """The caller's function that edits the SessionOptions, after all other settings."""
-
-
-Stamps = Mapping[Path, tuple[int, int]]
-"""The size and the modification time of some files."""
 
 
 def stamps_of(paths: Iterable[Path]) -> Stamps:

@@ -15,9 +15,8 @@ import numpy as np
 
 from .devices import Device
 from .library import import_ort
-from .ports import numpy_type
 from .sessions import InMemoryModel, Session, Settings, open_session
-from .values import as_array, as_ort_value, shape_of
+from .values import as_array, as_ort_value, numpy_type, shape_of
 
 _CUT = """cut ({type}[] x, int64[n] rows, int64 start, int64 stop, int64 low, int64 high)
     => ({type}[] y) {{

@@ -14,12 +14,21 @@ from ..errors import DeviceError, RunError
 from ..runner import MOVE_DATA, Halves
 from ..units import first_few
 from .devices import Device
-from .fields import plain_fields, run_options_with
-from .library import NO_MEMORY, brief, import_ort
-from .ports import Port, element_of, is_host_only, is_native, numpy_lacks, numpy_type
+from .library import NO_MEMORY, brief, import_ort, plain_fields, run_options_with
 from .sessions import InMemoryModel, Session, Settings, open_session, operators_left_to_the_cpu
 from .stacks import DeviceStacker, Stack, place_of, shrinking, stack_on_the_host
-from .values import Values, from_ml_dtypes, shape_of, to_host
+from .values import (
+    Port,
+    Values,
+    element_of,
+    from_ml_dtypes,
+    is_host_only,
+    is_native,
+    numpy_lacks,
+    numpy_type,
+    shape_of,
+    to_host,
+)
 
 
 class Blank(NamedTuple):

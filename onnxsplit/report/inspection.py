@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 from ..arguments import worded
 from ..inputs.roles import AXES, CARRIED, Role, Roles
-from ..ort.ports import Port
+from ..ort.values import Port
 from ..units import format_size, plural
 from .page import plan_page
-from .plan import Plan
-from .table import cost_format
-from .text import columns, printable, shortened, wrapped
+from .summary import Plan
+from .table import columns, cost_format, printable, shortened, wrapped
 
 _MOST_PORTS, _MOST_CUT_POINTS = 8, 12
 

@@ -1,27 +1,150 @@
-"""Summarising the chosen candidate as the `Plan` that callers see."""
+"""The `Plan` that callers see, and summarising the chosen candidate as one."""
 
 import re
 from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from itertools import pairwise
+from typing import Any
 
 from onnx import NodeProto
 
-from ..balance.load import THE_BEST, Load
-from ..cuts.analysis import Analysis
-from ..cuts.partition import Partition
+from ..arguments import option
 from ..inputs.roles import CACHE
-from ..model.folder import ModelFolder
-from ..model.tensors import byte_size
-from ..plan.bound import lower_bound
-from ..plan.branches import is_the_best
-from ..plan.candidate import Candidate
-from ..plan.loads import heaviest_stage, link_loads
+from ..model.files.companions import ModelFolder
+from ..model.files.store import byte_size
 from ..progress import phase
-from .caveats import caveats
-from .figures import Outline, PlannedCut, PlannedPart
-from .plan import Plan
+from ..split.balance.loads import THE_BEST, Load
+from ..split.cuts.analysis import Analysis
+from ..split.cuts.ordering import Partition
+from ..split.plan.bound import lower_bound
+from ..split.plan.branches import is_the_best
+from ..split.plan.candidate import Candidate
+from ..split.plan.goal import ASSUMED_FLOPS, heaviest_stage, link_loads
+from ..units import first_few, format_flops
+from .page import plan_html, plan_page
+from .table import Outline, PlanFigures, PlannedCut, PlannedPart, headline, html_text, plan_table
 
 _OUTLINE_POINTS = 600
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(PlanFigures):
+    """The chosen cuts. It prints as a table, and shows as a picture in a notebook.
+
+    Attributes:
+        model: The model's name.
+        size: The bytes of the model's nodes and weights.
+        balance: What was evened out: ``"size"``, ``"flops"`` or ``"time"``.
+        parts: A `PlannedPart` for each part, in running order.
+        boundaries: For each cut, the names of the tensors that cross it, the main one first.
+        heaviest: The heaviest part's load, over its speed and with its links. It is in bytes, FLOPs
+            or seconds, as `balance` says.
+        lower_bound: A load that the heaviest part reaches in every plan of as many parts.
+        held_by: The node or weight that keeps the lower bound above an even share, or None.
+        speedup: The predicted throughput of the pipeline, over the model's on a device of speed 1.
+        input_shapes: The shapes at which costs and memory were estimated.
+        rewrites: A sentence for each change that was made to the model's nodes.
+        notes: Sentences on what the plan assumed, and on what would improve it.
+        outline: The running totals that the picture draws. Its layout may change.
+        cuts: A `PlannedCut` for each cut.
+        context: For a decoder, the tokens at which memory was estimated. Otherwise None.
+        proven_best: Whether no order of the same nodes has a plan that is over 0.1% lighter.
+        accelerator_share: In a plan for an accelerator, the share of the FLOPs that it runs.
+            Otherwise None.
+        estimate_for: The device that memory was estimated for: ``"cpu"`` or ``"cuda"``.
+        companions: The tokenizer, config and licence files that are copied with the parts.
+        left_behind: The other files and subfolders in the model's folder.
+    """
+
+    def to_dict(self) -> dict[str, Any]:
+        """Convert the plan to what JSON can hold.
+
+        Returns:
+            The attributes and `gap`, but not the `outline`.
+        """
+        content = asdict(self) | {"gap": self.gap}
+        del content["outline"]
+        return content
+
+    def to_html(self, verification: object = None) -> str:
+        """Draw the plan in a page that needs no other file.
+
+        Args:
+            verification: A `Verification`, or any text, to show as the verdict.
+
+        Returns:
+            The page's HTML.
+        """
+        return plan_page(self, "NOT VERIFIED" if verification is None else str(verification))
+
+    def __str__(self) -> str:
+        return plan_table(self)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return f"<div><b>{html_text(headline(self))}</b>{plan_html(self)}</div>"
+
+
+def caveats(candidate: Candidate) -> Iterator[str]:
+    """Yield a note for the user on each assumption or shortfall of the chosen plan."""
+    goal, types, parts = candidate.goal, candidate.analysis.types, candidate.partition.contents
+    crossing = [name for contents in parts for name in contents.boundary if name in types]
+    if unranked := next((name for name in crossing if not types[name].ranked), None):
+        yield (
+            f"The rank of {unranked!r} is not known for every feed, so it is left undeclared. "
+            "onnxruntime accepts that; onnx.checker does not."
+        )
+    if len(parts) > 1 and (operators := candidate.analysis.inferred.taken_on_trust):
+        yield (
+            f"Nothing here can infer or run {first_few(operators, 3)}, so the shapes after it are "
+            "taken from the file: ranks always, and sizes if the model's inputs are static."
+        )
+    if goal.unsupported:
+        yield from goal.unsupported.notes
+    if goal.is_as_marked:
+        yield f"The cuts follow the file's own pipeline stages. {option('n_parts')} chooses others."
+    if goal.fix_dims:
+        yield from _left_open(candidate, crossing)
+    if goal.slice and goal.named_cuts is not None:
+        yield (
+            f"{option('slice', True)} divided nothing: named cuts fall between whole nodes. To "
+            f"slice, give {option('n_parts')} or a cap, and no {option('cut_points')}."
+        )
+    if goal.bandwidths and goal.balance == "flops":
+        yield (
+            f"To weigh the links, a device of speed 1 is assumed to do "
+            f"{format_flops(ASSUMED_FLOPS)}/s. Give each device's multiple with {option('speeds')}."
+        )
+    if goal.fill and len(parts) < (goal.devices or 0):
+        yield f"The model fits on the first {len(parts)} of the {goal.devices} devices."
+    if goal.max_memory and goal.external_data == "never":
+        yield (
+            "Embedded weights take up to twice their size while they load, beyond the estimated "
+            f"memory. Leave out {option('external_data', 'never')} to keep to the cap."
+        )
+
+
+def _left_open(candidate: Candidate, crossing: list[str]) -> Iterator[str]:
+    """Yield a note if an input, output or boundary tensor stays dynamic despite `fix_dims`."""
+    flow, types = candidate.analysis.flow, candidate.analysis.types
+    names = [n for n in (*flow.inputs, *crossing, *flow.declared_outputs) if n in types]
+    dynamic = list(dict.fromkeys(n for n in names if types[n].element and not types[n].is_static))
+    if dynamic and dynamic[0] in flow.inputs:
+        axes = [
+            dim.dim_param for dim in flow.declared_inputs[dynamic[0]].type.tensor_type.shape.dim
+        ]
+        missing = " or ".join(map(repr, filter(None, axes))) or "its free axes"
+        yield (
+            f"{dynamic[0]!r} stays open, since no size was given for {missing}. Give all sizes "
+            f"with {option('dims')}, or pass {option('inputs')}."
+        )
+    elif dynamic:
+        shown = first_few([repr(name) for name in dynamic], 1)
+        yield (
+            f"The shape of {shown} stays open: it depends on the data, on the branch "
+            "that an If takes, or on an operator whose sizes are not known."
+        )
 
 
 def summarise(candidate: Candidate, origin: ModelFolder | None = None) -> Plan:

@@ -18,15 +18,14 @@ import numpy as np
 
 from ..errors import InputError, RunError
 from ..folder.manifest import Manifest, PartEntry
-from ..inputs.plain import without_unwritten_rows
+from ..inputs.plain_steps import without_unwritten_rows
 from ..inputs.roles import Roles
 from ..ort.difference import arrays_in, difference, is_float
-from ..ort.ports import Port, element_of, numpy_type
 from ..ort.stage import Stage
-from ..ort.values import Values
+from ..ort.values import Port, Values, element_of, numpy_type
 from ..progress import phase
-from ..runtime.in_turn import Waiting, on_sample
-from ..runtime.routing import Request, Router
+from ..run.chain import Request, Router
+from ..run.in_turn import Waiting, on_sample
 
 _TRUE, _CHAINED = "true", "chained"
 """The names of the tracks through the original parts, and through the edited ones."""

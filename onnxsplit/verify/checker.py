@@ -14,36 +14,33 @@ from ..arguments import option, worded
 from ..errors import DeviceError, InputError, RunError, VerificationError
 from ..folder.checksums import checksums_of, damage, record
 from ..folder.manifest import Manifest
-from ..graph.flow import Flow
-from ..graph.interface import input_ports
-from ..graph.precision import half_tolerance
-from ..inputs.corrections import given_in
 from ..inputs.proofs import Proof
-from ..model.walk import every_node
+from ..inputs.roles import given_in
+from ..model.files.model import every_node
+from ..model.graph.flow import Flow, input_ports
+from ..model.graph.numerics import half_tolerance
 from ..ort.devices import CPU, CUDA, Device, count_gpus
 from ..ort.difference import BEYOND_ROUNDING, FINE_ROUNDING, OTHER_KERNELS
-from ..plan.goal import Goal
-from ..probe.workload import Workload
 from ..progress import in_background
-from ..rewrite.apply import REWRITERS
+from ..split.plan.goal import Goal
+from ..split.probe.workload import Workload
+from ..split.rewrite.apply import REWRITERS
 from .claims import (
     check_accelerators_parts,
     check_asked_sizes,
+    check_declarations,
+    check_genai_files,
     check_roles,
     check_sizes,
     check_wiring,
 )
-from .compare import CannotRun, Inconclusive, Mismatch
 from .contents import check_alone, check_contents
-from .declarations import check_declarations
-from .fixed_dims import as_it_was_split, check_fixed_shapes
 from .forests import FORESTS
-from .genai_files import check_genai_files
 from .outputs import OutputCheck
-from .runs import RejectedInputs, Runs, exact_settings
-from .seeding import has_random_nodes
+from .runs import RejectedInputs, Runs, exact_settings, has_random_nodes
+from .static_parts import as_it_was_split, check_fixed_shapes
 from .steps import StepsCheck
-from .verdict import CONTENTS, STEPS, Check, Verification
+from .verdict import CONTENTS, STEPS, CannotRun, Check, Inconclusive, Mismatch, Verification
 
 _STEPS_IN_DEFAULT_SESSIONS_UP_TO = 2**30
 """The bytes of the largest model whose steps are first tried in default sessions.

@@ -1,25 +1,32 @@
-"""Checking what a manifest claims about the parts, since whoever runs the folder relies on it.
+"""Checking what a manifest, the parts' ports and genai's files claim, since others rely on it.
 
 Each check raises VerificationError if a claim is false.
 """
 
+import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from ..cuts.unsupported import Unsupported
-from ..errors import VerificationError
+import numpy as np
+
+from ..errors import RunError, VerificationError
 from ..folder.manifest import Manifest, PartEntry, Skeleton, real_path
-from ..graph.operators import SHAPE_READERS
-from ..inputs.initial import empty_shape
+from ..inputs.plain_steps import empty_shape
 from ..inputs.roles import DATA, Roles
-from ..model.model import Model, weight_name
-from ..model.walk import every_node, names_read
+from ..model.files.companions import GENAI_CONFIG, POSITIONS_STAGE
+from ..model.files.model import Model, every_node, names_read, weight_name
+from ..model.graph.operators import SHAPE_READERS
+from ..ort.devices import CPU
 from ..ort.feeds import Feeds
-from ..ort.ports import Port
-from ..ort.values import shape_of
-from ..parts.read import read_part
-from ..rewrite.fix_dims import FixDims
+from ..ort.sessions import Settings
+from ..ort.stage import Stage
+from ..ort.values import Port, Values, element_of, numpy_type, shape_of
+from ..split.cuts.unsupported import Unsupported
+from ..split.parts.stored import read_part
+from ..split.rewrite.fix_dims import FixDims
 
 _OF_A_ROLE = ("kind", "output", "batch", "tokens", "past", "window", "additive", "limit")
 
@@ -148,3 +155,77 @@ def _names(ports: Sequence[Port]) -> set[str]:
 
 def _false(claim: str) -> NoReturn:
     raise VerificationError(f"the manifest says that {claim}")
+
+
+class Contradicted(Exception):
+    """A tensor that crosses a cut with another shape than is declared for it."""
+
+    def __init__(self, name: str, rank_holds: bool) -> None:
+        super().__init__(name)
+        self.name, self.rank_holds = name, rank_holds
+
+
+def check_declarations(manifest: Manifest, index: int, feeds: Feeds, inputs: Values) -> None:
+    """Raise Contradicted if a tensor that part `index` gets from another is not as declared.
+
+    `feeds` is the sample, and `inputs` what the part is about to read. An axis that shares its
+    name with an axis of the model's inputs must have that axis's size in the sample.
+    """
+    named_sizes = defaultdict(set)
+    for port in manifest.inputs:
+        if port.shape and port.name in feeds:
+            for dim, size in zip(port.shape, shape_of(feeds[port.name]), strict=True):
+                named_sizes[dim].add(size)
+    given = {port.name for port in manifest.inputs}
+    for port in manifest.parts[index].inputs:
+        if port.shape is None or port.name in given:
+            continue
+        shape = shape_of(inputs[port.name])
+        if len(shape) != len(port.shape):
+            raise Contradicted(port.name, rank_holds=False)
+        for dim, size in zip(port.shape, shape, strict=True):
+            declared = named_sizes.get(dim, {size}) if isinstance(dim, str) else {dim}
+            if dim is not None and declared != {size}:
+                raise Contradicted(port.name, rank_holds=True)
+
+
+def check_genai_files(folder: Path, manifest: Manifest) -> None:
+    """Raise VerificationError unless genai's config chains the parts, after any positions' model.
+
+    The rest of the config is the user's to tune. A file that is missing is reported elsewhere.
+    """
+    if GENAI_CONFIG not in manifest.extra_files or not (folder / GENAI_CONFIG).is_file():
+        return
+    try:
+        (pipeline,) = json.loads((folder / GENAI_CONFIG).read_bytes())["model"]["decoder"][
+            "pipeline"
+        ]
+        stages = [(s["filename"], s["inputs"], s["outputs"]) for s in pipeline.values()]
+        if POSITIONS_STAGE in manifest.extra_files:
+            name, (plain,), (repeated,) = stages.pop(0)
+            if name != POSITIONS_STAGE:
+                raise ValueError
+            _check_positions(folder, manifest, plain, repeated)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        stages = []
+    parts = [
+        (part.files[0], [port.name for port in part.inputs], [port.name for port in part.outputs])
+        for part in manifest.parts
+    ]
+    if stages != parts:
+        raise VerificationError(f"the pipeline in {GENAI_CONFIG!r} does not chain these parts")
+
+
+def _check_positions(folder: Path, manifest: Manifest, plain: str, repeated: Any) -> None:
+    """Raise VerificationError unless the positions' model repeats its input along a first axis."""
+    port = {port.name: port for port in manifest.inputs}[repeated]
+    count = next((size for size in (port.shape or ())[:1] if isinstance(size, int)), 3)
+    positions = np.arange(10, dtype=numpy_type(element_of(port.type) or "")).reshape(2, 5)
+    try:
+        path, settings = folder / POSITIONS_STAGE, Settings(exact=True, threads=1)
+        with closing(Stage(path, repr(POSITIONS_STAGE), CPU, settings)) as stage:
+            made = stage.run_to_host({plain: positions}).get(repeated, ())
+    except RunError as error:
+        raise VerificationError(str(error)) from error
+    if not np.array_equal(made, [positions] * count):
+        raise VerificationError(f"{POSITIONS_STAGE!r} does not repeat each token's position")

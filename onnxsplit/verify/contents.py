@@ -10,17 +10,16 @@ from typing import Any
 
 from ..errors import InputError, VerificationError
 from ..folder.manifest import Manifest, PartEntry
-from ..graph.flow import Flow
-from ..graph.interface import input_ports, output_ports
-from ..graph.task_constants import item_name
-from ..model.contexts import context_names, context_nodes
-from ..model.equality import difference
-from ..model.model import Item, Model, function_id
-from ..model.payload import FileRange
-from ..parts.build import Part
-from ..parts.merge import merge_parts
-from ..parts.read import read_part
+from ..model.files.data_files import context_names, context_nodes
+from ..model.files.equality import difference
+from ..model.files.model import Item, Model, function_id
+from ..model.files.payloads import FileRange
+from ..model.graph.flow import Flow, input_ports, output_ports
+from ..model.graph.part_contents import item_name
 from ..progress import Advance, phase
+from ..split.parts.merging import merge_parts
+from ..split.parts.stored import read_part
+from ..split.parts.writer import Part
 from .claims import check_part, check_sizes, check_wiring
 from .equivalence import Equivalence
 

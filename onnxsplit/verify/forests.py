@@ -14,22 +14,19 @@ from functools import partial
 import numpy as np
 from onnx import ModelProto, NodeProto, helper
 
-from ..errors import RunError, VerificationError
-from ..graph.arithmetic import Array
-from ..limits import MAX_SAMPLE_BYTES
-from ..model.lists import loaded
-from ..model.model import Weight, copy_of
-from ..model.read import make_item
-from ..model.store import Store
-from ..model.tensors import to_array
-from ..model.write import encode_mapped
+from ..errors import MAX_SAMPLE_BYTES, RunError, VerificationError
+from ..model.files.model import Weight, copy_of
+from ..model.files.read import make_item
+from ..model.files.store import Store, loaded, to_array
+from ..model.files.write import encode_mapped
+from ..model.graph.arithmetic import Array
 from ..ort.devices import CPU
 from ..ort.difference import FINE_ROUNDING
 from ..ort.sessions import Settings
 from ..ort.stage import Stage
 from ..ort.values import Values
-from .compare import Mismatch, largest_error
 from .origins import Body, Value
+from .verdict import Mismatch, largest_error
 
 FORESTS = {"TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"}
 HIT_RATES = {"nodes_hitrates", "nodes_hitrates_as_tensor"}

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from onnx import AttributeProto, FunctionProto, NodeProto
 
-from ..graph.flow import Flow
-from ..graph.known import opsets_of
-from ..limits import MAX_NODES
-from ..model.model import FunctionId, Model, Weight, called_id, standard, weight_name
+from ..errors import MAX_NODES
+from ..model.files.model import FunctionId, Model, Weight, called_id, standard, weight_name
+from ..model.graph.arithmetic import opsets_of
+from ..model.graph.flow import Flow
 
 _HANDED_ON = re.compile(r".*/handed_*", re.DOTALL)
 """The names of the values between an opened If's pieces. A match says only where to look."""

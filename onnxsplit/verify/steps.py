@@ -16,11 +16,8 @@ import numpy as np
 
 from ..errors import InputError, RunError
 from ..folder.manifest import ROLES_VERSION, Manifest
-from ..independence.prove import Prover
-from ..inputs.corrections import Corrections
-from ..inputs.initial import initial_values
 from ..inputs.made_up import MadeUpText
-from ..inputs.plain import without_unwritten_rows
+from ..inputs.plain_steps import initial_values, without_unwritten_rows
 from ..inputs.proofs import (
     CHUNKS,
     DECODE_BATCHES,
@@ -32,23 +29,23 @@ from ..inputs.proofs import (
     Proof,
     odd_axes,
 )
-from ..inputs.roles import APPENDED_CACHE, FIXED, Roles
+from ..inputs.roles import APPENDED_CACHE, FIXED, Corrections, Roles
+from ..model.independence.prove import Prover
 from ..ort.devices import CPU, Device
 from ..ort.difference import bytes_in, says_something
 from ..ort.feeds import Feeds
 from ..ort.sessions import Settings
 from ..ort.values import Values, shape_of
-from ..probe.samples import shapes_of
 from ..progress import in_background, phase
-from ..runtime.batches import Run, try_rows
-from ..runtime.comparison import NoTrial, compared
-from ..runtime.decoder.prefill import Decoder
-from ..runtime.decoder.sequence import CachedSequence
-from ..runtime.decoder.trials import try_batch, try_chunks, try_rewind
-from ..runtime.engine import Engine
-from ..runtime.proving import Proofs, Trial, checked
-from .compare import CannotRun, Inconclusive, Mismatch, largest_error
+from ..run.decoder.prefill import Decoder
+from ..run.decoder.sequence import CachedSequence
+from ..run.decoder.trials import try_batch, try_chunks, try_rewind
+from ..run.engine import Engine
+from ..run.micro_batches import Run, try_rows
+from ..run.proving import NoTrial, Proofs, Trial, checked, compared
+from ..split.probe.samples import shapes_of
 from .runs import Reference, Runs, fault_of
+from .verdict import CannotRun, Inconclusive, Mismatch, largest_error
 
 _UNLIKE, _COINCIDING, _ONE_BY_ONE = (5, 1, 1), (2, 1), (1, 1, 1)
 """The number of tokens in each step of a loop.

@@ -11,11 +11,11 @@ import pytest
 import onnxsplit
 from onnxsplit import InfeasibleError, InputError, RunError, VerificationError, load
 from onnxsplit.api import load as load_module
-from onnxsplit.model.payload import FileRange
+from onnxsplit.model.files.payloads import FileRange
 
 from ..models.awkward import CASES
 from ..models.decoder import causal_decoder, fused_decoder, in_float16
-from ..runtime.crowd import decode_batches, together, users_of
+from ..run.crowd import decode_batches, together, users_of
 from ..support import as_written, assert_same, feeds_of, normal, parse, saved, session, snapshot
 
 THREE = ["cpu"] * 3

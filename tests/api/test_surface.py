@@ -9,7 +9,7 @@ import typing
 import pytest
 
 import onnxsplit
-from onnxsplit.plan.options import Options
+from onnxsplit.split.plan.goal import Options
 
 from ..support import ROOT
 

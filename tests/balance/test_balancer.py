@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxsplit.balance.balancer import Limit, best_cuts, fewest_parts, least_max_load
-from onnxsplit.balance.load import AS_LIGHT, Load
+from onnxsplit.split.balance.balancer import Limit, best_cuts, fewest_parts, least_max_load
+from onnxsplit.split.balance.loads import AS_LIGHT, Load
 
 amounts = st.integers(0, 30)
 

@@ -7,11 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxsplit.balance import links
-from onnxsplit.balance.balancer import Limit
-from onnxsplit.balance.fill import fullest_cuts
-from onnxsplit.balance.links import Links, Transfers, best_cuts_with_links
-from onnxsplit.balance.load import Load
+from onnxsplit.split.balance import links
+from onnxsplit.split.balance.balancer import Limit, fullest_cuts
+from onnxsplit.split.balance.links import Links, Transfers, best_cuts_with_links
+from onnxsplit.split.balance.loads import Load
 
 from .test_balancer import all_plans, amounts, fits, loads
 

@@ -13,7 +13,7 @@ import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
-from onnxsplit.model import wire
+from onnxsplit.model.files import wire
 
 from ..support import feeds_of, link, normal, parse, python, saved
 

@@ -105,7 +105,7 @@ def test_an_error_after_the_parts_are_written_is_not_status_2(cli, chain, monkey
     def disk_full(path, page):
         raise OSError(28, "No space left on device", str(path))
 
-    monkeypatch.setattr("onnxsplit.cli.results.write_report", disk_full)
+    monkeypatch.setattr("onnxsplit.cli.commands.write_report", disk_full)
     status, _, error = cli(chain, "-n", 2, "-o", "out", "--report", "r.html")
     assert status == 4 and "was written" in error and cli("verify", "out")[0] == 0
 

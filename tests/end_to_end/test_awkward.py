@@ -7,12 +7,11 @@ import onnx
 import pytest
 
 from onnxsplit import Pipeline, merge_folder, split_to_folder, verify_folder
-from onnxsplit.cuts.ordering import Orderings
-from onnxsplit.cuts.partition import Partition
-from onnxsplit.model.read import read_model
-from onnxsplit.model.write import to_proto
-from onnxsplit.parts.build import build_parts
-from onnxsplit.probe.workload import Workload
+from onnxsplit.model.files.read import read_model
+from onnxsplit.model.files.write import to_proto
+from onnxsplit.split.cuts.ordering import Orderings, Partition
+from onnxsplit.split.parts.writer import build_parts
+from onnxsplit.split.probe.workload import Workload
 
 from ..models.awkward import CASES
 from ..support import (

@@ -15,7 +15,7 @@ from onnxsplit import InputError, Pipeline, split_to_folder
 
 from ..models.decoder import step_feeds
 from ..models.families import FAMILIES, WINDOW, WORDS
-from ..runtime.crowd import decode_batches
+from ..run.crowd import decode_batches
 from ..support import ROOT, assert_same, held_up, session
 
 if "ONNXSPLIT_FAMILIES" not in os.environ:

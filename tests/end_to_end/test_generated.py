@@ -7,8 +7,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from onnxsplit import InfeasibleError, plan_split, split_onnx
-from onnxsplit.model.read import read_model
-from onnxsplit.model.write import to_proto
+from onnxsplit.model.files.read import read_model
+from onnxsplit.model.files.write import to_proto
 
 from ..models.awkward import shuffle_nodes
 from ..models.net import FLOAT, LOCAL, WIDTH, Net

@@ -15,7 +15,7 @@ from onnxsplit import Pipeline, split_to_folder
 
 from ..models.decoder import step_feeds
 from ..models.optimum import FAMILIES, WORDS
-from ..runtime.crowd import decode_batches
+from ..run.crowd import decode_batches
 from ..support import assert_same, count_runs, held_up, session
 
 if "ONNXSPLIT_OPTIMUM" not in os.environ:

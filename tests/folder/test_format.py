@@ -12,7 +12,7 @@ import pytest
 
 from onnxsplit import Pipeline, export_folder, merge_folder, verify_folder
 from onnxsplit.folder.manifest import FORMAT_VERSION
-from onnxsplit.rewrite.apply import REWRITERS
+from onnxsplit.split.rewrite.apply import REWRITERS
 
 from ..models.decoder import greedy_steps, step_feeds
 from ..support import ROOT, assert_same, feeds_of, python, run_model

@@ -8,11 +8,11 @@ import pytest
 from onnx import numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
-from onnxsplit.graph.agreement import ALWAYS_AGREED, PARTLY_AGREED
-from onnxsplit.graph.arithmetic import OPERATORS, evaluate
-from onnxsplit.graph.value_type import value_type
-from onnxsplit.model.read import read_model
-from onnxsplit.probe.workload import Workload
+from onnxsplit.model.files.read import read_model
+from onnxsplit.model.graph.agreement import ALWAYS_AGREED, PARTLY_AGREED
+from onnxsplit.model.graph.arithmetic import OPERATORS, evaluate
+from onnxsplit.model.graph.value_type import value_type
+from onnxsplit.split.probe.workload import Workload
 
 from ..models.backend import node_cases
 from ..models.operators import RECIPES, draw_model

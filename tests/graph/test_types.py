@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 from onnxsplit import merge_folder, split_onnx, split_to_folder
-from onnxsplit.model.read import read_model
-from onnxsplit.probe.workload import Workload
+from onnxsplit.model.files.read import read_model
+from onnxsplit.split.probe.workload import Workload
 
 from .. import support
 from ..support import assert_chain_equals, default_session, normal, parse, passes_checker, run_parts

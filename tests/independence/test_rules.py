@@ -6,10 +6,10 @@ No trial is involved. Each case makes `x` from the embeddings `e`, in a causal d
 import numpy as np
 import pytest
 
-from onnxsplit.graph.flow import Flow
-from onnxsplit.independence.formulas import Variable, formula, quotient
-from onnxsplit.model.read import read_model
-from onnxsplit.probe.workload import Workload
+from onnxsplit.model.files.read import read_model
+from onnxsplit.model.graph.flow import Flow
+from onnxsplit.model.independence.pieces import Variable, formula, quotient
+from onnxsplit.split.probe.workload import Workload
 
 from ..models import stateful
 from ..support import normal, parse, session

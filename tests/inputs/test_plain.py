@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from onnxsplit import InputError, inspect_model
-from onnxsplit.inputs.initial import initial_values
 from onnxsplit.inputs.made_up import MadeUpText
-from onnxsplit.inputs.plain import first_not_plain, plain_like
+from onnxsplit.inputs.plain_steps import first_not_plain, initial_values, plain_like
 from onnxsplit.inputs.roles import Role, Roles, StepSize
 
 from ..models import stateful

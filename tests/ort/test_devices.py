@@ -10,10 +10,10 @@ import pytest
 from onnxsplit import DeviceError, Pipeline, split_to_folder, verify_folder
 from onnxsplit.ort import devices, sessions
 from onnxsplit.ort.stage import Stage
-from onnxsplit.runtime.placement import open_chain
+from onnxsplit.run.placement import open_chain
 
 from ..models.decoder import causal_decoder, fused_decoder, greedy_steps, tiny_decoder
-from ..runtime.crowd import decode_batches, mill_about
+from ..run.crowd import decode_batches, mill_about
 from ..support import assert_same, feeds_of, normal, parse, run_model, session
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from onnxsplit import InputError, Pipeline, RunError, export_folder, split_to_folder
 from onnxsplit.folder.manifest import open_folder
-from onnxsplit.ort import cuda_kernels
+from onnxsplit.ort import sessions as cuda_kernels
 
 from ..models.attention import attention_twice, prepacked
 from ..models.decoder import fused_decoder, in_float16

@@ -3,10 +3,10 @@
 import onnx
 import pytest
 
-from onnxsplit.model import wire
-from onnxsplit.model.model import copy_of
-from onnxsplit.model.payload import InMemory
-from onnxsplit.model.store import Content, Store
+from onnxsplit.model.files import wire
+from onnxsplit.model.files.model import copy_of
+from onnxsplit.model.files.payloads import InMemory
+from onnxsplit.model.files.store import Content, Store
 
 from ..support import normal, parse, run_model, session
 

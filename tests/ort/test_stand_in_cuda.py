@@ -29,9 +29,9 @@ from onnxsplit import (
     split_to_folder,
     verify_folder,
 )
-from onnxsplit.cuts.memory import CUDA_CONTEXT
 from onnxsplit.ort import sessions
 from onnxsplit.ort.devices import CPU_PROVIDER, parse_device
+from onnxsplit.split.cuts.memory import CUDA_CONTEXT
 
 from ..models.attention import attention_twice, prepacked
 from ..models.decoder import (
@@ -44,9 +44,9 @@ from ..models.decoder import (
     tiny_decoder,
 )
 from ..models.large import Builder, fused_transformer
-from ..runtime.crowd import decode_batches
-from ..runtime.soak import WIDTH, copying_parts, feeds_for, soak
-from ..runtime.test_under_load import FORK, PAST
+from ..run.crowd import decode_batches
+from ..run.soak import WIDTH, copying_parts, feeds_for, soak
+from ..run.test_under_load import FORK, PAST
 from ..support import ROOT, held_up, normal, parse, python, saved, wait_until_idle
 
 if "STAND_IN_SYNC_US" not in os.environ:
@@ -332,7 +332,7 @@ def test_timed_runs_of_an_inner_part_touch_no_host_memory(cuda, tmp_path, monkey
         copied.append(moved(cuda))
         return [[1.0]]
 
-    monkeypatch.setattr("onnxsplit.plan.timing_loop.time_alternately", run_once)
+    monkeypatch.setattr("onnxsplit.split.plan.timing_loop.time_alternately", run_once)
     plan_split(layers(3, tmp_path / "m.onnx"), 3, balance="time", providers="cuda")
     assert copied[:3] == [{(HOST, 0): 4096}, {}, {(0, HOST): 4096}]
 

@@ -23,7 +23,7 @@ from onnxsplit import (
     verify_folder,
 )
 from onnxsplit.folder.manifest import open_folder
-from onnxsplit.parts.roles import roles_from_parts
+from onnxsplit.split.parts.merging import roles_from_parts
 
 from ..export.test_gpus import runner
 from ..models.awkward import CASES

@@ -19,7 +19,7 @@ from onnxsplit import (
     split_to_folder,
     verify_folder,
 )
-from onnxsplit.runtime.placement import one_for_each_part
+from onnxsplit.run.placement import one_for_each_part
 
 from ..support import assert_same, normal, parse, part_files, python, run_model, saved, session
 

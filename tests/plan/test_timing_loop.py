@@ -2,11 +2,11 @@
 
 import pytest
 
-from onnxsplit.model.read import read_model
-from onnxsplit.plan.goal import Goal
-from onnxsplit.plan.planner import choose_plan
-from onnxsplit.plan.timing_loop import correct_until_even
-from onnxsplit.probe.workload import Workload
+from onnxsplit.model.files.read import read_model
+from onnxsplit.split.plan.goal import Goal
+from onnxsplit.split.plan.planner import choose_plan
+from onnxsplit.split.plan.timing_loop import correct_until_even
+from onnxsplit.split.probe.workload import Workload
 
 
 def test_measured_parts_correct_a_profile_that_misleads(chain):

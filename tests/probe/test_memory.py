@@ -12,10 +12,11 @@ from onnxsplit import (
     plan_split,
     split_to_folder,
 )
-from onnxsplit.graph.flow import Flow
-from onnxsplit.model.read import read_model
+from onnxsplit.model.files.read import read_model
+from onnxsplit.model.graph.flow import Flow
 from onnxsplit.ort.stage import Stage
-from onnxsplit.probe import host_memory, sampler
+from onnxsplit.split.probe import host_memory
+from onnxsplit.split.probe import samples as sampler
 
 from ..support import normal, parse, python
 
@@ -99,7 +100,7 @@ def test_further_samples_and_trials_keep_within_the_free_memory(tmp_path, monkey
 
 def test_timing_takes_a_smaller_sample_if_the_plans_does_not_fit(tmp_path, monkeypatch, fed):
     with_free(monkeypatch, 100e6)
-    monkeypatch.setattr("onnxsplit.plan.timing_loop._SECONDS_A_PART", 0.01)
+    monkeypatch.setattr("onnxsplit.split.plan.timing_loop._SECONDS_A_PART", 0.01)
     split_to_folder(latent_model(), tmp_path / "out", 2, balance="time", verify=False)
     bench_folder(tmp_path / "out", latent_model(), seconds=0.01)
     assert set(fed) == {(1, 4, 32, 32)}

@@ -14,8 +14,8 @@ from onnxsplit import (
     split_to_folder,
     verify_folder,
 )
-from onnxsplit.graph.interface import port_of
-from onnxsplit.rewrite import fix_dims
+from onnxsplit.model.graph.flow import port_of
+from onnxsplit.split.rewrite import fix_dims
 
 from ..support import assert_chain_equals, default_session, normal, parse, run_model, run_parts
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxsplit import VerificationError, plan_split, split_onnx, split_to_folder
-from onnxsplit.rewrite.trees import Trees
+from onnxsplit.split.rewrite.forest import Trees
 
 from ..support import (
     assert_chain_equals,

@@ -12,12 +12,11 @@ from hypothesis import strategies as st
 from onnx import helper
 
 from onnxsplit import plan_split, split_onnx, split_to_folder, verify_folder
-from onnxsplit.model.read import read_model
-from onnxsplit.probe.workload import Workload
+from onnxsplit.model.files.read import read_model
 from onnxsplit.progress import Observer, observing
-from onnxsplit.rewrite.apply import apply_rewrites
-from onnxsplit.rewrite.duplicates import DuplicateFinder
-from onnxsplit.rewrite.records import Rewrite
+from onnxsplit.split.probe.workload import Workload
+from onnxsplit.split.rewrite.apply import apply_rewrites
+from onnxsplit.split.rewrite.rewriter import DuplicateFinder, Rewrite
 
 from ..models.net import LOCAL, Net
 from ..support import assert_chain_equals, normal, parse, passes_checker, saved

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
 from onnxsplit import InfeasibleError, plan_split, split_onnx, split_to_folder, verify_folder
-from onnxsplit.model.read import read_model
-from onnxsplit.model.write import to_proto
-from onnxsplit.probe.workload import Workload
-from onnxsplit.rewrite.apply import apply_rewrites, divider_of
-from onnxsplit.rewrite.duplicates import DuplicateFinder
-from onnxsplit.rewrite.editor import Editor
+from onnxsplit.model.files.read import read_model
+from onnxsplit.model.files.write import to_proto
+from onnxsplit.split.probe.workload import Workload
+from onnxsplit.split.rewrite.apply import apply_rewrites, divider_of
+from onnxsplit.split.rewrite.editor import Editor
+from onnxsplit.split.rewrite.rewriter import DuplicateFinder
 
 from ..support import (
     assert_chain_equals,

@@ -10,10 +10,10 @@ import pytest
 from onnx import helper, numpy_helper
 
 from onnxsplit import VerificationError, split_to_folder, verify_folder
-from onnxsplit.graph import types
-from onnxsplit.graph.value_type import ValueType
+from onnxsplit.model.graph import types
+from onnxsplit.model.graph.value_type import ValueType
 from onnxsplit.verify import outputs
-from onnxsplit.verify.compare import Mismatch
+from onnxsplit.verify.verdict import Mismatch
 
 from .. import support
 from ..support import assert_chain_equals, normal, parse, python, saved

@@ -10,9 +10,12 @@ import pytest
 from onnx import helper, numpy_helper
 
 from onnxsplit import VerificationError, split_to_folder, verify_folder
-from onnxsplit.model.payload import Strided
-from onnxsplit.rewrite import apply, constant_slices, dedupe, duplicates, forest, strip, trees
-from onnxsplit.rewrite.editor import Editor
+from onnxsplit.model.files.payloads import Strided
+from onnxsplit.split.rewrite import apply, dedupe, forest, strip
+from onnxsplit.split.rewrite import forest as trees
+from onnxsplit.split.rewrite import rewriter as duplicates
+from onnxsplit.split.rewrite import slices as constant_slices
+from onnxsplit.split.rewrite.editor import Editor
 
 from ..rewrite.test_forests import stumps, voting_stumps
 from ..support import ROOT, normal, parse, saved

@@ -10,7 +10,7 @@ import pytest
 
 from onnxsplit import InputError, bench_folder, split_to_folder, verify_folder
 from onnxsplit.ort.stage import Stage
-from onnxsplit.runtime.decoder.forward import Forward
+from onnxsplit.run.decoder.forward import Forward
 
 from ..models import stateful
 from ..models.decoder import fused_decoder

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 from onnxsplit import VerificationError, split_to_folder, verify_folder
-from onnxsplit.verify.compare import Inconclusive, Mismatch, largest_error
+from onnxsplit.verify.verdict import Inconclusive, Mismatch, largest_error
 
 from ..support import assert_chain_equals, custom_ops_library, normal, parse, saved
 

@@ -1,8 +1,0 @@
-"""The exit statuses."""
-
-DONE = 0
-DIFFERENT = 1
-BAD_INPUT = 2
-NOT_CHECKED = 3
-UNFORESEEN = 4
-INTERRUPTED = 130

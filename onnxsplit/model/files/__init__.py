@@ -1,0 +1,1 @@
+"""Reading and writing ONNX files without loading their weights."""

@@ -1,0 +1,166 @@
+"""What a task needs as it runs: its FLOPs and, for fused attention, memory and CUDA kernels."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from onnx import NodeProto, TensorProto
+
+from ...ort.sessions import EFFICIENT_ATTENTION, ONE_GPU_KERNELS, PREPACKED_MATMUL, XQA
+from ..files.model import Model, all_nodes, attribute, every_node
+from .flow import Flow
+from .part_contents import TaskConstants
+from .value_type import Shape, ValueType
+
+PAST_PLACES = {"Attention": 4, "GroupQueryAttention": 3, "MultiHeadAttention": 6, "QAttention": 8}
+"""The operators of fused attention, and the operand in which each takes earlier keys."""
+_TAKE_XQA = ("GroupQueryAttention", "PagedAttention")
+_WIDEST_HEADS: Mapping[int, int] = {
+    TensorProto.FLOAT: 64,
+    TensorProto.FLOAT16: 128,
+    TensorProto.BFLOAT16: 128,
+}
+"""The widest heads for which memory-efficient attention keeps within 48 KiB of shared memory."""
+
+_FREE = {"Shape", "Size", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Dropout"}
+_PICKERS = {"Gather", "GatherBlockQuantized", "GatherElements", "GatherND", "Slice"}
+_MATMULS = {
+    *("DynamicQuantizeMatMul", "FusedMatMul", "MatMul", "MatMulBnb4", "MatMulInteger"),
+    *("MatMulIntegerToFloat", "MatMulNBits", "QLinearMatMul", "FusedGemm", "Gemm", "QGemm"),
+}
+_KERNEL_PLACES = {
+    **dict.fromkeys(["Conv", "ConvInteger", "FusedConv", "NhwcConv", "NhwcFusedConv"], 1),
+    "QLinearConv": 3,
+}
+_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4, "DynamicQuantizeLSTM": 4}
+_COUNTED = {*_MATMULS, *_KERNEL_PLACES, *_GATES, *PAST_PLACES, "ConvTranspose", "Einsum"}
+_SOFTMAX = 8
+"""The cost of a score within fused attention: the bytes that a Softmax would read and write."""
+
+
+def key_count(node: NodeProto, operands: Sequence[Shape]) -> int:
+    """Return the number of keys, past and new, that each query of a fused attention meets."""
+    padded = [*operands, *[()] * 9]
+    query, key, past = padded[0], padded[1], padded[PAST_PLACES[node.op_type]]
+    keys = query if len(key) < 3 else key  # packed with the query, or projected from it
+    new = keys[1] if len(keys) == 5 else math.prod(keys[-2:-1])
+    return new + (past[-2] if len(past) > 1 else 0)
+
+
+def score_count(node: NodeProto, shapes: Mapping[str, Shape]) -> int:
+    """Return the number of scores that a node holds if it is fused attention, and otherwise 0."""
+    if node.op_type not in PAST_PLACES or not node.output:
+        return 0
+    result = shapes.get(node.output[0], ())
+    queries = math.prod(result) // max(_head_size(node, result), 1)
+    return queries * key_count(node, [shapes.get(name, ()) for name in node.input])
+
+
+def cuda_kernels(
+    flow: Flow, tasks: Iterable[int], types: Mapping[str, ValueType], shapes: Mapping[str, Shape]
+) -> set[str]:
+    """Return the kernels that work on one GPU only, and that some of the `tasks` may use."""
+    return {kernel for task in tasks for kernel in _kernels_of(flow, task, types, shapes)}
+
+
+def prepacked_kernels(model: Model) -> set[str]:
+    """Return the kernel for weights in CUDA's own layout, if the model has any."""
+    products = (node for node in every_node(model) if node.op_type == "MatMulNBits")
+    is_prepacked = any(attribute(node, "weight_prepacked") for node in products)
+    return {PREPACKED_MATMUL} if is_prepacked else set()
+
+
+def _kernels_of(
+    flow: Flow, task: int, types: Mapping[str, ValueType], shapes: Mapping[str, Shape]
+) -> Iterator[str]:
+    node, op = flow.nodes[task], flow.ops[task]
+    if task in flow.control_flow or (flow.functions.items and flow.functions.called_by(node)):
+        bodies = [inner for item in flow.model.functions for inner in item.proto.node]
+        if any(inner.op_type.endswith("Attention") for inner in all_nodes([node, *bodies])):
+            yield from ONE_GPU_KERNELS  # the sizes in a body are not at hand
+    elif op.endswith("Attention") or _weighs_values(flow, task, shapes):
+        if op in _TAKE_XQA:
+            yield XQA
+        result = next(iter(node.output), "")
+        widest = _WIDEST_HEADS.get(types[result].element, 0) if result in types else 0
+        if _head_size(node, shapes.get(result, ())) > widest:
+            yield EFFICIENT_ATTENTION
+
+
+def _weighs_values(flow: Flow, task: int, shapes: Mapping[str, Shape]) -> bool:
+    """Tell whether a node is the last product of an attention, which a session may fuse."""
+    weights = flow.reads[task][0] if flow.ops[task] == "MatMul" and flow.reads[task] else ""
+    is_by_head = len(shapes.get(weights, ())) == 4
+    return is_by_head and weights in flow.producer and flow.ops[flow.producer[weights]] == "Softmax"
+
+
+def _head_size(node: NodeProto, result: Shape) -> int:
+    """Return the size of the heads in an attention's result, which may hold them side by side."""
+    heads = attribute(node, "num_heads") or attribute(node, "q_num_heads")
+    return math.prod(result[-1:]) // (int(heads) if heads and len(result) < 4 else 1)
+
+
+def estimate_flops(
+    flow: Flow, constants: TaskConstants, shapes: Mapping[str, Shape], sizes: Mapping[str, int]
+) -> list[float]:
+    """Return a cost for each node. Constants cost nothing, since onnxruntime folds them."""
+    costs, calls = [0.0] * len(flow.nodes), bool(flow.functions.items)
+    for task in flow.tasks:
+        op, writes = flow.ops[task], flow.writes[task]
+        if op in _FREE or not writes:
+            continue
+        if op in _COUNTED:
+            node = flow.nodes[task]
+            operands = [shapes.get(name, ()) for name in node.input[:]]
+            costs[task] = 2.0 * _multiply_adds(node, operands, shapes.get(writes[0], ()))
+            costs[task] += _SOFTMAX * score_count(node, shapes)
+        elif task in flow.control_flow or (calls and flow.functions.called_by(flow.nodes[task])):
+            # Assume that the body applies each of its weights once to each token or pixel.
+            data = [n for n in (*flow.reads[task], *writes) if n not in flow.constants]
+            convolves = any(
+                node.op_type in _KERNEL_PLACES for node in all_nodes([flow.nodes[task]])
+            )
+            uses = _tokens_or_pixels([shapes.get(name, ()) for name in data], convolves)
+            costs[task] = uses * constants.task_sizes[task] / 2
+        if not costs[task]:
+            for name in (*writes, *(writes if op in _PICKERS else flow.reads[task])):
+                costs[task] += sizes.get(name, 0)
+    return costs
+
+
+def _tokens_or_pixels(shapes: list[Shape], channels_first: bool) -> int:
+    """Estimate how many tokens, or else pixels or rows, a node works on, from its data's shapes."""
+    tokens = [shape[0] * shape[2 if channels_first else 1] for shape in shapes if len(shape) == 3]
+    pixels = [shape[0] * math.prod(shape[2:]) for shape in shapes if len(shape) > 3]
+    return min(tokens or pixels or [shape[0] for shape in shapes if shape], default=1)
+
+
+def _multiply_adds(node: NodeProto, operands: list[Shape], result: Shape) -> int:
+    """Count the multiply-adds of a node whose operator is in `_COUNTED`."""
+    op = node.op_type
+    if op in _MATMULS:
+        first = next(iter(operands), ())
+        inner = first[-2:-1] if node.attribute and attribute(node, "transA") else first[-1:]
+        return math.prod(result) * math.prod(inner)
+    first, second, *_ = padded = [*operands, *[()] * 9]
+    if op in _KERNEL_PLACES:
+        return math.prod(result) * math.prod(padded[_KERNEL_PLACES[op]][1:])
+    if op == "ConvTranspose":
+        return math.prod(first) * math.prod(second[1:])
+    if op in _GATES:
+        hidden, directions = int(attribute(node, "hidden_size", 0)), math.prod(second[:1])
+        width = math.prod(first[-1:]) + hidden
+        return math.prod(first[:-1]) * directions * _GATES[op] * hidden * width
+    if op == "Einsum":
+        terms = attribute(node, "equation", b"").decode().replace(" ", "").split("->")[0]
+        extents: dict[object, int] = {}
+        for term, shape in zip(terms.split(","), operands, strict=False):
+            before, _, after = term.partition("...")
+            extents.update(
+                zip(
+                    [*before, *range(len(shape) - len(before + after)), *after], shape, strict=False
+                )
+            )
+        return math.prod(extents.values())
+    # Attention: any projections, and then the scores and their weighted sum.
+    projections = math.prod(first[:-1]) * math.prod(second) if len(second) == 2 else 0
+    return projections + 2 * math.prod(result) * key_count(node, operands)
