@@ -1,7 +1,7 @@
 """Split an ONNX model into chained parts, prove that they equal it, and run them.
 
-The names in `__all__` are the public interface. The package has two wings: `split/` makes the parts,
-and `run/` runs them. To read the code, start at `api/split.py` or `api/pipeline.py`.
+The names in `__all__` are the public interface. The package has two wings: `split/` makes the
+parts, and `run/` runs them. To read the code, start at `api/split.py` or `api/pipeline.py`.
 docs/architecture.rst has the map.
 """
 

@@ -8,23 +8,18 @@ import networkx as nx
 from .support import ROOT
 
 PACKAGE = ROOT / "onnxsplit"
-LOOSE = ["errors", "limits", "progress", "units", "arguments", "runner"]
-FOLDERS = [
-    *(
-        "ort",
-        "inputs",
-        "folder",
-        "model",
-        "graph",
-        "roles",
-        "independence",
-        "balance",
-        "cuts",
-        "probe",
-        "rewrite",
-    ),
-    *("parts", "runtime", "plan", "verify", "export", "report", "api"),
+LOOSE = ["errors", "progress", "units", "arguments", "runner"]
+SHARED = [
+    "ort",
+    "inputs",
+    "folder",
+    "model/files",
+    "model/graph",
+    "model/roles",
+    "model/independence",
 ]
+SPLIT = [f"split/{name}" for name in ("balance", "cuts", "probe", "rewrite", "parts", "plan")]
+FOLDERS = [*SHARED, *SPLIT, "run", "verify", "export", "report", "api"]
 ORDER = [*LOOSE, *FOLDERS, "__init__", "cli", "__main__"]
 """From the bottom up. A module imports only from its own place and those before it."""
 
@@ -59,9 +54,28 @@ def imports():
     }
 
 
-def test_every_module_has_a_place_and_imports_only_from_below():
-    assert {module[0] for module in MODULES} == set(ORDER) and len(imports()) > 500
-    assert not {(a, b) for a, b, _ in imports() if ORDER.index(b[0]) > ORDER.index(a[0])}
+def place_of(module):
+    return ORDER.index("/".join(module[:2]) if module[0] in ("model", "split") else module[0])
+
+
+def test_every_module_imports_only_from_below():
+    assert len(imports()) > 500
+    assert not {(a, b) for a, b, _ in imports() if place_of(b) > place_of(a)}
+
+
+def test_neither_wing_imports_the_other():
+    assert not {(a, b) for a, b, _ in imports() if {a[0], b[0]} == {"split", "run"}}
+
+
+def test_the_wing_that_runs_knows_nothing_of_onnx():
+    graph = nx.DiGraph((a, b) for a, b, _ in imports())
+    needed = set().union(*(nx.descendants(graph, each) for each in graph if each[0] == "run"))
+    assert ("ort", "stage") in needed and "model" not in {module[0] for module in needed}
+
+
+def test_no_two_modules_share_a_name():
+    names = [module[-1] for module in MODULES if module[-1] != "__init__"]
+    assert len(names) == len(set(names))
 
 
 def test_no_imports_form_a_cycle():
@@ -71,8 +85,9 @@ def test_no_imports_form_a_cycle():
 
 def test_the_map_and_the_tests_follow_the_folders():
     page = (ROOT / "docs/architecture.rst").read_text()
-    assert re.findall(r"^``(\w+)/`` +[A-Z]", page, re.MULTILINE) == ["cli", *reversed(FOLDERS)]
-    assert all(any((ROOT / "tests" / name).glob("test_*.py")) for name in [*FOLDERS, "cli"])
+    assert re.findall(r"^``([\w/]+)/`` +[A-Z]", page, re.MULTILINE) == ["cli", *reversed(FOLDERS)]
+    tests = (ROOT / "tests" / name.rpartition("/")[2] for name in [*FOLDERS, "cli"])
+    assert all(any(folder.glob("test_*.py")) for folder in tests)
 
 
 def test_every_module_and_class_says_what_it_is():
@@ -99,7 +114,7 @@ def test_only_one_module_looks_for_the_words_that_tensors_are_named_with():
         is_a_search = isinstance(node, ast.Call) and getattr(node.func, "attr", "") in searches
         return node.args[:1] if is_a_search else []
 
-    assert {("roles", "names")} == {
+    assert {("model", "roles", "names")} == {
         module
         for module, tree in MODULES.items()
         for node in ast.walk(tree)

@@ -1,1 +1,1 @@
-"""One file for each public call."""
+"""The public calls, a file for each. Here the two wings meet: see `timer` and `opening`."""

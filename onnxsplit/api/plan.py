@@ -14,6 +14,7 @@ from ..model.files.model import Model
 from ..model.files.read import ModelSource, read_to_split
 from ..model.files.write import ExternalData
 from ..model.graph.flow import Flow, input_ports
+from ..ort.devices import cuda_works
 from ..ort.feeds import FeedSource
 from ..ort.sessions import Libraries
 from ..progress import showing_progress
@@ -165,6 +166,8 @@ def plan_model(source: Model, goal: Goal, workload: Workload) -> Planned:
     folder = genai.checked(source.folder, partial(genai.check_goal, goal, input_ports(source)))
     if folder and folder.genai_config and not folder.is_implied:
         goal = replace(goal, caches_may_cross=False)
+    if goal.machine == () and not workload.estimate_for:  # `providers` say only where to verify
+        workload = replace(workload, estimate_for="cuda" if cuda_works() else "cpu")
     original = workload.analyse(source)
     chosen = choose_plan(original, goal, workload, partial(timer, workload))
     folder = genai.checked(folder, lambda config: genai.check_cuts(chosen.partition))

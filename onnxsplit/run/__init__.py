@@ -1,1 +1,1 @@
-"""Running the parts that a manifest describes, as a pipeline."""
+"""The wing that runs the parts of a manifest. It needs onnxruntime, and not onnx."""

@@ -204,7 +204,7 @@ def _check_steps_on(device: Device, steps: StepsCheck, outputs: OutputCheck) -> 
     except Mismatch as error:
         if device.name in outputs.like_the_cpu and not has_random_nodes(outputs.model):
             return Check(STEPS, "failed", str(error))
-        return Check(STEPS, "not run", f"single runs there are unlike the CPU's too, and {error}")
+        return Check(STEPS, "not run", f"single runs there differ from the CPU's too, and {error}")
     except (Inconclusive, RunError, DeviceError) as error:
         return Check(STEPS, "not run", str(error))
 
@@ -217,7 +217,7 @@ def _check_steps(steps: StepsCheck, outputs: OutputCheck) -> Check:
         return Check(STEPS, "not run", str(error))
     except Mismatch as error:
         if outputs.unsteady or has_random_nodes(outputs.model):
-            return Check(STEPS, "not run", f"the model's runs are not alike, and {error}")
+            return Check(STEPS, "not run", f"the model's outputs vary from run to run, and {error}")
         return Check(STEPS, "failed", str(error))
     claim = steps.false_claim()
     return Check(STEPS, "failed", claim) if claim else Check(STEPS, "passed", match)

@@ -121,7 +121,7 @@ class Equivalence:
         if theirs is None or len(ours) < len(found):
             return "is not left out just where it is in the model" if theirs or ours else None
         if not all(self._same_input(theirs, value) for value in ours):
-            return "is another input than in the model"
+            return "is not the same input as in the model"
         if self._is_a_fixed_shape(theirs, ours[0]):
             return None
         if theirs.tensor is not None or any(value.tensor is not None for value in ours):

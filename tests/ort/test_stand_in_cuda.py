@@ -575,6 +575,18 @@ def with_free(cuda, *mib):
         ((29, 100, 100, 100), {"devices": ["cpu", "cuda:0"]}, [7, 0, 0, 0]),
         ((100, 100, 100, 100), {"devices": ["cuda:0", "cpu"]}, [11, 0, 0, 0]),
         ((33, 100, 100, 100), {"fill": True}, [8, 4, 0, 0]),
+        ((29, 100, 100, 100), {"devices": ["cpu", "cuda:0"], "fill": True}, [7, 0, 0, 0]),
+        ((100, 100, 100, 100), {"providers": "cpu"}, [3, 3, 3, 3]),
+        ((20, 100, 9, 9), {"devices": GPUS[:2], "max_memory": "2GB"}, [2, 10, 0, 0]),
+        (
+            (29, 9, 9, 9),
+            {"devices": ["cuda:0", "cpu"], "max_memory": ["2GB", "30MB"]},
+            [7, 0, 0, 0],
+        ),
+        ((20, 20, 20, 20), {"max_size": "10MB"}, [4, 2, 4, 2]),
+        ((100, 10, 9, 9), {"devices": GPUS[:2], "unsupported": "Erf"}, [10, 2, 0, 0]),
+        ((100, 100, 100, 100), {"unsupported": "Erf", "max_parts": 2}, [6, 6, 0, 0]),
+        ((26, 9, 9, 9), {"devices": ["cuda:0", "cpu"], "unsupported": "Erf"}, [6, 0, 0, 0]),
     ],
 )
 def test_load_follows_the_free_memory(cuda, tmp_path, free, options, held):
@@ -582,6 +594,12 @@ def test_load_follows_the_free_memory(cuda, tmp_path, free, options, held):
     with with_free(cuda, *free) as layers_held, load(path, **options) as pipe:
         assert layers_held() == held
         assert pipe.run(None, {"x0": normal(2, 1024)})[0].shape == (2, 1024)
+
+
+def test_a_single_node_that_can_be_divided_gets_all_gpus(cuda, tmp_path):
+    model = parse("g (float[n,1024] x) => (float[n,12288] y) { y = MatMul(x, w) }", w=(1024, 12288))
+    with with_free(cuda, 30, 30, 30, 30), load(model, slice=True) as pipe:
+        assert len(pipe.plan.parts) == 4
 
 
 def test_load_and_auto_say_how_much_is_lacking(cuda, cli, tmp_path):

@@ -209,7 +209,7 @@ def _place_after(
 def choose_plan(analysis: Analysis, goal: Goal, workload: Workload, timer: Timer) -> Candidate:
     """Return the candidate to carry out, or raise InfeasibleError."""
     plan = partial(_plan, analysis, workload=workload, timer=timer)
-    chosen = plan(goal) if goal.machine is None else fit_to_machine(plan, goal, analysis)
+    chosen = plan(goal) if goal.machine is None else fit_to_machine(plan, goal)
     _log_the_choice(chosen)
     return chosen
 

@@ -1,1 +1,1 @@
-"""Learning about a model by running it: sample inputs, onnxruntime's types, and profiles."""
+"""What a model is tried on: the caller's workload, made-up samples, and the memory for those."""

@@ -35,12 +35,12 @@ class Trees:
     def __init__(self, node: NodeProto, store: Store) -> None:
         self.arrays: dict[str, Array] = {}
         self._tensors = set()
-        for attribute in node.attribute:
-            if attribute.type == AttributeProto.TENSOR:
-                self._tensors.add(attribute.name)
-                self.arrays[attribute.name] = to_array(attribute.t, store)
-            elif attribute.ints or attribute.floats or attribute.strings:
-                self.arrays[attribute.name] = _elements(loaded(attribute, store))
+        for each in node.attribute:
+            if each.type == AttributeProto.TENSOR:
+                self._tensors.add(each.name)
+                self.arrays[each.name] = to_array(each.t, store)
+            elif each.ints or each.floats or each.strings:
+                self.arrays[each.name] = _elements(loaded(each, store))
         self._by_id = "tree_roots" not in self.arrays
         if self._by_id:
             if "class_treeids" in self.arrays:  # a regressor can hold a classifier's leaves
