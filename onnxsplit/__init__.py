@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from .run.decoder.sequence import CachedSequence
     from .verify.verdict import Check, Verification
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Benchmark",

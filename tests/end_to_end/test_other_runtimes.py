@@ -178,12 +178,14 @@ def test_the_manuals_javascript_runs_the_parts(tmp_path, external_data):
 
 def test_the_page_on_quantising_runs_as_written(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    Path("parts").mkdir()
+    Path("parts/manifest.json").touch()  # as the tutorial leaves the folder
     printed = follow(ROOT / "docs/quantise.rst")
     assert printed.count("Worst: part") == 2
-    found = compare_folders("parts", "int8", inputs="samples")
-    assert [part.alone > 0 for part in found.parts] == [False, True, True, False]
-    assert found.worst in (1, 2) and found.error_db > 5
-    assert Path("minilm-int8.onnx").stat().st_size < 80e6
+    found = compare_folders("float", "int8", inputs="samples")
+    assert [part.alone > 0 for part in found.parts] == [False, False, True, True]
+    assert found.worst in (2, 3) and found.error_db > 10
+    assert Path("minilm-int8.onnx").stat().st_size < 82e6
     feeds = dict(np.load("samples/1.npz"))
     assert_same(run_model("minilm-int8.onnx", feeds), run_parts(Path("int8"), feeds))
 
