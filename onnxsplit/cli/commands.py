@@ -22,7 +22,8 @@ from ..model.files.companions import model_name
 from ..model.files.read import read_to_split
 from ..report.page import GENERATOR
 from ..report.summary import Plan
-from ..report.table import columns, plan_table, printable, printable_lines
+from ..report.table import plan_table
+from ..report.text import columns, printable, printable_lines
 from ..split.plan.goal import options_among
 from ..units import format_seconds, plural
 from ..verify.verdict import STEPS, Verification

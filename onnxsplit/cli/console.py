@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TextIO
 
 from ..progress import PUBLISHED, Advance, Bars, Observer, logger
-from ..report.table import columns, printable_lines
+from ..report.text import columns, printable_lines
 from ..units import format_size
 
 DONE = 0

@@ -127,6 +127,7 @@ class Stage:
         )
         self._lock = threading.Lock() if device.runs_one_at_a_time else device.lock
         self._label = f"{label} on {device.name}"
+        self._bindings: WeakKeyDictionary[InPlace, _Bound] = WeakKeyDictionary()
         self._check_files = model.check_files if isinstance(model, InMemoryModel) else lambda: None
         try:
             self._session = open_session(model, device, settings)
@@ -149,7 +150,6 @@ class Stage:
         # WebGPU lets no kernel read and write one buffer. On the host, numpy must hold it.
         on_the_host = device.memory == "cpu" and not any(map(numpy_lacks, self._types.values()))
         self.extends_in_place = (on_the_host or device.memory == "cuda") and not self._host_only
-        self._bindings: WeakKeyDictionary[InPlace, _Bound] = WeakKeyDictionary()
         self._has_an_arena = device.memory == "cuda" or (
             device.is_cpu and self._session.get_session_options().enable_cpu_mem_arena
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..arguments import option
 from ..units import plural
-from .table import columns, printable, wrapped
+from .text import columns, printable, wrapped
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from ..ort.values import Port
 from ..units import format_size, plural
 from .page import plan_page
 from .summary import Plan
-from .table import columns, cost_format, printable, shortened, wrapped
+from .table import cost_format
+from .text import columns, printable, shortened, wrapped
 
 _MOST_PORTS, _MOST_CUT_POINTS = 8, 12
 

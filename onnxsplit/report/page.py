@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 
 from ..units import format_size, plural
-from .table import PlanFigures, cost_format, headline, html_text, part_rows, remarks
+from .table import PlanFigures, cost_format, headline, part_rows, remarks
+from .text import html_text
 
 _WIDTH, _LEFT, _RIGHT = 900, 76, 16
 _PANEL, _GAP, _TOP = 84, 34, 44

@@ -22,7 +22,8 @@ from ..split.plan.candidate import Candidate
 from ..split.plan.goal import ASSUMED_FLOPS, heaviest_stage, link_loads
 from ..units import first_few, format_flops
 from .page import plan_html, plan_page
-from .table import Outline, PlanFigures, PlannedCut, PlannedPart, headline, html_text, plan_table
+from .table import Outline, PlanFigures, PlannedCut, PlannedPart, headline, plan_table
+from .text import html_text
 
 _OUTLINE_POINTS = 600
 

@@ -62,7 +62,7 @@ def test_a_fallback_is_logged(tmp_path, caplog):
         pipe.sequence(chunk=2) as sequence,
     ):
         sequence.run(["present_0"], {"input_ids": [[1, 2, 3, 4, 5]]})
-    assert "records no proof of chunks" in caplog.text and "opened the parts on cpu" in caplog.text
+    assert "has no proof of chunks" in caplog.text and "opened on cpu" in caplog.text
 
 
 def test_verbose_prints_the_log_and_leaves_the_logger_as_it_was(cli, chain):

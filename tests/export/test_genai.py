@@ -58,6 +58,7 @@ def test_a_cache_may_not_cross_a_cut(cli, refused, tmp_path):
     assert cli(folder / "decoder.onnx", "--cut", "present_1")[0] == 0
 
 
+@pytest.mark.slow
 def test_the_planner_keeps_to_cuts_that_no_cache_crosses(tmp_path):
     def crossing(plan):
         return {name for boundary in plan.boundaries for name in boundary if "present" in name}

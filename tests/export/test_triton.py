@@ -146,7 +146,7 @@ NUMBERS = "last = Constant<value_ints=[-1]>()  first = Constant<value_ints=[-99]
     [
         ("m = ReduceMean(a, zero)  b = Sub(a, m)", ["a"], "ReduceMean 'm' reduces over the rows"),
         ("t = Transpose<perm=[1,0,2]>(a)  b = Transpose<perm=[1,0,2]>(t)", ["t"], "'t', which"),
-        ("t = Flatten<axis=2>(a)  size = Shape(x)  b = Reshape(t, size)", ["t"], "'t', which"),
+        ("t = Flatten<axis=2>(a)  size = Shape(x)  b = Reshape(t, size)", ["t"], "'size', which"),
         (
             f"{NUMBERS}  t = {FLIP.format('a')}  b = {FLIP.format('t')}",
             ["t"],

@@ -120,4 +120,4 @@ def test_a_model_in_memory_has_no_folder_to_find_them_in(tmp_path):
 def test_a_node_that_is_cut_off_from_its_main_context_is_noted(tmp_path):
     path = compiled(tmp_path / "source", ["first.bin", ""], main=(1, 0))
     assert "EPContext nodes of part 1" in str(plan_split(path, cut_points=["x1"]))
-    assert "EPContext" not in " ".join(plan_split(path, cut_points=["y1"]).notes)
+    assert "main node" not in " ".join(plan_split(path, cut_points=["y1"]).notes)

@@ -101,8 +101,8 @@ FUNCTION = '<domain: "local", opset_import: ["": 21]> F<axis>(p) => (q) {{ q = {
         ("s = local.F<axis=1>(a)", "Concat<axis: int = @axis>(p, p)", ["b", 64]),
         ("s = com.microsoft.Gelu(a)", "", ["b", 32]),
         ("s = com.microsoft.FusedMatMul<transB=1>(a, a)", "", [None, None]),
-        ("s = unknown.Operator(a)", "", None),
-        ("u = unknown.Operator(a)  s = Abs(u)", "", None),
+        ("s = unknown.Operator(a)", "", [None, None]),
+        ("u = unknown.Operator(a)  s = Abs(u)", "", [None, None]),
         (
             "n = Shape<end=1>(a)  t = Concat<axis=0>(n, one, any)  s = Reshape(a, t)",
             "",
@@ -137,7 +137,7 @@ def test_a_name_that_means_any_size_is_not_passed_on(names):
 def test_inner_value_info_keeps_only_what_holds():
     model = around("u = unknown.Operator(a)  s = Abs(u)", hints="<float[3,32] a, float[3,32] u>")
     hints = [onnx.helper.printable_value_info(v) for v in split_onnx(model, 1)[0].graph.value_info]
-    assert hints == ["%a[FLOAT, bx32]", "%u[FLOAT]"]
+    assert hints == ["%a[FLOAT, bx32]", "%u[FLOAT, ?x?]"]
 
 
 @pytest.mark.parametrize("element", ["float16", "bfloat16"])

@@ -100,7 +100,7 @@ def test_further_samples_and_trials_keep_within_the_free_memory(tmp_path, monkey
 
 def test_timing_takes_a_smaller_sample_if_the_plans_does_not_fit(tmp_path, monkeypatch, fed):
     with_free(monkeypatch, 100e6)
-    monkeypatch.setattr("onnxsplit.split.plan.timing_loop._SECONDS_A_PART", 0.01)
+    monkeypatch.setattr("onnxsplit.api.timer._SECONDS_A_PART", 0.01)
     split_to_folder(latent_model(), tmp_path / "out", 2, balance="time", verify=False)
     bench_folder(tmp_path / "out", latent_model(), seconds=0.01)
     assert set(fed) == {(1, 4, 32, 32)}

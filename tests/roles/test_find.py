@@ -102,7 +102,7 @@ def test_the_caller_corrects_a_role_and_inspect_shows_it(cli, tmp_path):
         ({"ids": "tokens:window=4"}, "has no window"),
         ({"ids": "tokens:batch=1,tokens=1"}, "one axis for two things"),
         ({"ids": "tokens:time=1"}, "cannot read 'time=1'"),
-        ({"held": "cache:output=nothing"}, "'nothing', which is no output"),
+        ({"held": "cache:output=nothing"}, "no output 'nothing'"),
         ({"ids": "state"}, "state with no output"),
     ],
 )

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from onnxsplit import DeviceError, InputError, Pipeline, RunError, split_to_folder
+from onnxsplit.folder.manifest import open_folder
 from onnxsplit.run.placement import open_chain
 
 from ..models.decoder import greedy_steps, tiny_decoder
@@ -123,7 +124,7 @@ def test_wrong_names_are_refused(lookup):
 def test_a_value_is_dropped_after_its_last_reader(awkward, tmp_path):
     path = awkward("unet_skips")
     plan = split_to_folder(path, tmp_path / "out", 4, verify=False).plan
-    chain = open_chain(tmp_path / "out", None, 1)
+    chain = open_chain(*open_folder(tmp_path / "out"), None, 1)
     held = chain.request(None, feeds_of(path))
     for index, boundary in enumerate([*plan.boundaries, ["y"]]):
         chain.advance(index, held)
@@ -154,7 +155,9 @@ def test_a_pipeline_does_not_import_onnx(parts):
 class TestSequence:
     @pytest.fixture
     def folder(self, tmp_path):
-        assert split_to_folder(tiny_decoder(), tmp_path / "decoder", 4).verification.passed
+        # With that strategy, later parts take the first cache to measure it.
+        result = split_to_folder(tiny_decoder(), tmp_path / "decoder", 4, strategy="single")
+        assert result.verification.passed
         return tmp_path / "decoder"
 
     def test_the_manifest_marks_caches_and_shape_readers(self, folder):

@@ -88,8 +88,8 @@ class Follower:
             for name, tensor in zip(
                 proto.output, self._visit(proto, tensors, opset, scope), strict=False
             ):
-                tensors[name] = replace(tensor, name=scope + name) if tensor.name else tensor
-                tensors[name].name = scope + name
+                tensors[name] = replace(tensor, name=f"{scope}{name}") if tensor.name else tensor
+                tensors[name].name = f"{scope}{name}"
 
     def _visit(
         self, proto: NodeProto, tensors: Tensors, opset: int, scope: str
@@ -225,7 +225,9 @@ class Follower:
     def _subgraph(self, graph: GraphProto, outer: Tensors, opset: int) -> list[Tensor]:
         scope = self._new_scope()
         weights: list[Weight] = [*graph.initializer, *graph.sparse_initializer]
-        own = {(name := weight_name(each)): self._weight(each, scope + name) for each in weights}
+        own = {
+            (name := weight_name(each)): self._weight(each, f"{scope}{name}") for each in weights
+        }
         tensors = ChainMap(own, outer)
         self._visit_all(graph.node, tensors, opset, scope)
         return [tensors[value.name] for value in graph.output]
