@@ -8,7 +8,7 @@ import networkx as nx
 from .support import ROOT
 
 PACKAGE = ROOT / "onnxsplit"
-LOOSE = ["errors", "progress", "units", "arguments", "runner"]
+LOOSE = ["errors", "progress", "units", "arguments", "standalone"]
 SHARED = [
     "ort",
     "inputs",
@@ -99,7 +99,7 @@ def test_every_module_and_class_says_what_it_is():
 
 def test_sessions_are_made_in_one_place():
     makers = {p.name for p in PACKAGE.rglob("*.py") if ".InferenceSession(" in p.read_text()}
-    assert makers == {"sessions.py", "runner.py"}  # the runner is copied out, to stand alone
+    assert makers == {"sessions.py", "standalone.py"}  # the runner is copied out, to stand alone
 
 
 def test_only_one_module_looks_for_the_words_that_tensors_are_named_with():

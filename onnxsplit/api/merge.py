@@ -8,7 +8,8 @@ from typing import get_args
 
 from ..arguments import check_choice, option
 from ..errors import InputError
-from ..folder.manifest import FolderPath, Manifest, open_folder, real_path
+from ..folder.manifest import FolderPath, Manifest, open_folder
+from ..folder.paths import real_path
 from ..folder.publish import staged_files
 from ..model.files.data_files import context_names, context_nodes
 from ..model.files.model import Model
@@ -25,30 +26,6 @@ from ..split.parts.stored import StoredParts, placed
 from ..split.probe.workload import Workload
 from ..verify.runs import Runs, exact_settings
 from ..verify.verdict import Inconclusive, Mismatch, largest_error
-
-
-def check_upgrade(folder: Path, manifest: Manifest, merged: Model) -> None:
-    """Raise InputError if a run shows that the merged model differs from the chain of parts.
-
-    onnx's converter does not keep the meaning of every operator. If the model does not run on the
-    CPU, nothing is shown, and the merge stays as unverified as its parts are.
-    """
-    flow, workload = Flow(merged), Workload.of(manifest.inputs)
-    settings = exact_settings(flow, workload)
-    runs = Runs(folder, manifest, flow, workload.find_roles(flow), workload, is_a_file=False)
-    rounding = COARSE_ROUNDING if rounds_coarsely(merged) else OTHER_KERNELS
-    tolerance = max(rounding, half_tolerance(merged, manifest.part_ports))
-    try:
-        with suppress(Inconclusive):
-            samples, outputs = runs.reference(CPU, settings)
-            for made, chained in zip(outputs, runs.parts(CPU, settings, samples), strict=True):
-                if not isinstance(chained, str):
-                    largest_error(made, chained, tolerance)
-    except Mismatch as fault:
-        raise InputError(
-            f"onnx's converter changed the meaning of a part as it raised its opset: in the chain, "
-            f"{fault}. Convert all parts to one opset."
-        ) from fault
 
 
 def merge_folder(
@@ -146,3 +123,27 @@ def _contexts(stored: StoredParts, merged: Model, path: Path) -> dict[str, FileR
             if not (copy.is_file() and file.equals(FileRange.of(copy))):
                 files[name] = file
     return dict(sorted(files.items()))
+
+
+def check_upgrade(folder: Path, manifest: Manifest, merged: Model) -> None:
+    """Raise InputError if a run shows that the merged model differs from the chain of parts.
+
+    onnx's converter does not keep the meaning of every operator. If the model does not run on the
+    CPU, nothing is shown, and the merge stays as unverified as its parts are.
+    """
+    flow, workload = Flow(merged), Workload.of(manifest.inputs)
+    settings = exact_settings(flow, workload)
+    runs = Runs(folder, manifest, flow, workload.find_roles(flow), workload, is_a_file=False)
+    rounding = COARSE_ROUNDING if rounds_coarsely(merged) else OTHER_KERNELS
+    tolerance = max(rounding, half_tolerance(merged, manifest.part_ports))
+    try:
+        with suppress(Inconclusive):
+            samples, outputs = runs.reference(CPU, settings)
+            for made, chained in zip(outputs, runs.parts(CPU, settings, samples), strict=True):
+                if not isinstance(chained, str):
+                    largest_error(made, chained, tolerance)
+    except Mismatch as fault:
+        raise InputError(
+            f"onnx's converter changed the meaning of a part as it raised its opset: in the chain, "
+            f"{fault}. Convert all parts to one opset."
+        ) from fault

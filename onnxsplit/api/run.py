@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, TypedDict, overload
 from ..arguments import option
 from ..errors import InputError, RunError
 from ..folder.checksums import checksums_for, checksums_of
-from ..folder.manifest import FolderPath, Manifest, part_names, real_path, source_of
+from ..folder.manifest import FolderPath, Manifest, part_names, source_of
+from ..folder.paths import real_path
 from ..folder.publish import check_result_file, file_in_the_way, not_ours, staged_files, whole_file
 from ..ort.devices import Devices
 from ..ort.feeds import FeedSource
@@ -20,7 +21,7 @@ from ..ort.values import Values, element_of, numpy_lacks
 from ..progress import phase, showing_progress
 from ..run.in_turn import Samples, Waiting, on_sample, run_in_turn, waiting_room
 from ..run.placement import Threads, stage_openers
-from ..runner import MARK, RAW_TYPES, mark_of, save
+from ..standalone import MARK, RAW_TYPES, mark_of, save
 from .opening import open_to_run
 from .pipeline import Pipeline
 

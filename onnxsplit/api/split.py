@@ -12,7 +12,8 @@ from typing import TypeVar
 
 from ..errors import InputError, VerificationError
 from ..export.genai import pipeline_files
-from ..folder.manifest import FolderPath, Manifest, path_from, real_path
+from ..folder.manifest import FolderPath, Manifest, path_from
+from ..folder.paths import real_path
 from ..folder.publish import Destination, check_writable
 from ..model.files.companions import GENAI_CONFIG, ModelFolder, own_files
 from ..model.files.data_files import check_context_files

@@ -1,6 +1,6 @@
 """Exporting a self-contained folder for each GPU or board.
 
-Each folder has its parts, a copy of `runner`, and the *wiring*: a JSON file that tells the runner
+Each folder has its parts, `standalone` as run.py, and the *wiring*: a JSON file that tells the runner
 how to open those parts and what they read and make.
 """
 
@@ -19,8 +19,8 @@ from ..inputs.roles import Roles
 from ..ort.devices import CPU_PROVIDER, CUDA_PROVIDER, count_gpus
 from ..ort.values import element_of, is_host_only, numpy_lacks, numpy_type
 from ..run.placement import shared_out
-from ..runner import RAW_TYPES
 from ..split.parts.merging import roles_from_parts
+from ..standalone import RAW_TYPES
 from .copy import Export
 
 RUNNER, WIRING = "run.py", "stages.json"
@@ -95,7 +95,7 @@ def _write_folders(
         "batch_axes": {role.name: role.batch for role in roles.fed if role.batch is not None},
         "checksums": checksums,
     }
-    runner = resources.files("onnxsplit").joinpath("runner.py").read_bytes()
+    runner = resources.files("onnxsplit").joinpath("standalone.py").read_bytes()
     extra_files = {RUNNER: runner}
     for home in dict.fromkeys(homes):
         stages = [_stage(parts, k, gpus[k]) for k in range(len(parts)) if homes[k] == home]

@@ -20,10 +20,8 @@ from ..inputs.proofs import Proof
 from ..inputs.roles import Roles
 from ..ort.sessions import ONE_GPU_KERNELS, InMemoryModel, Settings
 from ..ort.values import Port
-from ..runner import OWN, Halves
-
-_SNAPSHOT = "*s--*/snapshots/*"  # as in models--OWNER--NAME, or datasets--...
-_MARKS_SHARED_BLOBS = ".huggingface-shared-blobs"
+from ..standalone import FROM_THE_PART, Halves
+from .paths import blob_stores, real_path
 
 NAME = "manifest.json"
 FORMAT, FORMAT_VERSION = "onnxsplit", 1
@@ -31,21 +29,6 @@ ROLES_VERSION = 2
 FolderPath = str | os.PathLike[str]
 
 _hints = cache(get_type_hints)
-
-
-def snapshot_of(folder: Path) -> Path | None:
-    """Return the snapshot that a folder, given by its real path, is or is in."""
-    places = (place for place in (folder, *folder.parents) if place.match(_SNAPSHOT))
-    return next((place for place in places if (place.parent.parent / "blobs").is_dir()), None)
-
-
-def blob_stores(folder: Path) -> list[Path]:
-    """Return where the links in a folder may lead: to its repository's blobs, or the cache's."""
-    if not (snapshot := snapshot_of(folder)):
-        return []
-    repository = snapshot.parent.parent
-    shared = repository.parent / "blobs"
-    return [repository / "blobs", *([shared] if (shared / _MARKS_SHARED_BLOBS).is_file() else [])]
 
 
 @dataclass(frozen=True)
@@ -271,7 +254,7 @@ def part_halves(parts: Sequence[PartEntry], index: int) -> Halves:
         return {p.name: p.from_part for p in halves if p.from_part is not None and not p.shape_only}
 
     sent = {name for part in parts[index + 1 :] for name, k in received(part).items() if k == index}
-    sources = {name: parts[index].infinities.get(name, [OWN]) for name in sorted(sent)}
+    sources = {name: parts[index].infinities.get(name, [FROM_THE_PART]) for name in sorted(sent)}
     return Halves(index, received(parts[index]), sources)
 
 
@@ -279,11 +262,6 @@ def part_names(count: int) -> list[str]:
     """Return the parts' file names, which sort in running order."""
     digits = max(2, len(str(count - 1)))
     return [f"part-{index:0{digits}}.onnx" for index in range(count)]
-
-
-def real_path(path: Path) -> Path:
-    """Resolve a path's links. Unlike `Path.resolve`, this does not raise if they form a loop."""
-    return Path(os.path.realpath(path))
 
 
 def part_source(folder: Path, entry: PartEntry) -> Path | InMemoryModel:

@@ -22,7 +22,8 @@ from ..arguments import option
 from ..errors import InputError
 from ..progress import PUBLISHED, count
 from ..units import format_size
-from .manifest import NAME, open_folder, real_path
+from .manifest import NAME, open_folder
+from .paths import real_path
 
 _AT_CWD, _RENAME_EXCHANGE = -100, 2
 _IN_A_SPLIT = re.compile(r"part-\d+\.onnx(\.data)?|manifest\.json", re.IGNORECASE)

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from ..errors import DeviceError, RunError
-from ..runner import MOVE_DATA, Halves
+from ..standalone import MOVE_DATA, Halves
 from ..units import first_few
 from .devices import Device
 from .library import NO_MEMORY, brief, import_ort, plain_fields, run_options_with

@@ -1,1 +1,1 @@
-"""The wing that runs the parts of a manifest. It needs onnxruntime, and not onnx."""
+"""The wing that runs the parts of a manifest. It imports onnx only for rare types and devices."""

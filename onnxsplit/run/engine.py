@@ -12,7 +12,7 @@ from ..ort.stage import AnyStage, Stage
 from .chain import Chain
 from .decoder.batching import DecodeScheduler
 from .decoder.kv_cache import KVCache
-from .decoder.prefill import Decoder
+from .decoder.stepping import Decoder
 from .jobs import Errand, Job
 from .scheduler import Line, Scheduler
 

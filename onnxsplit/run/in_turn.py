@@ -15,7 +15,7 @@ from ..ort.feeds import FeedSource
 from ..ort.stage import Stage
 from ..ort.values import Port, Values
 from ..progress import phase
-from ..runner import OnDisk, sample_files
+from ..standalone import OnDisk, sample_files
 from .chain import Request, Router
 
 

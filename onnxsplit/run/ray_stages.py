@@ -28,15 +28,7 @@ from ..ort.sessions import InMemoryModel, Settings, options_for
 from ..ort.stacks import Stack
 from ..ort.stage import PLAIN, AnyStage, Blank, Call, Stage
 from ..ort.values import Values, shape_of
-from ..runner import Halves
-
-ANSWERED = {
-    *("end_profiling", "get_modelmeta", "get_profiling_start_time_ns", "get_provider_options"),
-    *("get_providers", "get_tuning_results"),
-}
-"""The session's methods whose answers can be sent to the driver."""
-
-_GLANCE = 1 << 20
+from ..standalone import Halves
 
 try:
     import ray
@@ -45,6 +37,13 @@ except ImportError as missing:
         "running on a cluster needs Ray. Install onnxsplit's [ray] extra."
     ) from missing
 
+ANSWERED = {
+    *("end_profiling", "get_modelmeta", "get_profiling_start_time_ns", "get_provider_options"),
+    *("get_providers", "get_tuning_results"),
+}
+"""The session's methods whose answers can be sent to the driver."""
+
+_HASHED_BYTES = 1 << 20
 _PLACEMENT_SECONDS = 120
 _SENT_AT_ONCE = 32 << 20
 _RESOURCE_CLAIM = 0.001  # enough to pin an actor to a node, and leave room for others
@@ -72,7 +71,7 @@ def fingerprint(path: Path) -> tuple[int, int, str] | None:
     if not path.is_file():
         return None
     with path.open("rb") as file:
-        digest = hashlib.sha256(file.read(_GLANCE)).hexdigest()
+        digest = hashlib.sha256(file.read(_HASHED_BYTES)).hexdigest()
     return path.stat().st_size, int(path.stat().st_mtime), digest
 
 

@@ -13,7 +13,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..errors import RunError, VerificationError
-from ..folder.manifest import Manifest, PartEntry, Skeleton, real_path
+from ..folder.manifest import Manifest, PartEntry, Skeleton
+from ..folder.paths import real_path
 from ..inputs.plain_steps import empty_shape
 from ..inputs.roles import DATA, Roles
 from ..model.files.companions import GENAI_CONFIG, POSITIONS_STAGE

@@ -37,8 +37,8 @@ from ..ort.feeds import Feeds
 from ..ort.sessions import Settings
 from ..ort.values import Values, shape_of
 from ..progress import in_background, phase
-from ..run.decoder.prefill import Decoder
 from ..run.decoder.sequence import CachedSequence
+from ..run.decoder.stepping import Decoder
 from ..run.decoder.trials import try_batch, try_chunks, try_rewind
 from ..run.engine import Engine
 from ..run.micro_batches import Run, try_rows
@@ -47,11 +47,13 @@ from ..split.probe.samples import shapes_of
 from .runs import Reference, Runs, fault_of
 from .verdict import CannotRun, Inconclusive, Mismatch, largest_error
 
-_UNLIKE, _COINCIDING, _ONE_BY_ONE = (5, 1, 1), (2, 1), (1, 1, 1)
-"""The number of tokens in each step of a loop.
-
-`_COINCIDING` is run with two rows, so that in its second step the batch and the past have one size.
-"""
+# The number of tokens in each step of a loop.
+_UNLIKE = 5, 1, 1
+"""A prompt whose length is no other size of the step, and two tokens."""
+_ONE_BY_ONE = 1, 1, 1
+"""For a model that takes no prompt."""
+_COINCIDING = 2, 1
+"""With two rows, so that in the second step the batch and the past have one size."""
 _LARGEST_ROWS_TRIAL = 1 << 26  # bytes of a sample's inputs and outputs
 _WORDS = {
     CHUNKS: "chunks",

@@ -17,7 +17,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from ...errors import InputError
-from ...folder.manifest import blob_stores, is_parts_folder, open_folder, real_path, snapshot_of
+from ...folder.manifest import is_parts_folder, open_folder
+from ...folder.paths import blob_stores, real_path, snapshot_of
 from ...units import first_few
 
 _VOCABULARIES = {

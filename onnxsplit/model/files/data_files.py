@@ -12,7 +12,7 @@ from typing import Any
 from onnx import NodeProto, TensorProto
 
 from ...errors import InputError
-from ...folder.manifest import blob_stores, real_path
+from ...folder.paths import blob_stores, real_path
 from ...folder.publish import is_a_name_of_ours
 from .model import Item, Model, all_nodes, attribute, every_node
 from .payloads import FileRange

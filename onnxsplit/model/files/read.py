@@ -36,176 +36,30 @@ _EXPORT = "Export the model to ONNX first, with torch.onnx.export or optimum-cli
 LONG_LIST = 1 << 14
 """The size in bytes from which an attribute that lists numbers or strings is a payload."""
 
+# The numbers of fields, as onnx.proto has them.
+_VARINT_DATA = 5, 7, 11  # int32_data, int64_data and uint64_data
 _TENSOR_DATA = {
-    *(wire.delimited(number) for number in (4, 5, 6, 7, 9, 10, 11)),
-    *(number << 3 for number in (5, 7, 11)),  # the same numbers, not packed
-    4 << 3 | 5,
-    10 << 3 | 1,
+    *(wire.delimited(number) for number in (4, 6, 9, 10, *_VARINT_DATA)),
+    *(number << 3 for number in _VARINT_DATA),  # the same, not packed
+    4 << 3 | 5,  # one float of float_data
+    10 << 3 | 1,  # one double of double_data
 }
-_PACKED_VARINTS = {wire.delimited(number) for number in (5, 7, 11)}
+_PACKED_VARINTS = {wire.delimited(number) for number in _VARINT_DATA}
 _PACKED_WIDTHS = {wire.FLOAT_DATA: 4, wire.DOUBLE_DATA: 8}
 _FLAT = {
     *(AttributeProto.FLOAT, AttributeProto.INT, AttributeProto.STRING),
     *(AttributeProto.FLOATS, AttributeProto.INTS, AttributeProto.STRINGS),
 }
-_LIST_NUMBERS, _STRINGS = (7, 8, 9), wire.delimited(9)
+_LIST_NUMBERS, _STRINGS = (7, 8, 9), wire.delimited(9)  # an attribute's floats, ints and strings
 _SINGULAR = {
-    Kind.ATTRIBUTE: {wire.delimited(number) for number in (5, 6, 22)},
-    Kind.SPARSE: {wire.delimited(1), wire.delimited(2)},
+    Kind.ATTRIBUTE: {wire.delimited(number) for number in (5, 6, 22)},  # t, g, sparse_tensor
+    Kind.SPARSE: {wire.delimited(1), wire.delimited(2)},  # values, indices
 }
 _CONTINUES = bytes(byte >> 7 for byte in range(256))
 
 ModelSource = ModelProto | str | os.PathLike[str]
 
 _ITEM_FIELDS = ("node", "initializer", "sparse_initializer")
-
-
-def not_a_model(path: Path, fault: str) -> InputError:
-    """Return an error that says what a file is, by its first bytes, or else gives `fault`."""
-    with path.open("rb") as file:
-        start = file.read(256)
-    return InputError(f"{str(path)!r} {_verdict(start, fault)}")
-
-
-def _verdict(start: bytes, fault: str) -> str:
-    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if not start:
-        return "is empty. Download or export the model again."
-    if text.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, not the model. Fetch the model with `git lfs pull`."
-    if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml", b"<!--")):
-        return "is an HTML page, not a model. Download it again from the link to the raw file."
-    if start[4:8] == b"ORTM":
-        return "is in onnxruntime's .ort format. Split the .onnx file that it was made from."
-    if start[8:10] == b'{"':
-        return f"is a safetensors file, which holds weights but no graph. {_EXPORT}"
-    if start.startswith(b"PK\3\4"):
-        return f"is a zip archive, such as a PyTorch checkpoint, not an ONNX model. {_EXPORT}"
-    if start[0] == 0x80 and start[1:2] in b"\2\3\4\5":
-        return f"is a pickle, such as a PyTorch checkpoint, not an ONNX model. {_EXPORT}"
-    if start.startswith(b"\x1f\x8b"):
-        return "is compressed with gzip. Unpack it first."
-    if start[0] == 0x08:  # ir_version, with which exporters begin
-        return f"is truncated or damaged: {fault}. Download or export the model again."
-    return f"is not an ONNX model: {fault}. Give the path of a binary .onnx file."
-
-
-class Scanner:
-    """A reader of the messages in one source, which leaves a marker for each payload."""
-
-    def __init__(self, source: Payload, store: Store, files: DataFiles | None) -> None:
-        """Payloads go into `store`. Without `files`, references to external data are kept."""
-        self.reader = wire.Reader(source)
-        self._source, self._store, self._files = source, store, files
-        self._counts = dict.fromkeys(Kind, 0)
-
-    def scan(self, kind: Kind, start: int, stop: int, depth: int = 0) -> bytes:
-        """Return the message between two offsets, with a marker for each payload."""
-        self._counts[kind] += 1
-        if self._counts[kind] > MAX_NODES:
-            raise too_many_nodes()
-        if stop - start < LARGE:
-            encoded = self.reader.take(start, stop)
-            if b"location" not in encoded:  # the key that all external data has
-                return encoded
-        if kind is Kind.NODE and stop - start < LONG_LIST:
-            encoded = self.reader.take(start, stop)
-            if all(each.type in _FLAT for each in NodeProto.FromString(encoded).attribute):
-                return encoded
-        if kind is Kind.TENSOR:
-            return self._tensor(start, stop)
-        depth += kind is Kind.GRAPH
-        if depth > MAX_NESTING:
-            raise too_deep()
-        fragments, seen = [], set()
-        for tag, first, body, end in self.reader.fields(start, stop):
-            if child := wire.CHILDREN[kind].get(tag):
-                if tag in seen and tag in _SINGULAR.get(kind, ()):
-                    raise WireError(f"the field at byte {first:,} is given twice")
-                seen.add(tag)
-                fragments.append(wire.field(tag, self.scan(child, body, end, depth)))
-            elif kind is Kind.ATTRIBUTE and tag >> 3 in _LIST_NUMBERS and not seen:
-                return self._list_attribute(start, stop, (tag, first, body, end))
-            else:
-                fragments.append(self.reader.take(first, end))
-        return b"".join(fragments)
-
-    def _list_attribute(self, start: int, stop: int, first: Field) -> bytes:
-        """Return a list attribute whole if it is short, or else as a stub and a marker.
-
-        Each element is a field of its own, so protobuf walks them far faster than Python can.
-        """
-        encoded = self.reader.take(start, stop)
-        if len(encoded) < LONG_LIST:
-            return encoded
-        brief = _attribute_without_strings().FromString(encoded)
-        brief.DiscardUnknownFields()
-        del brief.ints[1:], brief.floats[1:]
-        stub: bytes = brief.SerializeToString()
-        if first[0] == _STRINGS:
-            stub += self.reader.take(first[1], first[3])
-        return stub + self._store.add(Content(self._source.span(start, stop), 0, len(stub)))
-
-    def _tensor(self, start: int, stop: int) -> bytes:
-        """Return a tensor with a marker for its data if that is large, or else with the data."""
-        other: list[Field] = []
-        stretches: list[list[int]] = []  # stretches of neighbouring data fields
-        count, place, last = 0, 0, (0, 0, 0, 0)
-        for found in self.reader.fields(start, stop):
-            tag, first, _, end = found
-            if tag not in _TENSOR_DATA:
-                other.append(found)
-                continue
-            self._check_packing(found)
-            count, place, last = count + 1, len(other), found
-            if stretches and stretches[-1][1] == first:
-                stretches[-1][1] = end
-            else:
-                stretches.append([first, end])
-        fragments = [self.reader.take(first, end) for _, first, _, end in other]
-        if self._files and any(tag == wire.DATA_LOCATION for tag, *_ in other):
-            tensor = TensorProto.FromString(b"".join(fragments))
-            if tensor.data_location == TensorProto.EXTERNAL:
-                kept = [tag not in (wire.EXTERNAL_DATA, wire.DATA_LOCATION) for tag, *_ in other]
-                data = data_field(self._files.locate(tensor), self._store)
-                return b"".join([*itertools.compress(fragments, kept), data])
-        if count == 1:
-            content = Content(self._source.span(last[2], last[3]), last[0])
-        else:
-            content = Content(Joined(*itertools.starmap(self._source.span, stretches)))
-        if content.payload.size < LARGE:
-            return self.reader.take(start, stop)
-        fragments.insert(place, self._store.add(content))
-        return b"".join(fragments)
-
-    def _check_packing(self, found: Field) -> None:
-        """Raise WireError for a field of packed numbers that protobuf would refuse."""
-        tag, first, body, end = found
-        broken = (end - body) % _PACKED_WIDTHS.get(tag, 1) != 0
-        if tag in _PACKED_VARINTS:
-            flags = b""
-            for chunk in self._source.span(body, end).chunks():
-                flags = flags[-9:] + chunk.translate(_CONTINUES)
-                broken |= b"\1" * 10 in flags
-            broken |= flags.endswith(b"\1")
-        if broken:
-            raise WireError(f"the numbers packed at byte {first:,} are incomplete")
-
-
-@cache
-def _attribute_without_strings() -> Any:
-    """Make a variant of AttributeProto that skips `strings`, and so parses ten times as fast."""
-    file = descriptor_pb2.FileDescriptorProto(
-        name="onnxsplit.proto",
-        package="onnxsplit",
-        dependency=[AttributeProto.DESCRIPTOR.file.name],
-    )
-    variant = file.message_type.add()
-    AttributeProto.DESCRIPTOR.CopyToProto(variant)
-    variant.field.remove(next(field for field in variant.field if field.name == "strings"))
-    pool = descriptor_pool.Default()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName(f"onnxsplit.{variant.name}"))
 
 
 class _Scanned:
@@ -371,3 +225,151 @@ def _missing_from(header: ModelProto) -> str | None:
     if not header.opset_import:
         return "it names no opset"
     return None if header.graph.output else "its graph has no outputs"
+
+
+def not_a_model(path: Path, fault: str) -> InputError:
+    """Return an error that says what a file is, by its first bytes, or else gives `fault`."""
+    with path.open("rb") as file:
+        start = file.read(256)
+    return InputError(f"{str(path)!r} {_verdict(start, fault)}")
+
+
+def _verdict(start: bytes, fault: str) -> str:
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not start:
+        return "is empty. Download or export the model again."
+    if text.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the model. Fetch the model with `git lfs pull`."
+    if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml", b"<!--")):
+        return "is an HTML page, not a model. Download it again from the link to the raw file."
+    if start[4:8] == b"ORTM":
+        return "is in onnxruntime's .ort format. Split the .onnx file that it was made from."
+    if start[8:10] == b'{"':
+        return f"is a safetensors file, which holds weights but no graph. {_EXPORT}"
+    if start.startswith(b"PK\3\4"):
+        return f"is a zip archive, such as a PyTorch checkpoint, not an ONNX model. {_EXPORT}"
+    if start[0] == 0x80 and start[1:2] in b"\2\3\4\5":
+        return f"is a pickle, such as a PyTorch checkpoint, not an ONNX model. {_EXPORT}"
+    if start.startswith(b"\x1f\x8b"):
+        return "is compressed with gzip. Unpack it first."
+    if start[0] == 0x08:  # ir_version, with which exporters begin
+        return f"is truncated or damaged: {fault}. Download or export the model again."
+    return f"is not an ONNX model: {fault}. Give the path of a binary .onnx file."
+
+
+class Scanner:
+    """A reader of the messages in one source, which leaves a marker for each payload."""
+
+    def __init__(self, source: Payload, store: Store, files: DataFiles | None) -> None:
+        """Payloads go into `store`. Without `files`, references to external data are kept."""
+        self.reader = wire.Reader(source)
+        self._source, self._store, self._files = source, store, files
+        self._counts = dict.fromkeys(Kind, 0)
+
+    def scan(self, kind: Kind, start: int, stop: int, depth: int = 0) -> bytes:
+        """Return the message between two offsets, with a marker for each payload."""
+        self._counts[kind] += 1
+        if self._counts[kind] > MAX_NODES:
+            raise too_many_nodes()
+        if stop - start < LARGE:
+            encoded = self.reader.take(start, stop)
+            if b"location" not in encoded:  # the key that all external data has
+                return encoded
+        if kind is Kind.NODE and stop - start < LONG_LIST:
+            encoded = self.reader.take(start, stop)
+            if all(each.type in _FLAT for each in NodeProto.FromString(encoded).attribute):
+                return encoded
+        if kind is Kind.TENSOR:
+            return self._tensor(start, stop)
+        depth += kind is Kind.GRAPH
+        if depth > MAX_NESTING:
+            raise too_deep()
+        fragments, seen = [], set()
+        for tag, first, body, end in self.reader.fields(start, stop):
+            if child := wire.CHILDREN[kind].get(tag):
+                if tag in seen and tag in _SINGULAR.get(kind, ()):
+                    raise WireError(f"the field at byte {first:,} is given twice")
+                seen.add(tag)
+                fragments.append(wire.field(tag, self.scan(child, body, end, depth)))
+            elif kind is Kind.ATTRIBUTE and tag >> 3 in _LIST_NUMBERS and not seen:
+                return self._list_attribute(start, stop, (tag, first, body, end))
+            else:
+                fragments.append(self.reader.take(first, end))
+        return b"".join(fragments)
+
+    def _list_attribute(self, start: int, stop: int, first: Field) -> bytes:
+        """Return a list attribute whole if it is short, or else as a stub and a marker.
+
+        Each element is a field of its own, so protobuf walks them far faster than Python can.
+        """
+        encoded = self.reader.take(start, stop)
+        if len(encoded) < LONG_LIST:
+            return encoded
+        brief = _attribute_without_strings().FromString(encoded)
+        brief.DiscardUnknownFields()
+        del brief.ints[1:], brief.floats[1:]
+        stub: bytes = brief.SerializeToString()
+        if first[0] == _STRINGS:
+            stub += self.reader.take(first[1], first[3])
+        return stub + self._store.add(Content(self._source.span(start, stop), 0, len(stub)))
+
+    def _tensor(self, start: int, stop: int) -> bytes:
+        """Return a tensor with a marker for its data if that is large, or else with the data."""
+        other: list[Field] = []
+        stretches: list[list[int]] = []  # stretches of neighbouring data fields
+        count, place, last = 0, 0, (0, 0, 0, 0)
+        for found in self.reader.fields(start, stop):
+            tag, first, _, end = found
+            if tag not in _TENSOR_DATA:
+                other.append(found)
+                continue
+            self._check_packing(found)
+            count, place, last = count + 1, len(other), found
+            if stretches and stretches[-1][1] == first:
+                stretches[-1][1] = end
+            else:
+                stretches.append([first, end])
+        fragments = [self.reader.take(first, end) for _, first, _, end in other]
+        if self._files and any(tag == wire.DATA_LOCATION for tag, *_ in other):
+            tensor = TensorProto.FromString(b"".join(fragments))
+            if tensor.data_location == TensorProto.EXTERNAL:
+                kept = [tag not in (wire.EXTERNAL_DATA, wire.DATA_LOCATION) for tag, *_ in other]
+                data = data_field(self._files.locate(tensor), self._store)
+                return b"".join([*itertools.compress(fragments, kept), data])
+        if count == 1:
+            content = Content(self._source.span(last[2], last[3]), last[0])
+        else:
+            content = Content(Joined(*itertools.starmap(self._source.span, stretches)))
+        if content.payload.size < LARGE:
+            return self.reader.take(start, stop)
+        fragments.insert(place, self._store.add(content))
+        return b"".join(fragments)
+
+    def _check_packing(self, found: Field) -> None:
+        """Raise WireError for a field of packed numbers that protobuf would refuse."""
+        tag, first, body, end = found
+        broken = (end - body) % _PACKED_WIDTHS.get(tag, 1) != 0
+        if tag in _PACKED_VARINTS:
+            flags = b""
+            for chunk in self._source.span(body, end).chunks():
+                flags = flags[-9:] + chunk.translate(_CONTINUES)
+                broken |= b"\1" * 10 in flags
+            broken |= flags.endswith(b"\1")
+        if broken:
+            raise WireError(f"the numbers packed at byte {first:,} are incomplete")
+
+
+@cache
+def _attribute_without_strings() -> Any:
+    """Make a variant of AttributeProto that skips `strings`, and so parses ten times as fast."""
+    file = descriptor_pb2.FileDescriptorProto(
+        name="onnxsplit.proto",
+        package="onnxsplit",
+        dependency=[AttributeProto.DESCRIPTOR.file.name],
+    )
+    variant = file.message_type.add()
+    AttributeProto.DESCRIPTOR.CopyToProto(variant)
+    variant.field.remove(next(field for field in variant.field if field.name == "strings"))
+    pool = descriptor_pool.Default()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(f"onnxsplit.{variant.name}"))

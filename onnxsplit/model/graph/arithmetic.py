@@ -187,7 +187,7 @@ class Known:
     def set_tensor(self, name: str, tensor: Weight) -> None:
         """Add a weight, or a Constant's tensor. It is decoded only if its value is asked for."""
         self.types[name] = typed = type_of_weight(tensor)
-        if isinstance(tensor, TensorProto) and is_followed(typed):
+        if isinstance(tensor, TensorProto) and is_evaluable(typed):
             self._values[name] = tensor
 
     def value(self, name: str) -> Array | None:
@@ -197,7 +197,7 @@ class Known:
             self.set(name, self.types[name], _decoded(value))
             return self.value(name)
         if value is None and (typed := self.types.get(name)) and typed.element == TensorProto.INT64:
-            return np.full(typed.dims, None) if is_followed(typed) else None  # type: ignore[arg-type]
+            return np.full(typed.dims, None) if is_evaluable(typed) else None  # type: ignore[arg-type]
         return value
 
     def may_know(self, name: str) -> bool:
@@ -205,7 +205,7 @@ class Known:
         return name in self._values
 
 
-def is_followed(typed: ValueType) -> bool:
+def is_evaluable(typed: ValueType) -> bool:
     """Tell whether a tensor is static, and small enough for its value to be followed."""
     return typed.is_static and math.prod(typed.sizes) <= FOLLOWED_ELEMENTS
 

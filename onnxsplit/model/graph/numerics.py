@@ -7,7 +7,7 @@ from onnx import NodeProto, TensorProto
 
 from ...ort.difference import COARSE_ROUNDING, FINE_ROUNDING, HALF_ROUNDING
 from ...ort.values import Port
-from ...runner import OWN, may_give_infinity
+from ...standalone import FROM_THE_PART, may_give_infinity
 from ..files.model import Model, all_nodes, all_tensors, every_node, subgraphs, weight_type
 from ..files.store import byte_size, to_array
 from .flow import Flow
@@ -26,7 +26,7 @@ _QUANTISE = (
 _FLOATS = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
 _LARGEST_TABLE = 1 << 26  # bytes; a larger constant is an embedding, and no mask
 _MAKE_INFINITIES = {"Div", "Exp", "Log", "LogSoftmax", "Reciprocal"}
-_END_THEM = (
+_STOP_INFINITIES = (
     *("Attention", "Clip", "Conv", "Equal", "Gemm", "Greater", "IsInf", "IsNaN", "Less", "MatMul"),
     *("Norm", "Shape", "Sigmoid", "Softmax", "Tanh"),
 )
@@ -75,7 +75,7 @@ def trial_tolerance(model: Model, inputs: Iterable[Port]) -> float:
 def sources_of_infinity(model: Model, names: Collection[str]) -> dict[str, list[str]]:
     """Return, for each of some values, what may put an infinity in it by right.
 
-    That is the inputs that reach it as a mask would, and `OWN` if such a constant or node does.
+    That is the inputs that reach it as a mask would, and `FROM_THE_PART` for a constant or a node.
     """
     if not names:
         return {}
@@ -85,13 +85,13 @@ def sources_of_infinity(model: Model, names: Collection[str]) -> dict[str, list[
     def of(name: str) -> set[str]:
         if name not in sources:  # a weight, which is read only if it may be a mask
             weight = [flow.weights[name].proto] if name in flow.weights else []
-            sources[name] = {OWN} if _has_a_fill(model, weight) else set()
+            sources[name] = {FROM_THE_PART} if _has_a_fill(model, weight) else set()
         return sources[name]
 
     for index in flow.order:
-        passes = not any(word in flow.ops[index] for word in _END_THEM)
+        passes = not any(word in flow.ops[index] for word in _STOP_INFINITIES)
         found = {each for name in flow.reads[index] if passes for each in of(name)}
-        found |= {OWN} if _makes_infinities(flow, flow.nodes[index]) else set()
+        found |= {FROM_THE_PART} if _makes_infinities(flow, flow.nodes[index]) else set()
         sources |= dict.fromkeys(flow.writes[index], found)
     return {name: sorted(of(name)) for name in names}
 

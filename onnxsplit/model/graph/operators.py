@@ -1,6 +1,6 @@
-"""Facts about operators: their domains, which are random, and what they expect in each slot.
+"""Facts about operators: their domains, which are random, and what they expect in each place.
 
-A *slot* is a place in a node's list of inputs.
+A *place* is a place in a node's list of inputs.
 """
 
 from collections.abc import Mapping
@@ -69,7 +69,7 @@ class Keeper(NamedTuple):
     """The layout of an operator that reads a cache or a state, and outputs its next value."""
 
     pairs: Mapping[int, int]
-    """For the slot of each cache or state, the index of the output that has its next value."""
+    """For the place of each cache or state, the index of the output that has its next value."""
     past: int | None
     """A cache's axis for the past. A state has none."""
     batch: int = 0
@@ -97,7 +97,7 @@ _KEEPERS = {
 }
 
 
-_SLOTS = {
+_KIND_BY_PLACE = {
     "GroupQueryAttention": {5: LAST_INDEX, 6: TOTAL_COUNT, 9: POSITIONS, 10: BIAS},
     "MultiHeadAttention": {4: MASK, 5: BIAS, 8: PAST_COUNT},
     "DecoderMaskedMultiHeadAttention": {3: MASK, 4: BIAS, 7: PAST_COUNT},
@@ -123,6 +123,6 @@ def keeper(domain: str, op_type: str) -> Keeper | None:
     return _KEEPERS.get(f"{domain}.{op_type}") or _KEEPERS.get(op_type)
 
 
-def expected_in(domain: str, op_type: str, slot: int) -> str | None:
-    """Return the kind of input that an operator takes in a slot, if the slot implies one."""
-    return (_SLOTS.get(f"{domain}.{op_type}") or _SLOTS.get(op_type, {})).get(slot)
+def expected_in(domain: str, op_type: str, place: int) -> str | None:
+    """Return the kind of input that an operator takes in a place, if the place implies one."""
+    return (_KIND_BY_PLACE.get(f"{domain}.{op_type}") or _KIND_BY_PLACE.get(op_type, {})).get(place)

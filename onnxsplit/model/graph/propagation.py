@@ -34,7 +34,7 @@ from .arithmetic import (
     Known,
     Operation,
     evaluate,
-    is_followed,
+    is_evaluable,
     measure,
     opsets_of,
 )
@@ -294,7 +294,7 @@ def _stacked(
 
 def _computed(known: Known, node: NodeProto, output: int, typed: ValueType) -> Array | None:
     """Return the elements of a node's output, if it is part of the model's shape arithmetic."""
-    if not is_followed(typed) or standard(node.domain) or not (inputs := node.input[:]):
+    if not is_evaluable(typed) or standard(node.domain) or not (inputs := node.input[:]):
         return None
     if node.op_type in SHAPE_READERS:
         measured = known.types.get(inputs[0])

@@ -70,7 +70,7 @@ _FLOATS = {TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorPro
 
 
 def _elementwise(node: Node) -> Tensor:
-    operands = [node.data(slot) for slot in node.slots]
+    operands = [node.data(place) for place in node.places]
     shape = node.broadcast(*(operand.axes for operand in operands))
     result = Tensor(shape, bounds=cache(lambda slots: _bounds(node, operands, slots)))
     if any(operand.formulas is not None for operand in operands):
@@ -94,7 +94,7 @@ def _compute(node: Node, operands: Sequence[Tensor], result: Tensor) -> None:
 
         result.bounds = cache(lambda slots: hull(outcomes(slots) or [EITHER]))
         if all(map(pieces.is_steady, gaps.flat)):  # as a distance is, though no position is
-            node.as_shape.update(node.slots)
+            node.as_shape.update(node.places)
         if not free and (decided := outcomes(Slots.ALL)) and all(x.is_point for x in decided):
             result.formulas = np.array([int(x.low) for x in decided], object).reshape(gaps.shape)
     elif len(set(free)) == len(free):
@@ -162,7 +162,7 @@ def _bounds(node: Node, operands: Sequence[Tensor], slots: Slots) -> Interval:
     if op == "Abs":
         return Interval(max(0, given[0].low, -given[0].high), max(map(abs, given[0])))
     if op == "Clip" and node.opset > 10:
-        limits = ({1: "Max", 2: "Min"}[slot] for slot in node.slots[1:])
+        limits = ({1: "Max", 2: "Min"}[place] for place in node.places[1:])
         steps = zip(limits, given[1:], strict=True)
         return reduce(lambda x, step: _at_corners(step[0], [x, step[1]]), steps, given[0])
     has_a_pole = op in ("Div", "Reciprocal") and given[-1].low <= 0 <= given[-1].high

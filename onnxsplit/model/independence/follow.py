@@ -146,9 +146,9 @@ class Follower:
         as steady formulas, or as one number for each kind of slot. So all three must be true of
         every run, also where the result is spoilt.
         """
-        pieces, operands = self._pieces, [node.operand(slot) for slot in node.slots]
+        pieces, operands = self._pieces, [node.operand(place) for place in node.places]
         result.fault = inherited or result.fault or node.fault
-        result.is_last |= any(node.operand(slot).is_last for slot in node.as_data)
+        result.is_last |= any(node.operand(place).is_last for place in node.as_data)
         result.is_bool = _is_bool(node)
         if node.needs_inference and not result.fault and result.formulas is None:
             result.shape = self._inferred(node, output, result.shape)
@@ -187,7 +187,7 @@ class Follower:
 
             def evaluate() -> Array | None:
                 given = [x.constant() if x and x.constant else None for x in node.operands]
-                if any(given[slot] is None for slot in node.slots):
+                if any(given[place] is None for place in node.places):
                     return None
                 array = arithmetic.evaluate(node.proto, given, output)
                 return array if array is not None and array.shape == shape else None
@@ -263,12 +263,12 @@ def _make_constant(tensor: Tensor, load: Callable[[], Array | None]) -> None:
 
 def _inherited_fault(node: Node) -> str:
     """Return the fault of the first operand that is spoilt, or is a weight with a followed axis."""
-    for slot in (slot for slot in node.slots if slot not in node.as_shape):
-        operand = node.operand(slot)
+    for place in (place for place in node.places if place not in node.as_shape):
+        operand = node.operand(place)
         if operand.fault:
             return _as_read_by(node, operand)
-        if slot not in node.as_data and (operand.is_followed or operand.is_last):
-            node.spoil(f"takes rows or tokens in its input {slot}")
+        if place not in node.as_data and (operand.is_followed or operand.is_last):
+            node.spoil(f"takes rows or tokens in its input {place}")
     return ""
 
 

@@ -27,29 +27,29 @@ def _axes(node: Node, layouts: Mapping[int, str], understood: str, outputs: int)
     if any(node.proto.output[outputs:]):
         raise NotShown("has no rule for its further outputs")
     found: dict[str, list[Shape]] = {letter: [((),)] for letter in "bqk"}
-    for slot in filter(node.has, layouts):
-        shape = node.data(slot).axes
-        fitting = [each for each in layouts[slot].split() if len(each) == len(shape)]
+    for place in filter(node.has, layouts):
+        shape = node.data(place).axes
+        fitting = [each for each in layouts[place].split() if len(each) == len(shape)]
         for letter, axis in zip(fitting[0] if fitting else "." * len(shape), shape, strict=True):
             found[letter].append((axis,)) if letter in found else node.mixes([axis])
     return {letter: node.broadcast(*shapes)[0] for letter, shapes in found.items()}
 
 
-def _present(node: Node, slot: int, axes: Mapping[str, Axis], along: int = 2) -> Tensor:
-    """Return the cache that a node makes of the one in `slot`, by adding the new tokens."""
+def _present(node: Node, place: int, axes: Mapping[str, Axis], along: int = 2) -> Tensor:
+    """Return the cache that a node makes of the one in `place`, by adding the new tokens."""
     pieces = node.pieces
-    if not node.has(slot) or (shape := node.operand(slot).shape) is None:
+    if not node.has(place) or (shape := node.operand(place).shape) is None:
         return Tensor(None, f"{node.label} gives a cache that is not carried")
-    carried = node.extend(slot) if pieces.way == CHUNKS else None
+    carried = node.extend(place) if pieces.way == CHUNKS else None
     size, new = math.prod(shape[along]), math.prod(axes["q"])
     if varies(pieces.past) and (new != pieces.new or not (carried or pieces.way != CHUNKS)):
         node.spoil("adds to something that is no KV cache")
     if varies(size) and size != pieces.past:
         node.spoil("takes a cache of another length than the past")
-    node.data(slot)
+    node.data(place)
     node.broadcast((axes["b"],), shape[along - 2 : along - 1])
     node.mixes([*shape[: along - 2], shape[along - 1], *shape[along + 1 :]])
-    axis = (pieces.total,) if varies(size) else node.unknown_axis(slot)
+    axis = (pieces.total,) if varies(size) else node.unknown_axis(place)
     return Tensor((*shape[:along], axis, *shape[along + 1 :]), carried=carried)
 
 
@@ -60,7 +60,7 @@ def _group_query_attention(node: Node) -> list[Tensor]:
         sliding_window_cache smooth_softmax softcap v_quant_type causal"""
     layouts = {0: "bq.", 1: "bq.", 2: "bq.", 5: "b b.", 9: "bq", 10: "b..."}
     axes, pieces = _axes(node, layouts, understood, 3), node.pieces
-    presents = [_present(node, slot, axes) for slot in (3, 4)]
+    presents = [_present(node, place, axes) for place in (3, 4)]
     if node.has(16) or (node.has(10) and varies(pieces.past)):
         node.spoil("has no rule for its further inputs")
     if varies(pieces.past):
@@ -81,8 +81,8 @@ def _group_query_attention(node: Node) -> list[Tensor]:
     return [Tensor(output), *presents]
 
 
-def _check_count(node: Node, slot: int, expected: Size) -> None:
-    counts = node.apart(slot).formulas
+def _check_count(node: Node, place: int, expected: Size) -> None:
+    counts = node.apart(place).formulas
     if counts is None or not all(count == expected for count in counts.flat):
         node.spoil("is given another length than the sequence's")
 
@@ -92,14 +92,16 @@ def _attend(
 ) -> None:
     """Check that attention over a followed axis hides the slots that only the whole has.
 
-    `masks` tells for the slot of each mask whether it is added to the scores.
+    `masks` tells for the place of each mask whether it is added to the scores.
     """
     pieces, keys = node.pieces, axes["k"]
     if is_causal and not has_past and (is_followed(axes["q"]) or is_followed(keys)):
         node.spoil("is causal without knowing the past")
     if not is_followed(keys):
         return
-    given = [(node.operand(slot).bounds, added) for slot, added in masks.items() if node.has(slot)]
+    given = [
+        (node.operand(place).bounds, added) for place, added in masks.items() if node.has(place)
+    ]
 
     def scores(slots: Slots) -> Interval:
         low, high = SCORES
@@ -112,7 +114,7 @@ def _attend(
             low, high = low + mask.low, high + mask.high
         return Interval(low, high)
 
-    operands = [node.operand(slot) for slot in (1, 2) if node.has(slot) and not has_past]
+    operands = [node.operand(place) for place in (1, 2) if node.has(place) and not has_past]
     is_finite = not pieces.is_left_padded or all(
         x.bounds(Slots.PADDING).is_finite for x in operands
     )
@@ -144,7 +146,7 @@ def _attention(node: Node) -> list[Tensor]:
     axes = _axes(node, layouts, understood, 3)
     if not node.has(1):  # the keys and values are packed with the queries
         node.mixes([axes["q"]])
-    presents = [_present(node, slot, axes) for slot in (past, past + 1)]
+    presents = [_present(node, place, axes) for place in (past, past + 1)]
     _keys(node, axes, presents[0] if node.has(past) else None)
     lengths = (6,) if is_standard else (8, 9)
     has_lengths = not is_standard and node.has(4) and len(node.operand(4).axes) < 2
@@ -181,14 +183,14 @@ def _rotary(node: Node) -> Tensor:
     return Tensor(node.operand(0).shape)
 
 
-def _state(node: Node, slot: int, axes: Mapping[str, Axis]) -> Tensor:
-    """Return the next value of the state in `slot`. Chunks need it to be carried."""
-    carried = node.extend(slot) if node.pieces.way == CHUNKS else None
+def _state(node: Node, place: int, axes: Mapping[str, Axis]) -> Tensor:
+    """Return the next value of the state in `place`. Chunks need it to be carried."""
+    carried = node.extend(place) if node.pieces.way == CHUNKS else None
     if (carried or is_followed(axes["q"])) and not (carried and axes["q"] == (node.pieces.new,)):
         node.spoil("does not carry its state along the new tokens")
-    if not node.has(slot):
+    if not node.has(place):
         return Tensor(None, f"{node.label} gives a state that is not carried")
-    return Tensor(node.operand(slot).shape, carried=carried, is_last=is_followed(axes["q"]))
+    return Tensor(node.operand(place).shape, carried=carried, is_last=is_followed(axes["q"]))
 
 
 def _causal_convolution(node: Node) -> list[Tensor]:
@@ -211,7 +213,7 @@ def _recurrent(node: Node) -> list[Tensor]:
         node.mixes([axes["q"]], "runs backwards along, or counts")
     directions = node.pieces.axis_of(2 if direction == b"bidirectional" else 1)
     last = directions, axes["b"], node.pieces.axis_of(node.operand(2).sizes[-1])
-    states = [_state(node, slot, axes) for slot in ((5, 6) if node.op == "LSTM" else (5,))]
+    states = [_state(node, place, axes) for place in ((5, 6) if node.op == "LSTM" else (5,))]
     return [Tensor((axes["q"], *last)), *(x if x.shape else Tensor(last) for x in states)]
 
 

@@ -1,6 +1,6 @@
 """The rules for operators that pick elements by their indices, or write them there.
 
-Picking is aligned if each element of the result comes from the same row, token or slot in a piece
+Picking is aligned if each element of the result comes from the same row, token or place in a piece
 as in the whole. So its index, added to the origin of the axis, must be steady.
 """
 
@@ -141,7 +141,9 @@ def _bounds_at(node: Node, x: Tensor, size: Size, place: Size) -> Bounds:
         is_of_slots = pieces.slot in variables_in(place) and size != pieces.total
         return node.anywhere(x) if is_square or is_of_slots or size == pieces.new else x.bounds
     if place == pieces.past + _index(pieces, pieces.new) and pieces.new not in free_factors(x.axes):
-        return lambda _: x.bounds(Slots.OWN if Slots.OWN in pieces.regions else Slots.ALL)
+        return lambda _: x.bounds(
+            Slots.FROM_THE_PART if Slots.FROM_THE_PART in pieces.regions else Slots.ALL
+        )
     return node.anywhere(x)
 
 
@@ -174,7 +176,7 @@ def _read_table(node: Node, result: Tensor) -> None:
         values = square
         if is_square and slots != Slots.ALL:
             rows, columns = np.ogrid[: square.shape[-2], : square.shape[-1]]
-            chosen = {Slots.OWN: np.equal, Slots.FUTURE: np.greater}.get(slots, np.less)
+            chosen = {Slots.FROM_THE_PART: np.equal, Slots.FUTURE: np.greater}.get(slots, np.less)
             values = square[..., chosen(columns, rows)]
         is_usable = values.size and (values == values).all()
         return Interval(float(values.min()), float(values.max())) if is_usable else UNBOUNDED

@@ -51,7 +51,7 @@ def hides(node: Node, scores: Tensor) -> bool:
 
     A token's own slot must be open, since a row in which all are hidden weighs all alike.
     """
-    own = scores.bounds(Slots.OWN).low
+    own = scores.bounds(Slots.FROM_THE_PART).low
     return math.isfinite(own) and scores.bounds(node.pieces.hidden).high <= own - _GAP
 
 
@@ -123,7 +123,7 @@ def _reduce(node: Node) -> Tensor:
 
 
 def _of_the_largest(node: Node, scores: Tensor, slots: Slots) -> Interval:
-    return Interval(scores.bounds(Slots.OWN).low, node.anywhere(scores)(slots).high)
+    return Interval(scores.bounds(Slots.FROM_THE_PART).low, node.anywhere(scores)(slots).high)
 
 
 def _reduced(node: Node, x: Tensor, over: Sequence[int]) -> Array | None:
@@ -203,7 +203,7 @@ def _matmul(node: Node) -> Tensor:
 
 
 def _einsum(node: Node) -> Tensor:
-    operands = [node.data(slot) for slot in node.slots]
+    operands = [node.data(place) for place in node.places]
     terms, arrow, kept = node.attribute("equation").decode().replace(" ", "").partition("->")
     axes: dict[str, list[Shape]] = {}
     for term, operand in zip(terms.split(","), operands, strict=True):
@@ -272,9 +272,9 @@ def _each_row(node: Node, kept: int, ranks: Sequence[int] = ()) -> list[Tensor]:
     ]
 
 
-def _along(node: Node, default: int, onwards: bool = False, slots: Sequence[int] = (0,)) -> Tensor:
+def _along(node: Node, default: int, onwards: bool = False, places: Sequence[int] = (0,)) -> Tensor:
     """Follow a layer that keeps its shape, and works along one axis or from there `onwards`."""
-    x, *others = (node.data(slot) for slot in slots if node.has(slot))
+    x, *others = (node.data(place) for place in places if node.has(place))
     if node.op == "BatchNormalization" and (
         node.attribute("training_mode") or any(node.proto.output[1:])
     ):
@@ -284,17 +284,17 @@ def _along(node: Node, default: int, onwards: bool = False, slots: Sequence[int]
     return Tensor(node.broadcast(x.axes, *(other.axes for other in others)))
 
 
-def _normalise(node: Node, slots: Sequence[int] = (0,)) -> list[Tensor]:
+def _normalise(node: Node, places: Sequence[int] = (0,)) -> list[Tensor]:
     """Of the further outputs, only the last is the sum, and the others are statistics."""
-    result = _along(node, -1, True, slots)
+    result = _along(node, -1, True, places)
     statistics = Tensor(None, f"{node.label} gives statistics that have no rule")
     return [result, statistics, statistics, Tensor(result.shape)]
 
 
-def _last_axis(node: Node, slots: Sequence[int] = (0,)) -> list[Tensor]:
+def _last_axis(node: Node, places: Sequence[int] = (0,)) -> list[Tensor]:
     """Follow a layer that gives each vector along the last axis a new size."""
-    leading = node.broadcast(*(node.data(slot).axes[:-1] for slot in slots))
-    node.mixes(node.operand(slot).axes[-1] for slot in slots)
+    leading = node.broadcast(*(node.data(place).axes[:-1] for place in places))
+    node.mixes(node.operand(place).axes[-1] for place in places)
     width = node.attribute("N")
     return [
         Tensor((*leading, node.pieces.axis_of(width) if width else node.unknown_axis(n)))
@@ -360,7 +360,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(_CLASSIFIERS, partial(_each_row, kept=1, ranks=(1, 2))),
     **dict.fromkeys([*_REGRESSORS, _ML + "TreeEnsemble"], partial(_each_row, kept=1, ranks=[2])),
     **dict.fromkeys(_NORMS, _normalise),
-    **dict.fromkeys(_SKIP_NORMS, partial(_normalise, slots=(0, 1))),
+    **dict.fromkeys(_SKIP_NORMS, partial(_normalise, places=(0, 1))),
     **dict.fromkeys(_OVER_CHANNELS, partial(_along, default=1, onwards=True)),
     **dict.fromkeys(["Hardmax", "LogSoftmax", _MS + "QLinearSoftmax"], _like_softmax),
     **dict.fromkeys(
@@ -382,8 +382,8 @@ RULES: dict[str, Rule] = {
     "TopK": _top,
     _ML + "ArrayFeatureExtractor": _feature_extractor,
     _ML + "ZipMap": partial(_each_row, kept=1, ranks=[1]),
-    _MS + "GatedRMSNorm": partial(_along, default=-1, slots=(0, 2)),
-    _MS + "LinearAttentionGate": partial(_last_axis, slots=(0, 3)),
+    _MS + "GatedRMSNorm": partial(_along, default=-1, places=(0, 2)),
+    _MS + "LinearAttentionGate": partial(_last_axis, places=(0, 3)),
     _MS + "MatMulIntegerToFloat": _matmul,
-    _MS + "SkipGroupNorm": partial(_along, default=1, onwards=True, slots=(0, 3)),
+    _MS + "SkipGroupNorm": partial(_along, default=1, onwards=True, places=(0, 3)),
 }

@@ -181,7 +181,7 @@ class Slots(Enum):
     ALL = auto()
     PADDING = auto()
     EARLIER = auto()
-    OWN = auto()
+    FROM_THE_PART = auto()
     FUTURE = auto()
 
 
@@ -208,7 +208,9 @@ class Pieces:
         self.hidden = Slots.PADDING if self.is_left_padded else Slots.FUTURE
         """The slots that only the whole has, and which must therefore have no effect."""
         has_hidden = way == CHUNKS or self.is_left_padded
-        self.regions = (self.hidden, Slots.EARLIER, Slots.OWN) if has_hidden else (Slots.ALL,)
+        self.regions = (
+            (self.hidden, Slots.EARLIER, Slots.FROM_THE_PART) if has_hidden else (Slots.ALL,)
+        )
         self.thresholds: list[int] = []
         """Numbers of tokens up to which something that was denied might be allowed."""
         self._first_row = formula(Variable("the first row", varies=True))
@@ -315,7 +317,7 @@ class Pieces:
                 own = past + token
                 ends = {
                     Slots.ALL: (0, past + new - 1),
-                    Slots.OWN: (own,),
+                    Slots.FROM_THE_PART: (own,),
                     Slots.FUTURE: (own + 1, self.longest),
                 }.get(slots, (min(0, own - 1), own - 1))
                 corners += [(past, new, token, slot) for slot in ends]

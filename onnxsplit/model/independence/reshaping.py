@@ -179,9 +179,9 @@ def _constant_of_shape(node: Node) -> Tensor:
 
 
 def _range(node: Node) -> Tensor:
-    (start,), (stop,), (step,) = (node.sizes(slot) or [0] for slot in range(3))
-    if all(node.operand(slot).constant for slot in range(3)):
-        first, last, delta = (node.operand(slot).bounds(Slots.ALL).low for slot in range(3))
+    (start,), (stop,), (step,) = (node.sizes(place) or [0] for place in range(3))
+    if all(node.operand(place).constant for place in range(3)):
+        first, last, delta = (node.operand(place).bounds(Slots.ALL).low for place in range(3))
         return Tensor(static_shape([max(math.ceil((last - first) / delta), 0)]))
     size = stop - start
     if step != 1 or node.pieces.bounds(size).low < 0:
@@ -201,14 +201,14 @@ def _range(node: Node) -> Tensor:
 def _concat(node: Node) -> Tensor:
     along, pieces = node.attribute("axis"), node.pieces
     is_empty = [
-        x.shape is not None and x.sizes[along:][:1] == [0] for x in map(node.data, node.slots)
+        x.shape is not None and x.sizes[along:][:1] == [0] for x in map(node.data, node.places)
     ]
-    slots = [slot for slot in node.slots if not is_empty[slot]] or [0]
-    parts = [node.operand(slot) for slot in slots]
+    places = [place for place in node.places if not is_empty[place]] or [0]
+    parts = [node.operand(place) for place in places]
     along %= len(parts[0].axes)
     if len(parts) == 1:
         return moved(parts[0], parts[0].axes, lambda array: array)
-    if len(parts) == 2 and (extended := _extended(node, slots, along)):
+    if len(parts) == 2 and (extended := _extended(node, places, along)):
         return extended
     rest = node.broadcast(*(x.axes[:along] + x.axes[along + 1 :] for x in parts))
     size = sum(x.sizes[along] for x in parts)
@@ -216,7 +216,7 @@ def _concat(node: Node) -> Tensor:
     if any(free_factors(x.axes[along : along + 1]) for x in parts):
         node.mixes((x.axes[along] for x in parts), "joins something to")
         return Tensor(shape, bounds=node.anywhere(*parts))
-    result = Tensor(shape, bounds=cache(lambda slots: hull(x.bounds(slots) for x in parts)))
+    result = Tensor(shape, bounds=cache(lambda places: hull(x.bounds(places) for x in parts)))
     are_laid_alike = all(free_factors(x.axes) == free_factors(shape) for x in parts)
     has_formulas = any(x.formulas is not None for x in parts)
     if are_laid_alike and has_formulas and math.prod(compact(shape)) <= MOST_FORMULAS:
@@ -231,15 +231,15 @@ def _concat(node: Node) -> Tensor:
     return result
 
 
-def _extended(node: Node, slots: Sequence[int], along: int) -> Tensor | None:
+def _extended(node: Node, places: Sequence[int], along: int) -> Tensor | None:
     """Return the result of a Concat that adds the new tokens to the past, or None for another."""
-    old, new, pieces = node.operand(slots[0]), node.operand(slots[1]), node.pieces
+    old, new, pieces = node.operand(places[0]), node.operand(places[1]), node.pieces
     before, others = old.sizes[along], old.axes[:along] + old.axes[along + 1 :]
     is_a_window = isinstance(before, int) and old.carried and pieces.way == CHUNKS
     if not varies(pieces.past) or (before != pieces.past and not is_a_window):
         return None
     carried: Carried | None = None
-    if pieces.way == CHUNKS and (carried := node.extend(slots[0])) and is_a_window:
+    if pieces.way == CHUNKS and (carried := node.extend(places[0])) and is_a_window:
         carried = carried._replace(places=_places(old))
     if new.shape is None or new.sizes[along] != pieces.new:  # a rewind needs no more than this
         node.spoil("adds something other than the new tokens to a cache")
@@ -254,7 +254,7 @@ def _extended(node: Node, slots: Sequence[int], along: int) -> Tensor | None:
 
     def bounds(slots: Slots) -> Interval:
         if pieces.is_left_padded:
-            return (new if slots == Slots.OWN else old).bounds(slots)
+            return (new if slots == Slots.FROM_THE_PART else old).bounds(slots)
         earlier = [node.anywhere(old)(slots)] if slots in (Slots.EARLIER, Slots.ALL) else []
         is_square = new.axes.count((pieces.new,)) == 2 and along == len(new.axes) - 1
         return hull([*earlier, (new.bounds if is_square else node.anywhere(new))(slots)])

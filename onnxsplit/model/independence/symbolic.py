@@ -164,44 +164,44 @@ class Node:
         return f"{self.op} {self.proto.name or next(filter(None, self.proto.output), '')!r}"
 
     @property
-    def slots(self) -> list[int]:
-        """The slots of the operands that are not left out."""
-        return [slot for slot, operand in enumerate(self.operands) if operand]
+    def places(self) -> list[int]:
+        """The places of the operands that are not left out."""
+        return [place for place, operand in enumerate(self.operands) if operand]
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return attribute(self.proto, name, default)
 
-    def has(self, slot: int) -> bool:
-        return slot < len(self.operands) and self.operands[slot] is not None
+    def has(self, place: int) -> bool:
+        return place < len(self.operands) and self.operands[place] is not None
 
-    def operand(self, slot: int) -> Tensor:
-        if not (operand := self.operands[slot] if self.has(slot) else None):
+    def operand(self, place: int) -> Tensor:
+        if not (operand := self.operands[place] if self.has(place) else None):
             raise NotShown("lacks an input")
         return operand
 
-    def data(self, slot: int) -> Tensor:
+    def data(self, place: int) -> Tensor:
         """Read an operand whose followed axes the rule takes care of."""
-        self.as_data.add(slot)
-        return self.operand(slot)
+        self.as_data.add(place)
+        return self.operand(place)
 
-    def apart(self, slot: int) -> Tensor:
+    def apart(self, place: int) -> Tensor:
         """Read an operand that need not be aligned, as the rule checks what it must be."""
-        self.as_shape.add(slot)
-        return self.operand(slot)
+        self.as_shape.add(place)
+        return self.operand(place)
 
-    def sizes(self, slot: int, name: str = "") -> list[Size] | None:
+    def sizes(self, place: int, name: str = "") -> list[Size] | None:
         """Read sizes from an operand or else from the attribute `name`, if either is given."""
-        if not self.has(slot):
+        if not self.has(place):
             given = self.attribute(name) if name else None
             return None if given is None else np.ravel(given).tolist()
-        operand = self.apart(slot)
+        operand = self.apart(place)
         if operand.shape is None or free_factors(operand.shape) or operand.is_last:
             raise NotShown("takes its sizes from the data")
         return self.formulas_of(operand).ravel().tolist()
 
-    def numbers(self, slot: int, name: str = "") -> list[int] | None:
+    def numbers(self, place: int, name: str = "") -> list[int] | None:
         """Read settings, such as axes, as `sizes` does. They must be constants."""
-        sizes = self.sizes(slot, name)
+        sizes = self.sizes(place, name)
         if sizes and not all(isinstance(size, int) for size in sizes):
             raise NotShown("has a setting that is no constant")
         return sizes  # type: ignore[return-value]
@@ -252,12 +252,12 @@ class Node:
         bounds = cache(lambda: hull(each.bounds(slots) for each in tensors for slots in regions))
         return lambda _: bounds()
 
-    def extend(self, slot: int) -> Carried | None:
-        """Note that the node adds the step's tokens to a cache or a state, if `slot` has one.
+    def extend(self, place: int) -> Carried | None:
+        """Note that the node adds the step's tokens to a cache or a state, if `place` has one.
 
         Return None if it has not, or if another node has added other tokens to the same elements.
         """
-        carried = self.operand(slot).carried if self.has(slot) else None
+        carried = self.operand(place).carried if self.has(place) else None
         if not carried or carried.is_extended:
             return None
         done = self._extended.get(carried.name)
@@ -267,7 +267,7 @@ class Node:
         if not places.isdisjoint(done or ()):
             return None
         self._extended[carried.name] = places.union(done or ())
-        self.apart(slot)
+        self.apart(place)
         return carried._replace(is_extended=True)
 
 

@@ -93,7 +93,7 @@ def is_weighed(flow: Flow, link: Link) -> bool:
     Attention does that with its keys and values.
     """
     uses = uses_of(flow, flow.nodes[link.node].output[0], REARRANGE | _CONVERT | {"Mul"})
-    products = (use.node for use in uses if use.node.op_type == "MatMul" and use.slot)
+    products = (use.node for use in uses if use.node.op_type == "MatMul" and use.place)
     return any(node.input[0] not in flow.constants for node in products)
 
 
@@ -109,13 +109,13 @@ def _onward(flow: Flow, reader: int, name: str, link: Link) -> Iterator[tuple[st
     node, is_first = flow.nodes[reader], link.how == "unchanged"
     if name not in node.input:
         return
-    slot, here = list(node.input).index(name), Link(link.past, "", link.how, reader, name)
-    if (keeps := keeper(node.domain, node.op_type)) and slot in keeps.pairs and is_first:
-        made = node.output[keeps.pairs[slot] :][:1]
+    place, here = list(node.input).index(name), Link(link.past, "", link.how, reader, name)
+    if (keeps := keeper(node.domain, node.op_type)) and place in keeps.pairs and is_first:
+        made = node.output[keeps.pairs[place] :][:1]
         yield from ((each, here._replace(how="operator")) for each in made)
     elif node.op_type == "Concat" and not is_first:  # layers, or keys and values, are stacked again
         yield node.output[0], link
-    elif slot:
+    elif place:
         return
     elif node.op_type == "Concat" and len(node.input) > 1:
         if node.input[-1] not in flow.constants:

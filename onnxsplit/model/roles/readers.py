@@ -43,14 +43,14 @@ _FARTHEST = 32  # nodes; what goes on for longer is the model's trunk
 
 _PROJECT = re.compile("MatMul|Gemm|Normalization")
 _SAY_LITTLE = {"Cos", "Range", "ScatterElements", "ScatterND", "Sin", "Softmax"}
-"""Operators whose slots are no evidence outside a decoder, where they read all sorts of values."""
+"""Operators whose places are no evidence outside a decoder, where they read all sorts of values."""
 
 
 class Use(NamedTuple):
     """A node that reads an input's values, and the operators that they passed on their way."""
 
     node: NodeProto
-    slot: int
+    place: int
     path: tuple[str, ...]
 
 
@@ -73,9 +73,9 @@ def uses_of(
             node = flow.nodes[reader]
             if name not in node.input or node.op_type in SHAPE_READERS:
                 continue
-            slot = list(node.input).index(name)
-            yield Use(node, slot, path)
-            passes = node.op_type in through and not (slot and node.op_type in _FIRST_IS_THE_DATA)
+            place = list(node.input).index(name)
+            yield Use(node, place, path)
+            passes = node.op_type in through and not (place and node.op_type in _FIRST_IS_THE_DATA)
             if passes and len(path) < _FARTHEST and not ends(node):
                 unseen = [made for made in flow.writes[reader] if made not in seen]
                 seen.update(unseen)
@@ -90,9 +90,9 @@ def table_rows(flow: Flow, name: str) -> int | None:
 def _rows(flow: Flow, use: Use) -> int | None:
     """Return the number of rows in the constant table that a use indexes, if it indexes one."""
     node = use.node
-    if node.op_type == "EmbedLayerNormalization" and use.slot < 2:
-        return next(iter(_dims(flow, node.input[2 + 2 * use.slot])), None)
-    if node.op_type in ("Gather", "GatherBlockQuantized") and use.slot == 1:
+    if node.op_type == "EmbedLayerNormalization" and use.place < 2:
+        return next(iter(_dims(flow, node.input[2 + 2 * use.place])), None)
+    if node.op_type in ("Gather", "GatherBlockQuantized") and use.place == 1:
         # A quantised table may be reshaped first, and has a row of scales for each of its own.
         dims = _dims(flow, node.input[0]) or _dims(flow, "".join(node.input[2:3]))
         axis = attribute(node, "axis" if node.op_type == "Gather" else "gather_axis", 0)
@@ -113,7 +113,7 @@ def _dims(flow: Flow, name: str) -> list[int]:
 
 
 class Readers:
-    """The evidence on one input: the slots that its values reach and, failing those, its name."""
+    """The evidence on one input: the places that its values reach and, failing those, its name."""
 
     def __init__(self, flow: Flow, port: Port, in_a_decoder: bool) -> None:
         self._flow, self._port, self._in_a_decoder = flow, port, in_a_decoder
@@ -138,7 +138,7 @@ class Readers:
         if not self._in_a_decoder:
             return True
         uses = uses_of(self._flow, self._port.name, REARRANGE - {"Where"} | {"Add"})
-        is_projected = any(_PROJECT.search(use.node.op_type) and not use.slot for use in uses)
+        is_projected = any(_PROJECT.search(use.node.op_type) and not use.place for use in uses)
         return (self._port.shape is None or len(self._port.shape) > 1) and not (
             is_projected or self.are_positions
         )
@@ -170,7 +170,7 @@ class Readers:
         if not self.is_float:
             return False
         if use := self.as_a_mask:
-            is_bias = expected_in(use.node.domain, use.node.op_type, use.slot) == BIAS
+            is_bias = expected_in(use.node.domain, use.node.op_type, use.place) == BIAS
             return is_bias and not {"Log", "Mul", "Sub", "Equal"}.intersection(use.path)
         return self._in_a_decoder and len(self._port.shape or ()) > 2
 
@@ -190,7 +190,7 @@ class Readers:
         inputs at the next step.
         """
         if self.is_bool:
-            chosen = (name for use in self._uses if not use.slot for name in use.node.output)
+            chosen = (name for use in self._uses if not use.place for name in use.node.output)
             picks_a_branch = any(name in presents for name in chosen)
             is_one = presents and (picks_a_branch or self._named == HAS_PAST)
             return HAS_PAST if is_one else None
@@ -224,10 +224,10 @@ class Readers:
 
     @cached_property
     def _slots(self) -> list[tuple[str, Use]]:
-        """The uses whose slot implies a kind of input, each after that kind."""
+        """The uses whose place implies a kind of input, each after that kind."""
         return [
             (kind, use)
             for use in self._uses
-            if (kind := expected_in(use.node.domain, use.node.op_type, use.slot))
+            if (kind := expected_in(use.node.domain, use.node.op_type, use.place))
             if self._in_a_decoder or use.node.op_type not in _SAY_LITTLE
         ]

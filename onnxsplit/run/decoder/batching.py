@@ -27,7 +27,7 @@ from ...progress import note
 from ..jobs import Done, Workers
 from .forward import Chunk, Forward
 from .kv_cache import KVCache, Row
-from .prefill import Decoder, Step
+from .stepping import Decoder, Step
 
 _PATIENCE_SHARE, _LEAST_PATIENCE, _MOST_PATIENCE = 0.1, 0.0005, 0.01
 """The wait for callers who were just answered: as a share of a step's time, and in seconds."""

@@ -22,7 +22,7 @@ from ..proving import Proofs, joined
 from ..scheduler import Answer, Line, LoopAnswer, refused
 from .batching import Decode
 from .kv_cache import Row, form_of
-from .prefill import Pieces, Step
+from .stepping import Pieces, Step
 from .trials import text_like, try_batch, try_chunks, try_rewind
 
 T = TypeVar("T")

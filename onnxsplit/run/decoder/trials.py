@@ -18,7 +18,7 @@ from ..jobs import run_here
 from ..proving import NoTrial, compared, refusal
 from .batching import DecodeBatch
 from .kv_cache import Row
-from .prefill import Decoder, Step
+from .stepping import Decoder, Step
 
 _CHUNKS, _SHORT_CHUNKS = (3, 5, 1), (2, 1, 1)
 """The lengths of a trial's chunks, unlike each other and the number of tokens before each."""

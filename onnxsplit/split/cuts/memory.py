@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from ...model.files.model import attribute
 from ...model.files.store import LARGE, byte_size
-from ...model.graph.costs import cuda_kernels, score_count
+from ...model.graph.attention import cuda_kernels, score_count
 from ...ort.sessions import EFFICIENT_ATTENTION
 from ..balance.loads import Floats, span_totals
 from .analysis import Analysis

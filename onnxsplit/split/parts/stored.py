@@ -15,7 +15,7 @@ from ...folder.manifest import Manifest, PartEntry, Skeleton, from_ranges, has_g
 from ...model.files.data_files import check_context_files, context_names, context_nodes
 from ...model.files.model import Model
 from ...model.files.read import read_file, read_stored
-from ...model.graph.costs import prepacked_kernels
+from ...model.graph.attention import prepacked_kernels
 from ...model.graph.flow import input_ports, output_ports
 from ...model.graph.numerics import sources_of_infinity
 from ...ort.sessions import ONE_GPU_KERNELS

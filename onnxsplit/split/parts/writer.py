@@ -18,7 +18,7 @@ from ...folder.manifest import (
 )
 from ...model.files.model import Model, copy_of, every_node, weight_name
 from ...model.files.write import EncodedModel, ExternalData, encode_files
-from ...model.graph.costs import cuda_kernels, prepacked_kernels
+from ...model.graph.attention import cuda_kernels, prepacked_kernels
 from ...model.graph.flow import Flow, input_ports, output_ports
 from ...model.graph.numerics import sources_of_infinity
 from ...model.graph.operators import NEED_PREPACKING, SHAPE_READERS

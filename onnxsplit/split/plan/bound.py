@@ -11,7 +11,7 @@ from ...model.graph.part_contents import item_name
 from ..cuts.analysis import Analysis
 from .goal import Costs, Goal
 
-_NOTICEABLE = 0.01
+_LEAST_TIED_SHARE = 0.01
 """The fraction of a model's bytes from which a tied weight is worth reasoning about."""
 
 
@@ -69,7 +69,7 @@ def _by_a_tied_weight(analysis: Analysis, speeds: Sequence[float]) -> list[Bound
     constants = analysis.task_constants
     shared = (item for item, readers in constants.users.items() if len(readers) > 1)
     tied = max(shared, key=lambda item: item.size, default=None)
-    if tied is None or tied.size < _NOTICEABLE * constants.total_size:
+    if tied is None or tied.size < _LEAST_TIED_SHARE * constants.total_size:
         return []
     readers = constants.users[tied]
     between = analysis.flow.between(readers[0], readers[-1])

@@ -12,7 +12,7 @@ from onnx import NodeProto, TensorProto
 from ...errors import InfeasibleError
 from ...model.files.model import Model, attribute, weight_type
 from ...model.files.store import byte_size
-from ...model.graph.costs import score_count
+from ...model.graph.attention import score_count
 from ...model.graph.flow import Flow
 from ...model.graph.inference import Inference
 from ...model.graph.shapes import least_types, sizes_of

@@ -135,8 +135,8 @@ class _Maker:
             return np.full(shape, 16000)
         if role.limit:
             return self._random.integers(0, min(role.limit, np.iinfo(dtype).max), shape)
-        for node, slot, _ in uses_of(self._flow, role.name):
-            if node.op_type in ("Reshape", "Expand") and slot == 1 and len(shape) == 1:
+        for node, place, _ in uses_of(self._flow, role.name):
+            if node.op_type in ("Reshape", "Expand") and place == 1 and len(shape) == 1:
                 return _with_rank(self._shapes.get(node.input[0], ()), shape[0])
         if role.name in self._shapes and is_a_grid(role, self._flow):
             return np.broadcast_to(self._grid(role.name), shape)

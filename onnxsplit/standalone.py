@@ -42,7 +42,7 @@ NO_EFFICIENT_ATTENTION = "ORT_DISABLE_MEMORY_EFFICIENT_ATTENTION"
 _first_gpu: dict[str, int] = {}
 MARK = "written by onnxsplit"
 """What a file of ours says of itself, so that no other file is ever replaced unasked."""
-OWN = ""
+FROM_THE_PART = ""
 """In place of an input's name: a constant or a node of the part itself."""
 RAW_TYPES = {
     "tensor(bfloat16)": (16, "V2"),
@@ -73,7 +73,7 @@ class Halves(NamedTuple):
     received: dict[str, int]
     """Each tensor, with the part that gives it."""
     sent: dict[str, list[str]]
-    """Each tensor, with the inputs that may put a mask's infinities in it, or `OWN`."""
+    """Each tensor, with the inputs that may put a mask's infinities in it, or `FROM_THE_PART`."""
 
     def check(
         self, inputs: Mapping[str, Any], outputs: Values, fetch: Callable[[Any], Any]
@@ -84,7 +84,7 @@ class Halves(NamedTuple):
         receives it makes NaN of it, unless the tensor is just a mask or has a whole row masked.
         """
         for name, sources in self.sent.items():
-            if OWN not in sources and _has_infinity(fetch(outputs[name])):
+            if FROM_THE_PART not in sources and _has_infinity(fetch(outputs[name])):
                 fed = (fetch(inputs.get(source)) for source in sources)
                 if not any(map(may_give_infinity, fed)):
                     raise _overflow(name, self.part)
