@@ -1,7 +1,7 @@
 """Exporting a self-contained folder for each GPU or board.
 
-Each folder has its parts, `standalone` as run.py, and the *wiring*: a JSON file that tells the runner
-how to open those parts and what they read and make.
+Each folder has its parts, `standalone` as run.py, and the *wiring*: a JSON file that tells the
+runner how to open those parts and what they read and make.
 """
 
 import json

@@ -203,12 +203,12 @@ def _concat(node: Node) -> Tensor:
     is_empty = [
         x.shape is not None and x.sizes[along:][:1] == [0] for x in map(node.data, node.places)
     ]
-    places = [place for place in node.places if not is_empty[place]] or [0]
-    parts = [node.operand(place) for place in places]
+    joined = [place for place in node.places if not is_empty[place]] or [0]
+    parts = [node.operand(place) for place in joined]
     along %= len(parts[0].axes)
     if len(parts) == 1:
         return moved(parts[0], parts[0].axes, lambda array: array)
-    if len(parts) == 2 and (extended := _extended(node, places, along)):
+    if len(parts) == 2 and (extended := _extended(node, joined, along)):
         return extended
     rest = node.broadcast(*(x.axes[:along] + x.axes[along + 1 :] for x in parts))
     size = sum(x.sizes[along] for x in parts)
@@ -216,7 +216,7 @@ def _concat(node: Node) -> Tensor:
     if any(free_factors(x.axes[along : along + 1]) for x in parts):
         node.mixes((x.axes[along] for x in parts), "joins something to")
         return Tensor(shape, bounds=node.anywhere(*parts))
-    result = Tensor(shape, bounds=cache(lambda places: hull(x.bounds(places) for x in parts)))
+    result = Tensor(shape, bounds=cache(lambda slots: hull(x.bounds(slots) for x in parts)))
     are_laid_alike = all(free_factors(x.axes) == free_factors(shape) for x in parts)
     has_formulas = any(x.formulas is not None for x in parts)
     if are_laid_alike and has_formulas and math.prod(compact(shape)) <= MOST_FORMULAS:
