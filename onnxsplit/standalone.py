@@ -53,6 +53,12 @@ RAW_TYPES = {
     "tensor(float8e8m0)": (24, "V1"),
 }
 """The types that numpy lacks, with ONNX's number for each, and the raw bytes that stand for it."""
+_NUMBERS = {
+    **{f"{kind}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    **{name: name for name in ("bool", "float16")},
+    "float": "float32",
+    "double": "float64",
+}
 _MAGNITUDE, _INFINITY = 0x7FFF, 0x7C00  # the bits of a float16
 _WIRING_KEYS = {
     *("parts", "model_inputs", "model_outputs", "caches", "batch_axes", "checksums", "stages"),
@@ -215,15 +221,29 @@ def _run(session: Any, inputs: Values) -> Values:
 
 
 def _typed(name: str, value: Any, type_text: str) -> Any:
-    """Return a feed as it is, or as an OrtValue if its input has a type that numpy lacks."""
+    """Return a feed in its input's type: as an OrtValue, if that is one which numpy lacks."""
     if type_text not in RAW_TYPES:
-        return value
+        return _converted(name, value, type_text)
     number, raw = RAW_TYPES[type_text]
     if value.dtype != raw and f"tensor({value.dtype.name.replace('_', '')})" != type_text:
         raise ValueError(f"{name!r} is a {type_text}. Save its raw bytes, as dtype {raw!r}.")
     make = import_module("onnxruntime").OrtValue.ortvalue_from_shape_and_type
     ctypes.memmove((tensor := make(value.shape, number)).data_ptr(), value.tobytes(), value.nbytes)
     return tensor
+
+
+def _converted(name: str, value: Any, type_text: str) -> Any:
+    """Convert an array of numbers. Raise ValueError if that would do more than round a float."""
+    element = type_text.removeprefix("tensor(").removesuffix(")")
+    is_numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    if not is_numeric or not (wanted := _NUMBERS.get(element)) or value.dtype == wanted:
+        return value
+    with np.errstate(all="ignore"):
+        made = value.astype(wanted)
+    is_float = made.dtype.kind == "f"
+    if not (np.isfinite(made) == np.isfinite(value) if is_float else made == value).all():
+        raise ValueError(f"{name!r} holds {value.dtype} values that do not fit {type_text}.")
+    return made
 
 
 def _as_array(tensor: Any, type_text: str) -> Any:

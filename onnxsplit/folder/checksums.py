@@ -48,7 +48,7 @@ def checked_meanwhile(folder: Path, recorded: Mapping[str, str]) -> Iterator[Non
             raise InputError(
                 f"{name!r} does not match its checksum: it is damaged, or is of another model. "
                 "Copy it again or, if you changed it on purpose, export the parts with "
-                f"{option('allow_edited', True)} and run the export."
+                f"{option('allow_edited', True)} and {option('to', 'boards')}, and run the export."
             )
 
     with in_background(partial(checksums_of, folder, recorded)) as found:

@@ -113,9 +113,10 @@ def caveats(candidate: Candidate) -> Iterator[str]:
             f"slice, give {option('n_parts')} or a cap, and no {option('cut_points')}."
         )
     if goal.bandwidths and goal.balance == "flops":
+        advice = "" if goal.speeds else f" Give each device's multiple with {option('speeds')}."
         yield (
-            f"To weigh the links, a device of speed 1 is assumed to do "
-            f"{format_flops(ASSUMED_FLOPS)}/s. Give each device's multiple with {option('speeds')}."
+            "The links' time is shown as FLOPs, for which a device of speed 1 is assumed to do "
+            f"{format_flops(ASSUMED_FLOPS)}/s.{advice}"
         )
     if goal.fill and len(parts) < (goal.devices or 0):
         yield f"The model fits on the first {len(parts)} of the {goal.devices} devices."

@@ -202,3 +202,14 @@ def test_the_runner_never_writes_over_a_sample_that_it_reads_through_a_link(chai
     result = runner(tmp_path / "boards", tmp_path / "picked", tmp_path / "all")
     assert result.returncode == 2 and "would destroy it" in result.stderr
     assert list(np.load(tmp_path / "all/0.npz")) == ["x"]
+
+
+def test_the_runner_converts_samples_as_the_command_does(chain, parts, tmp_path):
+    export_folder(parts, tmp_path / "boards", to="boards")
+    doubles = feeds_of(chain)["x"].astype(np.float64)
+    np.savez(tmp_path / "in.npz", x=doubles)
+    assert runner(tmp_path / "boards", tmp_path / "in.npz", tmp_path / "y.npz").returncode == 0
+    assert_same(run_model(chain, feeds_of(chain)), dict(np.load(tmp_path / "y.npz")), 1e-5)
+    np.savez(tmp_path / "in.npz", x=doubles * 1e300)
+    failed = runner(tmp_path / "boards", tmp_path / "in.npz", tmp_path / "y.npz")
+    assert failed.returncode == 2 and "'x' holds float64 values" in failed.stderr
