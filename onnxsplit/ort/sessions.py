@@ -1,8 +1,8 @@
 """Creating onnxruntime sessions. Only an export's standalone runner creates any elsewhere.
 
-XQA and memory-efficient attention ask for their shared memory once in a process, and CUDA grants
-that for one GPU only. So the first GPU to load such a kernel keeps it, and sessions on any other
-GPU get onnxruntime's next choice.
+On CUDA, a session is also set up for the kernels that it may use. XQA and memory-efficient
+attention ask for their shared memory once in a process, and CUDA grants that for one GPU only. So
+the first GPU to load such a kernel keeps it, and any other gets onnxruntime's next choice.
 """
 
 import os

@@ -1,6 +1,7 @@
 """The stages in a row: routing a request's values through them, and which stay on the device.
 
-onnxruntime ignores adapters in a run with IOBinding, and a part refuses another's weights.
+A LoRA adapter's weights are routed like feeds, since onnxruntime ignores adapters in a run with
+IOBinding, and a part refuses another's weights.
 """
 
 import time

@@ -58,6 +58,7 @@ def test_by_default_it_takes_the_cpu_and_logs_its_plan(chain, caplog):
     [
         ({"n_parts": 4, "devices": ["cpu", "cpu"]}, 4),
         ({"cut_points": ["x2"]}, 2),
+        ({"devices": ["cpu", ("CPUExecutionProvider", {})]}, 2),
         ({"max_memory": "40kB"}, 3),
         ({"devices": THREE, "balance": "flops", "dims": {"n": 7}}, 3),
         ({"devices": THREE, "unsupported": "Softmax"}, 3),

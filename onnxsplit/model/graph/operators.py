@@ -1,6 +1,6 @@
 """Facts about operators: their domains, which are random, and what they expect in each place.
 
-A *place* is a place in a node's list of inputs.
+A *place* is an index into a node's inputs.
 """
 
 from collections.abc import Mapping

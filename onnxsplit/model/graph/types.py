@@ -1,14 +1,14 @@
 """The types of a model's values, with only the ranks, sizes and names that hold for every feed.
 
-onnxruntime never checks a name, and exporters give the same one to unrelated axes. So inference
-follows each named input axis under an alias of its own. When an operator lines up two axes of one
-name, as Add does with its operands' axes, their aliases are joined. A name is kept only if all of
-its aliases end up joined.
-
 All follow from the model's inputs, which onnxruntime checks at each run. What the file declares of
 other values may date from one traced run, so it gives an element type at most. The exception is an
 operator that nothing can infer or run, such as a TensorRT plugin. After it, the file's word is
 taken for ranks, and for sizes too if the model's inputs are static.
+
+onnxruntime never checks a name, and exporters give the same one to unrelated axes. So inference
+follows each named input axis under an alias of its own. When an operator lines up two axes of one
+name, as Add does with its operands' axes, their aliases are joined. A name is kept only if all of
+its aliases end up joined.
 """
 
 from collections import Counter, defaultdict

@@ -4,7 +4,8 @@ Even *levels* are the CPU's and odd ones the accelerator's, and no node has a lo
 nodes that it reads. An *island* is one of the accelerator's levels. To save levels, a light island
 is *given back*: the nodes that fit in no other island may then run on the CPU.
 
-The levels come from `islands`, which puts each node as early as it can be.
+Each node first goes in the earliest level that it can. Some then move to later levels, where that
+lets fewer bytes cross.
 """
 
 from collections import defaultdict

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import NamedTuple
 
 from onnx import TensorProto
@@ -114,15 +114,15 @@ def _rooms(places: Sequence[_Device]) -> list[float]:
 
 def _shares(places: Sequence[_Device], by_room: bool) -> tuple[float, ...]:
     """Return each place's share of the load. With `by_room`, a GPU's follows its free memory."""
-    rooms = dict(zip(places, _rooms(places), strict=True))
-    most = max((room for place, room in rooms.items() if place.gpu is not None), default=0)
+    rooms = list(zip(places, _rooms(places), strict=True))
+    most = max((room for place, room in rooms if place.gpu is not None), default=0)
 
-    def share(place: _Device) -> float:
+    def share(place: _Device, room: float) -> float:
         if is_a_cpu(place.spec):
             return _SHARE_OF_A_CPU
-        return rooms[place] / most if by_room and place.gpu is not None else 1.0
+        return room / most if by_room and place.gpu is not None else 1.0
 
-    return tuple(map(share, places))
+    return tuple(starmap(share, rooms))
 
 
 def _by_free_memory(plan: Planner, goal: Goal, places: Sequence[_Device]) -> Candidate:
