@@ -47,8 +47,8 @@ REFUSED_WHOLE = {
 ABORTS_WHOLE = {("tract", "empty_optional_names")}
 EXCEPTIONS = {
     ("openvino", "sequence_value", 2): "Sequence",
-    ("tract", "late_shape", 2): "Reshape volume mismatch",
-    ("tract", "late_shape", 4): "Reshape volume mismatch",
+    ("tract", "late_shape", 2): "TDim",
+    ("tract", "late_shape", 4): "TDim",
 }
 """The manual lists these."""
 LACKING = [

@@ -1,5 +1,6 @@
 """A request runs only the stages between what it is fed and what it asks for."""
 
+import numpy as np
 import onnx
 import pytest
 
@@ -74,3 +75,15 @@ def test_a_single_tensor_still_crosses_where_that_is_asked():
     assert plan_split(segmenter(), cut_points=["both"], strategy="single").boundaries == (
         ("both",),
     )
+
+
+def test_token_ids_are_fed_again_rather_than_measured():
+    model = parse(
+        """g (int64[n,s] ids) => (float[n,s,4] y) {
+            e = Gather(table, ids)  h = MatMul(e, w)  sizes = Shape(ids)
+            ones = ConstantOfShape(sizes)  z = Unsqueeze(ones, last)  y = Add(h, z) }""",
+        table=(9, 4),
+        w=(4, 4),
+        last=np.int64([-1]),
+    )
+    assert plan_split(model, cut_points=["e"]).boundaries == (("e",),)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import accumulate, chain, pairwise
 
 import numpy as np
+from onnx import TensorProto
 
 from ...arguments import option
 from ...errors import InfeasibleError
@@ -26,6 +27,7 @@ from .bound import culprit
 from .goal import Costs, Goal
 from .search import Search
 
+_IDS_AND_MASKS = TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL
 _ROUNDS = 48
 """How often to search again, when a plan's real files turn out to be over the cap."""
 
@@ -61,12 +63,15 @@ def _best(orderings: Orderings, goal: Goal, costs: Costs, rough: bool) -> Partit
 def _with_shapes_sent(partition: Partition, goal: Goal) -> Partition:
     """Measure a model's input in an earlier part that reads it, where a later one only measures it.
 
-    The shape then crosses the cut, so that the later part can run without that input.
+    The shape then crosses the cut, so that the later part can run without that input. Token ids
+    and masks are as cheap to feed as their shape, which Triton could not batch nor tract return.
     """
     ordering, flow = partition.ordering, partition.ordering.analysis.flow
     groups = [list(ordering.order[start:stop]) for start, stop in partition.spans]
     part_of = {task: part for part, tasks in enumerate(groups) for task in tasks}
-    for name in flow.inputs if goal.strategy != "single" else ():
+    types = ordering.analysis.types
+    bulky = [n for n in flow.inputs if n in types and types[n].element not in _IDS_AND_MASKS]
+    for name in bulky if goal.strategy != "single" else ():
         readers = [task for task in flow.readers.get(name, ()) if task in part_of]
         with_data = {part_of[task] for task in readers if flow.ops[task] not in SHAPE_READERS}
         for task in (task for task in readers if part_of[task] not in with_data):

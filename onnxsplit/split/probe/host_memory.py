@@ -37,6 +37,8 @@ class RunMemory(NamedTuple):
     outputs: float
     weight: float
     """The largest weight that the CPU must turn into float32 before it can use it."""
+    scores: float
+    """The largest matrix of fused attention's scores, even if it is computed in blocks."""
 
     def needed(self, times: float = 1) -> float:
         """Return the memory to have free for this run, or for one with `times` as many rows.
@@ -81,6 +83,7 @@ def run_memory(flow: Flow, inference: Inference, fed: Mapping[str, Shape]) -> Ru
         float(alive.max()),
         sum(map(size, flow.declared_outputs)),
         max((each for task in tasks for each in unpacked(task)), default=0),
+        _FLOAT_BYTES * max((score_count(flow.nodes[task], shapes) for task in tasks), default=0),
     )
 
 

@@ -376,4 +376,7 @@ class Sampler:
     def _is_heavy(self, scale: Scale, smaller: Scale, limit: int) -> bool:
         """Tell whether a scale's activations pass a limit, and a `smaller` one has other shapes."""
         shapes, others = (input_shapes(self._flow, self._roles, {}, s) for s in (scale, smaller))
-        return shapes != others and self.memory(shapes).activations > limit
+        if shapes == others:
+            return False
+        # Scores count however attention runs, so that fusing it does not change a model's samples.
+        return max(self.memory(shapes).activations, self.memory(shapes).scores) > limit
