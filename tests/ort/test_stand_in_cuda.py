@@ -332,7 +332,7 @@ def test_timed_runs_of_an_inner_part_touch_no_host_memory(cuda, tmp_path, monkey
         copied.append(moved(cuda))
         return [[1.0]]
 
-    monkeypatch.setattr("onnxsplit.split.plan.timing_loop.time_alternately", run_once)
+    monkeypatch.setattr("onnxsplit.api.timer.time_alternately", run_once)
     plan_split(layers(3, tmp_path / "m.onnx"), 3, balance="time", providers="cuda")
     assert copied[:3] == [{(HOST, 0): 4096}, {}, {(0, HOST): 4096}]
 
@@ -554,12 +554,16 @@ def with_free(cuda, *mib):
         free = MIB if left is None else int(CUDA_CONTEXT) + left * MIB
         cuda.cudaSetDevice(gpu)
         taken.append(pointer := ctypes.c_void_p())
-        cuda.cudaMalloc(ctypes.byref(pointer), ctypes.c_size_t(1000 * MIB - free))
+        cuda.cudaMalloc(
+            ctypes.byref(pointer), ctypes.c_size_t(1000 * MIB - cuda.stand_in_used(gpu) - free)
+        )
     cuda.cudaSetDevice(0)
     before = list(map(cuda.stand_in_used, range(4)))
-    yield lambda: [(cuda.stand_in_used(gpu) - before[gpu]) // LAYER for gpu in range(4)]
-    for pointer in taken:
-        cuda.cudaFree(pointer)
+    try:
+        yield lambda: [(cuda.stand_in_used(gpu) - before[gpu]) // LAYER for gpu in range(4)]
+    finally:
+        for pointer in taken:
+            cuda.cudaFree(pointer)
 
 
 @pytest.mark.parametrize(
