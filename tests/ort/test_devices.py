@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 
 from onnxsplit import DeviceError, Pipeline, split_to_folder, verify_folder
+from onnxsplit.folder.manifest import open_folder
 from onnxsplit.ort import devices, sessions
 from onnxsplit.ort.stage import Stage
 from onnxsplit.run.placement import open_chain
@@ -45,7 +46,7 @@ def test_parts_verify_and_run_on_the_device(cli, awkward, device, name):
 
 
 def test_tensors_stay_on_the_device_between_its_stages(chain, parts, device):
-    placed = open_chain(parts, [device, device, "cpu", device], None)
+    placed = open_chain(*open_folder(parts), [device, device, "cpu", device], None)
     request, places = placed.request(None, feeds_of(chain)), []
     for index in range(4):
         placed.advance(index, request)
@@ -58,12 +59,12 @@ def test_tensors_stay_on_the_device_between_its_stages(chain, parts, device):
 def test_caches_stay_on_the_device_and_shape_readers_get_no_copy(
     tmp_path, device, later, monkeypatch
 ):
-    split_to_folder(tiny_decoder(), tmp_path / "out", 4, verify=False)
+    split_to_folder(tiny_decoder(), tmp_path / "out", 4, strategy="single", verify=False)
     fed, run_bound = [], Stage._run_bound
 
-    def spy(stage, names, feeds, *arguments):
+    def spy(stage, binding, names, feeds, call):
         fed.append(feeds["past_0"])
-        return run_bound(stage, names, feeds, *arguments)
+        return run_bound(stage, binding, names, feeds, call)
 
     monkeypatch.setattr(Stage, "_run_bound", spy)
     with Pipeline(tmp_path / "out", [device, later or device]) as pipe, pipe.sequence() as sequence:
@@ -76,7 +77,7 @@ def test_caches_stay_on_the_device_and_shape_readers_get_no_copy(
 
 
 def test_a_stage_on_the_device_measures_a_cache_held_on_the_cpu(tmp_path, device):
-    split_to_folder(tiny_decoder(), tmp_path / "out", 4, verify=False)
+    split_to_folder(tiny_decoder(), tmp_path / "out", 4, strategy="single", verify=False)
     with Pipeline(tmp_path / "out", ["cpu", device]) as pipe, pipe.sequence() as sequence:
         for ids, logits in greedy_steps(tiny_decoder(), [5, 6], 3):
             assert_same([logits], sequence.run(["logits"], {"input_ids": ids}), 2e-2)
