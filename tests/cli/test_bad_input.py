@@ -253,6 +253,7 @@ class TestLimits:
         command = ["-m", "onnxsplit", path, "-n", 2, "-o", path.with_name("out"), *arguments]
         return python(*command, preexec_fn=cap, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})
 
+    @pytest.mark.slow
     def test_too_many_nodes(self, chain):
         nodes = wire.field(wire.NODE, b"") * 20_000_000
         chain.write_bytes(chain.read_bytes() + wire.field(wire.GRAPH, nodes))

@@ -92,6 +92,7 @@ def test_run_writes_outputs_that_need_no_pickle(cli, awkward, name):
     assert_same(run_model(path, feeds_of(path)), outputs, 1e-5)
 
 
+@pytest.mark.slow
 def test_bench_reports_the_pipeline_beside_the_model(cli, parts):
     found = json.loads(cli("bench", parts, "--threads", 1, "--json")[1])
     assert min(found[key] for key in ("latency", "throughput", "model_latency")) > 0

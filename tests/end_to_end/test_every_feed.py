@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 from hypothesis import assume, event, given
 from hypothesis import strategies as st
 from onnx import helper
@@ -154,6 +155,7 @@ def run_by_default(model, feeds):
     return default_session(model).run(None, feeds)[0]
 
 
+@pytest.mark.slow
 @given(clean_models(), st.data(), st.booleans())
 def test_parts_run_in_default_sessions_wherever_their_model_does(clean, data, verify):
     model = with_value_info(data.draw, clean)

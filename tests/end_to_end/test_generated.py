@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -88,6 +89,7 @@ def check_contents(model, parts, plan):
     assert plan.lower_bound <= max(part.size for part in plan.parts)
 
 
+@pytest.mark.slow
 @given(models(), st.integers(1, 6), st.sampled_from(["auto", "single", "best"]), st.booleans())
 def test_any_graph_splits_into_an_equal_chain(case, n_parts, strategy, relay):
     (model, feeds), options = case, {"strategy": strategy, "relay": relay}

@@ -114,6 +114,7 @@ def try_a_decoder(seed, folder, tally):
     shutil.rmtree(folder)
 
 
+@pytest.mark.slow
 def test_each_answer_is_right_or_refused_and_many_are_divided(tmp_path):
     tally = Counter()
     for seed in range(EXAMPLES):

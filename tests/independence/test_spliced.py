@@ -1,6 +1,6 @@
 """Whatever is spliced into a decoder, no way of running it in pieces gives a wrong answer.
 
-`ONNXSPLIT_EXAMPLES=5000 pytest -s -n 2` runs more decoders. It then also prints how many of the
+`ONNXSPLIT_EXAMPLES=5000 pytest -s -m slow` runs more decoders. It then prints how many of the
 ways that give the right answers were allowed.
 """
 
@@ -108,6 +108,7 @@ def outcome(way, pipe, whole, seed):
     return not is_denied, all(is_right(*pair) for pair in pairs)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(0 if EXAMPLES else 300)
 @pytest.mark.parametrize("half", range(2))
 def test_no_answer_is_wrong_and_many_come_in_pieces(tmp_path, half):

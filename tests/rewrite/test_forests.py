@@ -92,6 +92,7 @@ def stumps(trees, columns, **attributes):
     )
 
 
+@pytest.mark.slow
 @given(
     st.integers(8, 40),
     st.sampled_from(["SUM", "AVERAGE"]),
@@ -128,6 +129,7 @@ def positioned_trees(trees, aggregate=1):
     )
 
 
+@pytest.mark.slow
 @given(st.integers(8, 30), st.integers(0, 1))
 def test_the_newer_operator_divides_too(trees, aggregate):
     model = positioned_trees(trees, aggregate)

@@ -61,6 +61,7 @@ def test_a_merged_model_is_opened_with_each_weight_in_one_part(tmp_path):
 layer_lists = st.lists(st.none() | st.integers(0, 3), min_size=1, max_size=5)
 
 
+@pytest.mark.slow
 @given(layer_lists, layer_lists, st.integers(2, 3))
 def test_any_if_opens_into_an_equal_chain(then_layers, else_layers, n_parts):
     model = merged_model([None, None, *then_layers], else_layers, weights=4)

@@ -47,6 +47,7 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the memory in use from /proc")
 def test_ten_thousand_requests_from_four_threads_come_back_right_and_are_not_kept(lookup):
     def client(first, count):

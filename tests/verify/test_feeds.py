@@ -228,6 +228,7 @@ def test_a_manifest_that_mixes_up_caches_fails(awkward, tmp_path):
     assert verify_folder(path).failed
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
 def test_memory_does_not_grow_with_the_number_of_parts(tmp_path):
     layers = " ".join(f"x{k + 1} = MatMul(x{k}, w)" for k in range(40))
