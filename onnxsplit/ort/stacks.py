@@ -16,7 +16,7 @@ import numpy as np
 from .devices import Device
 from .library import import_ort
 from .sessions import InMemoryModel, Session, Settings, open_session
-from .values import as_array, as_ort_value, numpy_type, shape_of
+from .values import as_array, as_ort_value, numpy_type, shape_of, unbind
 
 _CUT = """cut ({type}[] x, int64[n] rows, int64 start, int64 stop, int64 low, int64 high)
     => ({type}[] y) {{
@@ -201,11 +201,15 @@ class DeviceStacker:
 
     def _run(self, graph: str, feeds: dict[str, Any], into: Any = None, options: Any = None) -> Any:
         binding = self._sessions[graph].io_binding()
-        for name, value in feeds.items():
-            (binding.bind_ortvalue_input if name in _DATA else binding.bind_cpu_input)(name, value)
-        binding.bind_output("y", *(into or (self._device.memory, self._device.index)))
-        self._sessions[graph].run_with_iobinding(binding, options)
-        return import_ort().OrtValue(binding.get_outputs_as_ortvaluevector()[0])
+        try:
+            for name, value in feeds.items():
+                bind = binding.bind_ortvalue_input if name in _DATA else binding.bind_cpu_input
+                bind(name, value)
+            binding.bind_output("y", *(into or (self._device.memory, self._device.index)))
+            self._sessions[graph].run_with_iobinding(binding, options)
+            return import_ort().OrtValue(binding.get_outputs_as_ortvaluevector()[0])
+        finally:
+            unbind(binding)
 
 
 def _tiny_feeds(stack: Stack, names: Iterable[str]) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from .values import (
     numpy_type,
     shape_of,
     to_host,
+    unbind,
 )
 
 
@@ -66,12 +67,16 @@ class Call(NamedTuple):
 PLAIN = Call()
 
 
-class _Bound(NamedTuple):
+@dataclass
+class _Bound:
     """An IOBinding that is left as it is for the next run, with what it binds besides buffers."""
 
     binding: Any
     inputs: set[str]
     outputs: list[str]
+
+    def __del__(self) -> None:
+        unbind(self.binding)
 
 
 class AnyStage(Protocol):
@@ -302,22 +307,28 @@ class Stage:
 
         Binding an output again makes onnxruntime allocate it anew, so earlier ones stay intact.
         """
+        stays_bound = call.in_place if call.is_repeated else None
         if binding is None:
             binding = self._bind_buffers(call, names)
-            if call.in_place and call.is_repeated:
-                self._bindings[call.in_place] = _Bound(binding, set(feeds), names)
-        for name, value in feeds.items():
-            if isinstance(value, np.ndarray):  # bind_cpu_input refuses overridable weights
-                contiguous = value if value.flags.c_contiguous else value.copy()
-                value = import_ort().OrtValue.ortvalue_from_numpy(contiguous)
-            binding.bind_ortvalue_input(name, value)
-            feeds[name] = value  # which keeps it alive
-        for name in names:
-            stays = name in call.stay and name not in self._on_the_host
-            binding.bind_output(name, *((self.device.memory, self.device.index) if stays else ()))
-        self._session.run_with_iobinding(binding, call.options)
-        made = binding.get_outputs_as_ortvaluevector()
-        return [import_ort().OrtValue(made[index]) for index in range(len(names))]
+            if stays_bound:
+                self._bindings[stays_bound] = _Bound(binding, set(feeds), names)
+        try:
+            for name, value in feeds.items():
+                if isinstance(value, np.ndarray):  # bind_cpu_input refuses overridable weights
+                    contiguous = value if value.flags.c_contiguous else value.copy()
+                    value = import_ort().OrtValue.ortvalue_from_numpy(contiguous)
+                binding.bind_ortvalue_input(name, value)
+                feeds[name] = value  # which keeps it alive
+            for name in names:
+                stays = name in call.stay and name not in self._on_the_host
+                place = (self.device.memory, self.device.index) if stays else ()
+                binding.bind_output(name, *place)
+            self._session.run_with_iobinding(binding, call.options)
+            made = binding.get_outputs_as_ortvaluevector()
+            return [import_ort().OrtValue(made[index]) for index in range(len(names))]
+        finally:
+            if not stays_bound:
+                unbind(binding)
 
     def _feed(self, name: str, value: Any) -> Any:
         """Return an input's value in a form that the session accepts.

@@ -114,6 +114,16 @@ def to_host(value: Any) -> Any:
     return value.numpy() if is_native(element_of(value.data_type()) or "") else _to_ml_dtypes(value)
 
 
+def unbind(binding: Any) -> None:
+    """Empty an IOBinding that has done its work.
+
+    Each output keeps its binding alive, and so every tensor that is bound there, but not the
+    sessions that made those. On WebGPU, to free a tensor after its session ends the process.
+    """
+    binding.clear_binding_inputs()
+    binding.clear_binding_outputs()
+
+
 def as_array(value: Any) -> Any:
     """Return a feed as an array, without copying one that already is an array."""
     if isinstance(value, np.ndarray):

@@ -15,7 +15,7 @@ from onnxsplit.run.placement import open_chain
 
 from ..models.decoder import causal_decoder, fused_decoder, greedy_steps, tiny_decoder
 from ..run.crowd import decode_batches, mill_about
-from ..support import assert_same, feeds_of, normal, parse, run_model, session
+from ..support import assert_same, feeds_of, normal, parse, python, run_model, session
 
 
 @pytest.fixture(params=["webgpu", "cuda"])
@@ -53,6 +53,31 @@ def test_tensors_stay_on_the_device_between_its_stages(chain, parts, device):
         places += [value.device_name() != "cpu" for value in request.values.values()]
     assert places == [True, False, False, False]
     assert_same(run_model(chain, feeds_of(chain))["y"], placed.results(request)[0], 1e-2)
+
+
+OUTLIVE = """
+import gc, sys, numpy
+from onnxsplit.folder.manifest import open_folder
+from onnxsplit.run.placement import open_chain
+
+chain = open_chain(*open_folder(sys.argv[1]), [sys.argv[2]], None)
+request = chain.request(None, dict(numpy.load(sys.argv[3])))
+chain.advance(0, request)
+chain.advance(1, request)
+(tensor,) = request.values.values()
+chain.close()
+del chain, request
+gc.collect()
+print(tensor.device_name())
+del tensor
+"""
+
+
+def test_a_tensor_on_the_device_may_outlive_the_stages_that_led_to_it(chain, parts, device):
+    """glibc overwrites what is freed, so that a later use of it ends the process."""
+    feeds, strict = chain.with_suffix(".inputs.npz"), os.environ | {"MALLOC_PERTURB_": "165"}
+    ended = python("-c", OUTLIVE, parts, device, feeds, env=strict)
+    assert ended.returncode == 0 and ended.stdout.strip() != "cpu", ended.stderr
 
 
 @pytest.mark.parametrize("later", ["cpu", None])

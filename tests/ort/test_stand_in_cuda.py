@@ -182,6 +182,19 @@ def test_a_long_sequence_holds_little_more_than_its_caches_and_gives_that_back(c
     assert cuda.stand_in_used(0) - before < caches / 10
 
 
+def test_a_state_does_not_keep_the_one_before_it(cuda, tmp_path):
+    model = parse(
+        """g (float[b,seq,4] x, float[b,1024,1024] old)
+        => (float[b,seq,4] y, float[b,1024,1024] new) { new = Neg(old)  y = Neg(x) }"""
+    )
+    split_to_folder(model, tmp_path / "out", 1, verify=False)
+    before, gpu = cuda.stand_in_used(0), "cuda:0:arena_extend_strategy=kSameAsRequested"
+    with Pipeline(tmp_path / "out", gpu) as pipe, pipe.sequence(states={"old": "new"}) as sequence:
+        for _ in range(4):
+            sequence.run(["y"], {"x": normal(1, 1, 4)})
+        assert 8 * MIB <= cuda.stand_in_used(0) - before < 9 * MIB  # one read, and one written
+
+
 def test_caches_of_a_node_that_fell_back_to_the_cpu_stay_on_the_host(cuda, tmp_path):
     split_to_folder(fused_decoder(), tmp_path / "out", 2)
     with Pipeline(tmp_path / "out", GPUS[:2]) as pipe, pipe.sequence() as sequence:
